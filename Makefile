@@ -1,0 +1,38 @@
+PYTHON ?= python3
+# Installed first, so that you can pick the build: make demo TORCH="torch --index-url ..."
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: install demo test test-gpu lint format bench
+
+install: $(READY)
+
+$(READY): pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+demo: $(READY)
+	$(BIN)/fedsim run experiments/digits.toml
+
+test: $(READY)
+	$(BIN)/pytest --numprocesses 2
+
+test-gpu: $(READY)
+	$(BIN)/pytest -m gpu
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(READY)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+bench: $(READY)
+	$(BIN)/python experiments/benchmarks/engines.py
+	$(BIN)/python experiments/benchmarks/memory.py

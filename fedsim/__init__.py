@@ -1,0 +1,42 @@
+"""Federated learning simulation on torch and Flower.
+
+The names in `__all__` are the public API. Everything else may change.
+"""
+
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fedsim import monitor
+    from fedsim.experiment import Experiment
+    from fedsim.learning.learner import Learner
+    from fedsim.results.run import load_run
+    from fedsim.simulation import simulate
+
+__version__ = "0.1.0"
+__all__ = ["Experiment", "Learner", "load_run", "monitor", "simulate"]
+
+# Flower reads these as it is imported, and would otherwise call home.
+os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
+os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
+
+# Imported on first use, so `fedsim --help` is instant and the Learner needs torch alone.
+_HOMES = {
+    "Experiment": "fedsim.experiment",
+    "Learner": "fedsim.learning.learner",
+    "load_run": "fedsim.results.run",
+    "simulate": "fedsim.simulation",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    if name in __all__:
+        return import_module(f"fedsim.{name}")
+    raise AttributeError(f"module 'fedsim' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,26 @@
+"""The two ways in which a run ends badly, and help with wording them."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """The user's settings, data or code cannot be used. The message names the cause and cure."""
+
+
+class RunError(RuntimeError):
+    """A run started and could not finish."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest of `known`, or all of them if none is near."""
+    names = {name.lower(): name for name in known}
+    if nearest := get_close_matches(word.lower(), names, n=1):
+        return f"Did you mean {names[nearest[0]]!r}?"
+    return f"Choose from: {', '.join(names.values())}." if names else "It takes none."
+
+
+def describe(error: BaseException) -> str:
+    """Another library's exception, on one line."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__

@@ -1,0 +1,286 @@
+"""The Learner: a model with what it takes to train it."""
+
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from fedsim.errors import suggestion
+from fedsim.learning.batches import (
+    UNREDUCED,
+    Batch,
+    Criterion,
+    Metric,
+    MetricReader,
+    example_losses,
+    read_batch,
+)
+from fedsim.learning.checkpoint import load_states, save_states
+from fedsim.learning.flat import copy_into, flatten, unflatten
+
+RawBatch = Sequence[Any]
+Modules = Iterable[nn.Module | str] | None
+
+
+class Learner:
+    """Trains and evaluates one model, and shows its parameters as one flat tensor.
+
+    A batch is `(x, y, indices)`, or `(x, y)` where there are no sample weights. `weights` is a
+    vector over the whole data set, and a batch's loss is `sum(weights[indices] * losses) / size`.
+    `frozen_modules` are submodules, or their dotted names, that must not change. Losses and
+    metrics come back as means per example.
+
+    Args:
+        model: Any torch module. It is moved to `device`.
+        criterion: `criterion(prediction, y)`, unreduced. None if the Learner never computes a loss.
+        metric: `metric(prediction, y)`, giving a value per example, or their sum or mean. With
+            None, the metric is reported as NaN.
+        device: Where the model and each batch go.
+        optimizer: A torch optimiser of the model's parameters. None if the Learner never steps.
+        model_name: The first part of the keys of its statistics.
+        lr_scheduler: Stepped once by each `fit_batch` or `fit_epoch`.
+        is_binary_classification: Hand labels to the criterion and metric as a float column.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        criterion: Criterion | None,
+        metric: Metric | None,
+        device: torch.device | str,
+        optimizer: Optimizer | None,
+        model_name: str | None = None,
+        lr_scheduler: LRScheduler | None = None,
+        is_binary_classification: bool = False,
+    ) -> None:
+        if getattr(criterion, "reduction", "none") != "none":
+            raise ValueError(UNREDUCED)
+        self.device = torch.device(device)
+        self._model: nn.Module | None = model.to(self.device)
+        self.criterion = criterion.to(device) if isinstance(criterion, nn.Module) else criterion
+        self.metric = metric
+        self.optimizer = optimizer
+        self.model_name = model_name or "model"
+        self.lr_scheduler = lr_scheduler
+        self.is_binary_classification = is_binary_classification
+        self.n_modules = sum(1 for _ in model.modules())
+        self.model_dim = sum(parameter.numel() for parameter in model.parameters())
+        self._metric_reader = MetricReader(metric) if metric is not None else None
+
+    @property
+    def is_ready(self) -> bool:
+        return self._model is not None
+
+    @property
+    def model(self) -> nn.Module:
+        if self._model is None:
+            raise RuntimeError("This Learner was released by free_memory(). Make a new one.")
+        return self._model
+
+    # Training
+
+    def compute_stochastic_gradient(
+        self, batch: RawBatch, weights: Tensor | None = None, frozen_modules: Modules = None
+    ) -> None:
+        """Leave one batch's gradient in `.grad`."""
+        frozen = self._enter_training(frozen_modules)
+        self._backward(read_batch(batch, weights, self.device), frozen)
+
+    def compute_gradients_and_loss(self, batch: RawBatch, weights: Tensor | None = None) -> float:
+        """Leave one batch's gradient in `.grad`, and return its loss."""
+        frozen = self._enter_training(None)
+        loss, _ = self._backward(read_batch(batch, weights, self.device), frozen)
+        return float(loss)
+
+    def optimizer_step(self) -> None:
+        """Step with whatever is in `.grad`."""
+        for parameter in self.model.parameters():
+            if not parameter.requires_grad:
+                parameter.grad = None  # even zeros would let weight decay move it
+        self._require_optimizer().step()
+
+    def fit_batch(
+        self, batch: RawBatch, weights: Tensor | None = None, frozen_modules: Modules = None
+    ) -> tuple[float, float]:
+        """Take one step, then step the scheduler. Returns `(loss, metric)`."""
+        return self.fit_epoch([batch], weights, frozen_modules)
+
+    def fit_epoch(
+        self,
+        loader: Iterable[RawBatch],
+        weights: Tensor | None = None,
+        frozen_modules: Modules = None,
+    ) -> tuple[float, float]:
+        """Take a step on each batch, then step the scheduler once. Returns `(loss, metric)`."""
+        frozen = self._enter_training(frozen_modules)
+        optimizer = self._require_optimizer()
+        means = _Means()
+        for raw in loader:
+            batch = read_batch(raw, weights, self.device)
+            if len(batch.y):
+                means.add(*self._backward(batch, frozen), len(batch.y))
+                optimizer.step()
+        loss, metric = means.result()
+        if isinstance(self.lr_scheduler, ReduceLROnPlateau):
+            self.lr_scheduler.step(loss)
+        elif self.lr_scheduler is not None:
+            self.lr_scheduler.step()
+        return loss, metric
+
+    @torch.no_grad()
+    def evaluate_loader(self, loader: Iterable[RawBatch]) -> tuple[float, float]:
+        """`(loss, metric)` in evaluation mode."""
+        self.model.eval()
+        means = _Means()
+        for raw in loader:
+            batch = read_batch(raw, None, self.device)
+            if len(batch.y):
+                means.add(*self._forward(batch), len(batch.y))
+        return means.result()
+
+    def _enter_training(self, frozen_modules: Modules) -> list[nn.Parameter]:
+        """Switch to training mode, and return the parameters that must not move."""
+        self.model.train()
+        if isinstance(frozen_modules, nn.Module | str):
+            frozen_modules = [frozen_modules]
+        frozen = [self._submodule(module) for module in frozen_modules or ()]
+        for module in (inner for outer in frozen for inner in outer.modules()):
+            if any(True for _ in module.buffers(recurse=False)):
+                module.training = False  # holds its running statistics still
+        return [parameter for module in frozen for parameter in module.parameters()]
+
+    def _submodule(self, module: nn.Module | str) -> nn.Module:
+        known = dict(self.model.named_modules(remove_duplicate=False))
+        if isinstance(module, str):
+            if module not in known:
+                raise ValueError(f"The model has no module {module!r}. {suggestion(module, known)}")
+            return known[module]
+        if not any(module is own for own in known.values()):
+            raise ValueError(f"The frozen {type(module).__name__} is not part of this model.")
+        return module
+
+    def _forward(self, batch: Batch) -> tuple[Tensor, Tensor | float]:
+        """The batch's mean loss, and its total of the metric."""
+        if self.criterion is None:
+            raise RuntimeError("This Learner has no criterion, so it cannot compute a loss.")
+        prediction, y = self.model(batch.x), batch.y
+        if self.is_binary_classification:
+            prediction = prediction.reshape(len(y), -1)
+            y = y.to(prediction.dtype).reshape(len(y), 1)
+        losses = example_losses(self.criterion, prediction, y)
+        if batch.weights is not None:
+            losses = losses * batch.weights.to(losses.dtype)
+        metric = self._metric_reader.total(prediction, y) if self._metric_reader else math.nan
+        return losses.mean(), metric
+
+    def _backward(self, batch: Batch, frozen: list[nn.Parameter]) -> tuple[Tensor, Tensor | float]:
+        self.free_gradients()
+        loss, metric = self._forward(batch)
+        loss.backward()
+        for parameter in frozen:
+            parameter.grad = None  # optimisers skip these, momentum and weight decay included
+        return loss.detach(), metric
+
+    def _require_optimizer(self) -> Optimizer:
+        if self.optimizer is None:
+            raise RuntimeError("This Learner has no optimizer, so it cannot step.")
+        return self.optimizer
+
+    # Flat tensors
+
+    def get_param_tensor(self) -> Tensor:
+        """A flat copy of all parameters, in `model.parameters()` order."""
+        return flatten(self.model.parameters())
+
+    def set_param_tensor(self, tensor: Tensor) -> None:
+        """Copy a flat tensor into the parameters."""
+        copy_into(list(self.model.parameters()), tensor)
+
+    def get_grad_tensor(self) -> Tensor:
+        """A flat copy of all gradients, with zeros for a parameter that has none."""
+        parameters = self.model.parameters()
+        return flatten(
+            torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in parameters
+        )
+
+    def set_grad_tensor(self, tensor: Tensor) -> None:
+        """Copy a flat tensor into the gradients."""
+        parameters = list(self.model.parameters())
+        for parameter, piece in zip(parameters, unflatten(tensor, parameters), strict=True):
+            parameter.grad = torch.empty_like(parameter).copy_(piece.detach())
+
+    def zero_grad(self) -> None:
+        """Give every parameter a gradient of zeros."""
+        for parameter in self.model.parameters():
+            parameter.grad = torch.zeros_like(parameter)
+
+    def __sub__(self, other: "Learner") -> Self:
+        """Set this Learner's gradients to `other`'s parameters minus its own, and return it.
+
+        So `trained - start` holds the pseudo-gradient: an SGD step of size 1 on it leads from
+        `start` to `trained`.
+        """
+        if not isinstance(other, Learner):
+            return NotImplemented
+        own, others = list(self.model.parameters()), list(other.model.parameters())
+        if [p.shape for p in own] != [p.shape for p in others]:
+            raise ValueError("Learners can be subtracted only if their parameters match in shape.")
+        for mine, theirs in zip(own, others, strict=True):
+            mine.grad = theirs.detach().to(mine) - mine.detach()
+        return self
+
+    # Memory and checkpoints
+
+    def free_gradients(self) -> None:
+        self.model.zero_grad(set_to_none=True)
+
+    def free_memory(self) -> None:
+        """Release the model and the optimiser. The Learner cannot be used afterwards."""
+        if self.is_ready:
+            self.free_gradients()
+        self._model = self.optimizer = self.lr_scheduler = None
+
+    def save_checkpoint(self, path: Path | str) -> None:
+        """Write the model's, optimiser's and scheduler's state as one torch file."""
+        save_states(Path(path), self._stateful_parts())
+
+    def load_checkpoint(self, path: Path | str) -> None:
+        """Restore what `save_checkpoint` wrote. The file cannot run code."""
+        load_states(Path(path), self._stateful_parts())
+
+    def _stateful_parts(self) -> dict[str, Any]:
+        parts = {
+            "model_state_dict": self.model,
+            "optimizer_state_dict": self.optimizer,
+            "scheduler_state_dict": self.lr_scheduler,
+        }
+        return {key: part for key, part in parts.items() if part is not None}
+
+
+class _Means:
+    """Running totals that stay on the device until the end, so that no step waits for the host."""
+
+    def __init__(self) -> None:
+        self._loss: Tensor | float = 0.0
+        self._metric: Tensor | float = 0.0
+        self._examples = 0
+
+    def add(self, mean_loss: Tensor, metric_total: Tensor | float, examples: int) -> None:
+        self._loss = self._loss + _widened(mean_loss) * examples
+        self._metric = self._metric + _widened(metric_total)
+        self._examples += examples
+
+    def result(self) -> tuple[float, float]:
+        if not self._examples:
+            return math.nan, math.nan
+        return float(self._loss) / self._examples, float(self._metric) / self._examples
+
+
+def _widened(value: Tensor | float) -> Tensor | float:
+    # Totals in half precision stop growing after a few hundred examples.
+    return value.float() if isinstance(value, Tensor) and value.element_size() < 4 else value

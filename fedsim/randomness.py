@@ -1,0 +1,50 @@
+"""Random streams keyed by seed, purpose, round and client.
+
+No draw depends on an earlier one, so neither a restart nor the order of clients changes a result.
+"""
+
+import random
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+def stream(seed: int, purpose: str, round: int = 0, client: int = 0) -> np.random.Generator:
+    key = (zlib.crc32(purpose.encode()), round, client)
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
+
+
+@contextmanager
+def seeded_torch(source: np.random.Generator, device: torch.device) -> Iterator[None]:
+    """Seed torch's global generators, which layers such as dropout use, then put them back."""
+    generators = [torch.default_generator]
+    if device.type == "cuda" and torch.cuda.is_initialized():
+        index = torch.cuda.current_device() if device.index is None else device.index
+        generators.append(torch.cuda.default_generators[index])
+    elif device.type == "mps":
+        generators.append(torch.mps._get_default_mps_generator())
+    states = [generator.get_state() for generator in generators]
+    for generator in generators:
+        generator.manual_seed(int(source.integers(2**63)))
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+
+
+@contextmanager
+def seeded_globals(source: np.random.Generator, device: torch.device) -> Iterator[None]:
+    """The same for Python's and numpy's too: Flower and users' code draw from them."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    random.seed(int(source.integers(2**63)))
+    np.random.seed(int(source.integers(2**32)))
+    try:
+        with seeded_torch(source, device):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
