@@ -1,1 +1,1 @@
-"""Data sources, and their division among clients."""
+"""Sources of data, and their division among clients."""

@@ -1,0 +1,15 @@
+"""The built-in models. A factory takes `input_shape`, `num_outputs` and its own options."""
+
+from collections.abc import Callable
+
+from torch import nn
+
+from fedsim.models.convolutional import lenet, tanh_cnn
+from fedsim.models.dense import linear, mlp
+
+BUILT_IN: dict[str, Callable[..., nn.Module]] = {
+    "linear": linear,
+    "mlp": mlp,
+    "lenet": lenet,
+    "tanh-cnn": tanh_cnn,
+}

@@ -1,0 +1,37 @@
+"""Fully connected models, which take inputs of any shape."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Sequence
+from itertools import pairwise
+
+from torch import nn
+
+from fedsim.errors import InputError
+
+
+def linear(input_shape: Sequence[int], num_outputs: int) -> nn.Sequential:
+    """Logistic regression."""
+    return mlp(input_shape, num_outputs, hidden=())
+
+
+def mlp(
+    input_shape: Sequence[int], num_outputs: int, hidden: Sequence[int] = (200, 200)
+) -> nn.Sequential:
+    """A perceptron with a ReLU after each hidden layer."""
+    if not isinstance(hidden, Sequence) or not all(type(n) is int and n > 0 for n in hidden):
+        raise InputError(
+            f"model.hidden is {hidden!r}. Give a list of positive whole numbers, like [200, 200]."
+        )
+    if not input_shape or not all(input_shape):
+        raise InputError(
+            f"The inputs have shape {tuple(input_shape)}, but the model needs one dimension or "
+            "more, none of them empty. Give a lone feature the shape (1,)."
+        )
+    layers: OrderedDict[str, nn.Module] = OrderedDict(flatten=nn.Flatten())
+    widths = math.prod(input_shape), *hidden, num_outputs
+    for number, (inputs, outputs) in enumerate(pairwise(widths), start=1):
+        layers[f"fc{number}"] = nn.Linear(inputs, outputs)
+        if number <= len(hidden):
+            layers[f"relu{number}"] = nn.ReLU()
+    return nn.Sequential(layers)

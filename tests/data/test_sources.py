@@ -1,0 +1,224 @@
+import gzip
+import hashlib
+import struct
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from fedsim.data import published, sources
+from fedsim.data.sources import load_source
+from fedsim.errors import InputError
+
+PIXELS = np.random.default_rng(0).integers(256, size=(9, 4, 5), dtype=np.uint8)
+LABELS = np.arange(9, dtype=np.uint8) % 3
+
+
+def encode(array):
+    return struct.pack(f">xxBB{array.ndim}I", 8, array.ndim, *array.shape) + array.tobytes()
+
+
+FILES = {
+    "train-images-idx3-ubyte": encode(PIXELS[:6]),
+    "train-labels-idx1-ubyte": encode(LABELS[:6]),
+    "t10k-images-idx3-ubyte": encode(PIXELS[6:]),
+    "t10k-labels-idx1-ubyte": encode(LABELS[6:]),
+}
+IMAGES, _, TEST_IMAGES, TEST_LABELS = FILES
+PACKED = gzip.compress(FILES[IMAGES])
+
+
+def write_files(folder):
+    folder.mkdir(parents=True)
+    for name, content in FILES.items():
+        (folder / name).write_bytes(content)
+    return folder
+
+
+def assert_is_the_tiny_set(source):
+    assert source.x.dtype == torch.float32
+    np.testing.assert_allclose(source.x, PIXELS[:, None] / 255, rtol=1e-6)
+    assert source.y.dtype == torch.int64
+    assert source.y.tolist() == LABELS.tolist()
+    assert (source.train_rows, source.test_rows) == (6, 3)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_files(tmp_path / "own")
+
+
+@pytest.fixture
+def host(tmp_path, monkeypatch):
+    """A loopback server that publishes the source "tiny", with an empty cache and system."""
+    host = SimpleNamespace(
+        files={f"/{name}.gz": gzip.compress(content) for name, content in FILES.items()},
+        requests=[],
+        answering=threading.Event(),
+        cache=tmp_path / "cache/tiny",
+        system=tmp_path / "system/tiny",
+    )
+    host.answering.set()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            host.requests.append(self.path)
+            if not host.answering.is_set():
+                host.answering.wait()
+            elif self.path not in host.files:
+                self.send_error(404)
+            else:
+                self.send_response(200)
+                self.send_header("Content-Length", str(len(host.files[self.path])))
+                self.end_headers()
+                self.wfile.write(host.files[self.path])
+
+        def log_message(self, *args):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.005]).start()
+        checksums = tuple(hashlib.md5(content).hexdigest() for content in FILES.values())
+        url = f"http://127.0.0.1:{server.server_port}"
+        tiny = published.Published("tiny", url, checksums, ("a", "b", "c"))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setitem(sources.SOURCES, "tiny", partial(sources._load_published, tiny))
+        monkeypatch.setattr(published, "SYSTEM_FOLDER", host.system.parent)
+        monkeypatch.setattr(published, "user_cache_path", lambda _: host.cache.parent)
+        yield host
+        host.answering.set()
+        server.shutdown()
+
+
+def test_digits():
+    source = load_source("digits")
+    assert source.x.shape == (1797, 1, 8, 8)
+    assert (source.x.min(), source.x.max(), source.test_rows) == (0, 1, 0)
+    assert source.classes == tuple("0123456789")
+
+
+def test_the_real_fashion_mnist(fashion_mnist, caplog):
+    source = load_source("fashion-mnist", fashion_mnist)
+    assert source.x.shape == (70_000, 1, 28, 28)
+    assert source.y[:60_000].bincount().tolist() == [6000] * 10
+    assert source.x[:60_000].mean().item() == pytest.approx(0.2860, abs=1e-4)
+    assert source.classes[source.y[0]] == "Ankle boot"
+    assert not caplog.records
+
+
+def test_a_folder_as_the_source_with_files_packed_or_not(folder):
+    (folder / IMAGES).unlink()
+    (folder / f"{IMAGES}.gz").write_bytes(PACKED)
+    (folder / TEST_LABELS).rename(folder / f"{TEST_LABELS}.gz")  # as a browser leaves it
+    source = load_source(str(folder))
+    assert_is_the_tiny_set(source)
+    assert source.classes == ("0", "1", "2")
+
+
+def test_other_data_under_a_published_name_is_used_with_a_warning(folder, caplog):
+    source = load_source("fashion-mnist", folder)
+    assert_is_the_tiny_set(source)
+    assert source.classes == ("0", "1", "2")
+    assert "not the published fashion-mnist" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        (IMAGES, b"", "truncated"),
+        (IMAGES, FILES[IMAGES][:-1], "truncated"),
+        (IMAGES, PACKED[:-20], "truncated"),
+        (IMAGES, PACKED[:-8] + bytes(8), "corrupt"),
+        (IMAGES, PACKED[:10] + b"\xff" * 40, "corrupt"),
+        (IMAGES, FILES[IMAGES] + b"x", "corrupt"),
+        (IMAGES, b"<html>Please sign in</html>", "not a 3-dimensional IDX file"),
+        (IMAGES, encode(PIXELS[:0]), "no data"),
+        (TEST_LABELS, encode(LABELS), "9 labels for the 3 images"),
+        (TEST_IMAGES, encode(PIXELS[6:, :2]), r"size \(2, 5\)"),
+    ],
+    ids=lambda value: "" if isinstance(value, bytes) else None,
+)
+def test_a_damaged_file_is_named_with_cause_and_cure(folder, name, content, cause):
+    (folder / name).write_bytes(content)
+    with pytest.raises(InputError, match=f"{name} .*{cause}.*Replace it"):
+        load_source(str(folder))
+
+
+def test_settings_that_cannot_be_meant(folder):
+    with pytest.raises(InputError, match="Did you mean 'fashion-mnist'"):
+        load_source("fashion_mnist")
+    for source in "digits", str(folder):
+        with pytest.raises(InputError, match=r"Remove data\.folder"):
+            load_source(source, folder)
+
+
+def test_a_named_folder_is_never_made_up_for_by_a_download(host, folder):
+    (folder / TEST_LABELS).unlink()
+    with pytest.raises(InputError, match=f"lacks {TEST_LABELS}"):
+        load_source("tiny", folder)
+    with pytest.raises(InputError, match="not a folder"):
+        load_source("tiny", folder / "absent")
+    assert not host.requests
+
+
+def test_the_system_package_is_preferred_and_checked(host):
+    write_files(host.system)
+    assert_is_the_tiny_set(load_source("tiny"))
+    (host.system / IMAGES).write_bytes(encode(PIXELS[1:7]))
+    with pytest.raises(InputError, match=f"{IMAGES} does not have the checksum.*Reinstall"):
+        load_source("tiny")
+    assert not host.requests
+
+
+def test_files_are_downloaded_once_even_by_runs_that_start_together(host, capsys):
+    with ThreadPoolExecutor() as pool:
+        loaded = list(pool.map(load_source, ["tiny"] * 3))
+    for source in [*loaded, load_source("tiny")]:
+        assert_is_the_tiny_set(source)
+        assert source.classes == ("a", "b", "c")
+    assert sorted(host.requests) == sorted(host.files)
+    assert f"Downloading {IMAGES}.gz" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(None, "404"), (PACKED[:-20], "truncated"), (gzip.compress(b"other"), "checksum")],
+    ids=["absent", "cut short", "altered"],
+)
+def test_a_bad_download_leaves_nothing_and_can_be_repeated(host, content, cause):
+    del host.files[f"/{IMAGES}.gz"]
+    if content:
+        host.files[f"/{IMAGES}.gz"] = content
+    with pytest.raises(InputError, match=rf"{IMAGES}.*{cause}.*data\.folder"):
+        load_source("tiny")
+    assert not list(host.cache.iterdir())
+    host.files[f"/{IMAGES}.gz"] = PACKED
+    assert_is_the_tiny_set(load_source("tiny"))
+
+
+def test_a_silent_host_times_out(host, monkeypatch):
+    monkeypatch.setattr(published, "TIMEOUT_SECONDS", 0.05)
+    host.answering.clear()
+    with pytest.raises(InputError, match="timed out"):
+        load_source("tiny")
+
+
+def test_the_cure_for_a_damaged_cache_works(host):
+    load_source("tiny")
+    (host.cache / f"{IMAGES}.gz").write_bytes(PACKED[:30])
+    with pytest.raises(InputError, match=r"truncated.*Delete it"):
+        load_source("tiny")
+    (host.cache / f"{IMAGES}.gz").unlink()
+    assert_is_the_tiny_set(load_source("tiny"))
+    assert host.requests[4:] == [f"/{IMAGES}.gz"]
+
+
+def test_a_cache_that_cannot_be_written(host):
+    host.cache.parent.write_text("a file in the way")
+    with pytest.raises(InputError, match="Cannot save tiny"):
+        load_source("tiny")

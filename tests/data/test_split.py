@@ -1,0 +1,145 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fedsim.data.partitions import PARTITIONS
+from fedsim.data.sources import Source
+from fedsim.data.split import federate
+from fedsim.errors import InputError
+
+DEFAULTS = {
+    "clients": 10,
+    "partition": "iid",
+    "alpha": 0.5,
+    "shards_per_client": 2,
+    "test_fraction": 0.2,
+    "validation_fraction": 0.0,
+    "seed": 0,
+    "device": torch.device("cpu"),
+}
+
+
+def make_source(rows=200, test_rows=0):
+    x = torch.rand(rows + test_rows, 2, 3, 3)
+    return Source(x, torch.arange(len(x)) % 4, tuple("abcd"), test_rows)
+
+
+def divide(source, **settings):
+    return federate(source, **DEFAULTS | settings)
+
+
+def class_counts(data):
+    rows = map(data.rows_of, range(data.num_clients))
+    return np.array([np.bincount(data.y[own], minlength=4) for own in rows])
+
+
+@given(
+    partition=st.sampled_from(list(PARTITIONS)),
+    clients=st.integers(1, 30),
+    test_rows=st.sampled_from([0, 1, 25]),
+    test_fraction=st.floats(0, 0.99),
+    validation_fraction=st.floats(0, 0.99),
+    alpha=st.floats(1e-6, 100),
+    seed=st.integers(0, 2**32),
+)
+def test_every_row_is_used_once_and_every_owner_can_train(test_rows, **settings):
+    federation = divide(make_source(61, test_rows), **settings)
+    parts = [part for part in (federation.train, federation.test, federation.validation) if part]
+    assert sorted(np.concatenate([part.rows for part in parts])) == list(range(61 + test_rows))
+    for part in parts:
+        assert part.num_clients == settings["clients"]
+        assert part.sizes.sum() == len(part.rows)
+        assert federation.train.sizes[part.sizes > 0].all()
+    if test_rows:
+        assert sorted(federation.test.rows) == list(range(61, 61 + test_rows))
+
+
+def test_a_shared_test_set_follows_each_clients_classes():
+    federation = divide(make_source(400, 100), partition="dirichlet")
+    assert np.abs(class_counts(federation.test) - class_counts(federation.train) / 4).max() < 1
+
+
+def test_test_rows_of_a_class_that_nobody_holds_are_kept(caplog):
+    source = make_source(40, 8)
+    source.y[:40] %= 3
+    test = divide(source).test
+    assert test.y[test.rows[test.offsets[-1] :]].tolist() == [3, 3]
+    assert "2 test rows" in caplog.text
+
+
+def test_fractions_are_per_client_and_validation_comes_out_of_training():
+    federation = divide(make_source(), validation_fraction=0.25)
+    assert set(federation.test.sizes) == set(federation.validation.sizes) == {4}
+    assert np.array_equal(federation.test.rows, divide(make_source()).test.rows)
+
+
+def test_held_out_rows_are_a_fair_sample_of_tiny_clients():
+    test = divide(make_source(9000), clients=3000, test_fraction=0.1).test
+    assert len(test.rows) == pytest.approx(900, rel=0.08)
+    assert test.rows.mean() == pytest.approx(4500, rel=0.08)
+
+
+def test_nothing_held_out(caplog):
+    federation = divide(make_source(), test_fraction=0)
+    assert federation.test is federation.validation is None
+    assert not caplog.records
+    assert divide(make_source(), clients=200).test is None
+    assert "data.test_fraction = 0.2 holds out no rows" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"clients": 201}, "data.clients is 201.*200 rows"),
+        ({"clients": 101, "partition": "shards"}, "data.shards_per_client is 202 shards"),
+        ({"partition": "dirichelt"}, "Did you mean 'dirichlet'"),
+    ],
+)
+def test_impossible_divisions(settings, message):
+    with pytest.raises(InputError, match=message):
+        divide(make_source(200, 50), **settings)
+
+
+def test_normalising_uses_training_rows_alone_and_leaves_the_source():
+    source = make_source()
+    source.x[:, 1] = source.x[:, 1] * 5 + torch.arange(200)[:, None, None]
+    before = source.x.clone()
+    train = divide(source, normalize=True, validation_fraction=0.3).train
+    std, mean = torch.std_mean(before[train.rows], dim=(0, 2, 3), correction=0, keepdim=True)
+    torch.testing.assert_close(train.x, (before - mean) / std)
+    assert torch.equal(source.x, before)
+
+
+def test_normalising_a_constant_channel():
+    source = make_source()
+    source.x[:, 0] = 0.3
+    assert not divide(source, normalize=True).train.x[:, 0].any()
+
+
+def test_the_parts_share_one_copy_on_the_device():
+    federation = divide(make_source(), validation_fraction=0.1, device=torch.device("meta"))
+    for part in federation.test, federation.validation:
+        assert part.x is federation.train.x and part.y is federation.train.y
+        assert part.x.is_meta and part.y.is_meta
+
+
+def test_the_fingerprint_follows_values_and_division():
+    source = make_source()
+    nudged = source.x.clone()
+    nudged[123, 1, 2, 0] += 1e-3
+    variants = [
+        divide(source),
+        divide(replace(source, x=nudged)),
+        divide(replace(source, x=source.x.flatten(1))),
+        divide(replace(source, y=source.y.roll(1))),
+        divide(source, seed=1),
+        divide(source, clients=11),
+        divide(source, validation_fraction=0.1),
+        divide(source, normalize=True),
+    ]
+    assert len({variant.fingerprint for variant in variants}) == len(variants)
+    assert divide(replace(source, x=source.x.clone())).fingerprint == variants[0].fingerprint
