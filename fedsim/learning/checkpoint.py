@@ -1,11 +1,12 @@
 """A Learner's checkpoint: a torch file of state dicts, which runs no code when it is loaded."""
 
 import copy
-import pickle
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from torch.optim import Optimizer
 
 from fedsim.files import replacing
 
@@ -13,20 +14,36 @@ FORMAT = 1
 
 
 def save_states(path: Path, parts: dict[str, Any]) -> None:
-    states = {key: part.state_dict() for key, part in parts.items()}
+    states = {key: _plain(part.state_dict()) for key, part in parts.items()}
     with replacing(path) as file:
         torch.save({"format": FORMAT, **states}, file)
 
 
+def _plain(state: Any) -> Any:
+    """`state` with Python's numbers for numpy's, which a schedule may hold and loading refuses."""
+    if isinstance(state, np.generic):
+        return state.item()
+    if type(state) in (list, tuple):
+        return type(state)(map(_plain, state))
+    if isinstance(state, dict):
+        plain = copy.copy(state)  # keeps the version numbers that torch attaches to a model's state
+        plain.clear()
+        for key, value in state.items():
+            plain[_plain(key)] = _plain(value)
+        return plain
+    return state
+
+
 def load_states(path: Path, parts: dict[str, Any]) -> None:
     """Load each part's state, or else leave all of them as they were."""
-    try:
-        states = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
-        raise ValueError(
-            f"{path} is damaged, or holds more than tensors and plain values "
-            f"({type(error).__name__})."
-        ) from error
+    with path.open("rb") as file:
+        try:
+            states = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # which one depends on where the damage is
+            raise ValueError(
+                f"{path} is damaged, or holds more than tensors and plain values "
+                f"({type(error).__name__})."
+            ) from error
     if missing := [key for key in parts if not isinstance(states, dict) or key not in states]:
         raise ValueError(f"{path} has no {' or '.join(missing)}.")
     if states.get("format", FORMAT) > FORMAT:
@@ -34,8 +51,20 @@ def load_states(path: Path, parts: dict[str, Any]) -> None:
     before = {key: copy.deepcopy(part.state_dict()) for key, part in parts.items()}
     try:
         for key, part in parts.items():
-            part.load_state_dict(states[key])
-    except (RuntimeError, ValueError, KeyError) as error:
+            _load_state(part, states[key])
+    except (RuntimeError, ValueError, KeyError, TypeError) as error:
         for key, part in parts.items():  # torch stops half way through
             part.load_state_dict(before[key])
         raise ValueError(f"{path} does not fit this Learner. {error}") from error
+
+
+def _load_state(part: Any, state: Any) -> None:
+    part.load_state_dict(state)
+    if isinstance(part, Optimizer):  # torch takes Adam's state for SGD, and fails at the next step
+        # Loading adds `differentiable` to the defaults even of an optimiser that has no use for it.
+        missing = part.defaults.keys() - part.param_groups[0].keys() - {"differentiable"}
+        if missing:
+            raise ValueError(
+                f"It was saved with another optimizer than {type(part).__name__}: "
+                f"it has no {', '.join(sorted(missing))}."
+            )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,14 +18,18 @@ from fedsim.learning.batches import (
     Criterion,
     Metric,
     MetricReader,
+    as_binary_columns,
     example_losses,
     read_batch,
+    widened,
 )
 from fedsim.learning.checkpoint import load_states, save_states
 from fedsim.learning.flat import copy_into, flatten, unflatten
 
 RawBatch = Sequence[Any]
 Modules = Iterable[nn.Module | str] | None
+
+DEFAULT_MODEL_NAME = "model"
 
 
 class Learner:
@@ -60,17 +65,21 @@ class Learner:
     ) -> None:
         if getattr(criterion, "reduction", "none") != "none":
             raise ValueError(UNREDUCED)
+        if optimizer is not None and set(model.parameters()).isdisjoint(_stepped_by(optimizer)):
+            raise ValueError(
+                "The optimizer holds none of this model's parameters, so it would train nothing. "
+                "Build it from model.parameters(), after any copy of the model is made."
+            )
         self.device = torch.device(device)
         self._model: nn.Module | None = model.to(self.device)
         self.criterion = criterion.to(device) if isinstance(criterion, nn.Module) else criterion
         self.metric = metric
         self.optimizer = optimizer
-        self.model_name = model_name or "model"
+        self.model_name = model_name or DEFAULT_MODEL_NAME
         self.lr_scheduler = lr_scheduler
         self.is_binary_classification = is_binary_classification
         self.n_modules = sum(1 for _ in model.modules())
         self.model_dim = sum(parameter.numel() for parameter in model.parameters())
-        self._metric_reader = MetricReader(metric) if metric is not None else None
 
     @property
     def is_ready(self) -> bool:
@@ -81,6 +90,14 @@ class Learner:
         if self._model is None:
             raise RuntimeError("This Learner was released by free_memory(). Make a new one.")
         return self._model
+
+    @property
+    def metric(self) -> Metric | None:
+        return self._metric_reader.metric if self._metric_reader else None
+
+    @metric.setter
+    def metric(self, metric: Metric | None) -> None:
+        self._metric_reader = MetricReader(metric) if metric is not None else None
 
     # Training
 
@@ -170,13 +187,12 @@ class Learner:
             raise RuntimeError("This Learner has no criterion, so it cannot compute a loss.")
         prediction, y = self.model(batch.x), batch.y
         if self.is_binary_classification:
-            prediction = prediction.reshape(len(y), -1)
-            y = y.to(prediction.dtype).reshape(len(y), 1)
+            prediction, y = as_binary_columns(prediction, y)
         losses = example_losses(self.criterion, prediction, y)
         if batch.weights is not None:
             losses = losses * batch.weights.to(losses.dtype)
         metric = self._metric_reader.total(prediction, y) if self._metric_reader else math.nan
-        return losses.mean(), metric
+        return widened(losses).mean(), metric
 
     def _backward(self, batch: Batch, frozen: list[nn.Parameter]) -> tuple[Tensor, Tensor | float]:
         self.free_gradients()
@@ -237,13 +253,15 @@ class Learner:
     # Memory and checkpoints
 
     def free_gradients(self) -> None:
-        self.model.zero_grad(set_to_none=True)
+        """Release the gradients, with those of anything else that the optimiser trains."""
+        for parameter in chain(self.model.parameters(), _stepped_by(self.optimizer)):
+            parameter.grad = None
 
     def free_memory(self) -> None:
-        """Release the model and the optimiser. The Learner cannot be used afterwards."""
+        """Release the model and all that trains it. The Learner cannot be used afterwards."""
         if self.is_ready:
             self.free_gradients()
-        self._model = self.optimizer = self.lr_scheduler = None
+        self._model = self.optimizer = self.lr_scheduler = self.criterion = self.metric = None
 
     def save_checkpoint(self, path: Path | str) -> None:
         """Write the model's, optimiser's and scheduler's state as one torch file."""
@@ -262,6 +280,11 @@ class Learner:
         return {key: part for key, part in parts.items() if part is not None}
 
 
+def _stepped_by(optimizer: Optimizer | None) -> list[Tensor]:
+    groups = optimizer.param_groups if optimizer is not None else []
+    return [parameter for group in groups for parameter in group["params"]]
+
+
 class _Means:
     """Running totals that stay on the device until the end, so that no step waits for the host."""
 
@@ -271,16 +294,11 @@ class _Means:
         self._examples = 0
 
     def add(self, mean_loss: Tensor, metric_total: Tensor | float, examples: int) -> None:
-        self._loss = self._loss + _widened(mean_loss) * examples
-        self._metric = self._metric + _widened(metric_total)
+        self._loss = self._loss + mean_loss * examples
+        self._metric = self._metric + metric_total
         self._examples += examples
 
     def result(self) -> tuple[float, float]:
         if not self._examples:
             return math.nan, math.nan
         return float(self._loss) / self._examples, float(self._metric) / self._examples
-
-
-def _widened(value: Tensor | float) -> Tensor | float:
-    # Totals in half precision stop growing after a few hundred examples.
-    return value.float() if isinstance(value, Tensor) and value.element_size() < 4 else value
