@@ -1,0 +1,150 @@
+"""How a chart looks and becomes SVG, and the axes that several charts share."""
+
+import io
+import re
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import matplotlib.style
+import numpy as np
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_svg import FigureCanvasSVG
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import ArrayLike
+
+BLUE, ORANGE, GREEN, GREY = "#2563a8", "#d9730d", "#1a8a6a", "#7b8794"
+LARGEST_DRAWN = 1e100  # matplotlib's own arithmetic overflows well before a float does
+LONGEST_LABEL = 18
+
+_STYLE = {
+    "svg.fonttype": "none",  # text stays text, and the browser finds a font for any script
+    "text.parse_math": False,  # "$" in a name is a dollar
+    "font.size": 9,
+    "font.sans-serif": ["DejaVu Sans"],
+    "text.color": "#3e4c59",
+    "axes.labelcolor": "#52606d",
+    "axes.edgecolor": "#cbd2d9",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.spines.left": False,
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "axes.axisbelow": True,
+    "grid.color": "#e9edf1",
+    "xtick.color": "#52606d",
+    "ytick.color": "#52606d",
+    "xtick.major.size": 0,
+    "ytick.major.size": 0,
+    "xtick.major.pad": 5,
+    "lines.linewidth": 1.5,
+    "legend.frameon": False,
+    "legend.borderaxespad": 0,
+}
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A chart's size and margins, in points. Fitting margins to labels would draw it twice."""
+
+    width: float
+    height: float
+    left: float = 48
+    right: float = 14
+    top: float = 22
+    bottom: float = 34
+
+    def axes(self) -> Axes:
+        figure = Figure(figsize=(self.width / 72, self.height / 72))
+        x, y = self.left / self.width, self.bottom / self.height
+        right, top = 1 - self.right / self.width, 1 - self.top / self.height
+        return figure.add_axes((x, y, right - x, top - y))
+
+
+HALF = Frame(384, 220)
+WIDE = Frame(790, 220)
+
+
+@dataclass(frozen=True)
+class Chart:
+    """`draw` fills the axes it is given. `title` is unique on its page."""
+
+    title: str
+    draw: Callable[[Axes], None]
+    caption: str = ""
+    frame: Frame = HALF
+
+    @property
+    def is_wide(self) -> bool:
+        return self.frame.width > HALF.width
+
+    def svg(self) -> Markup:
+        """An <svg> element, the same whatever matplotlib settings the user has."""
+        # The salt makes the ids of clip paths repeatable, and different from chart to chart.
+        style = _STYLE | {"svg.hashsalt": self.title}
+        output = io.StringIO()
+        with matplotlib.style.context(["default", style]), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
+            axes = self.frame.axes()
+            self.draw(axes)
+            no_metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+            FigureCanvasSVG(axes.figure.figure).print_svg(output, metadata=no_metadata)
+        document = output.getvalue()
+        # Every chart numbers its groups from 1, and a page may not repeat an id.
+        element = re.sub(r'<g id="\w[\w.]*_\d+"', "<g", document[document.index("<svg") :])
+        return Markup(element)  # matplotlib has escaped the text
+
+
+def drawable(values: ArrayLike) -> np.ndarray:
+    """`values` with NaN, which leaves a gap, in place of what no axis can hold."""
+    values = np.asarray(values, dtype=float)
+    return np.where(np.abs(values) <= LARGEST_DRAWN, values, np.nan)
+
+
+def spread_evenly(total: int, at_most: int) -> np.ndarray:
+    """Positions in `range(total)` at even steps, the first and the last among them."""
+    return np.linspace(0, total - 1, min(total, at_most)).round().astype(int)
+
+
+def shorten(name: str) -> str:
+    """A user's name, on one line that fits a margin. Names often differ at the end."""
+    name = "".join(letter if letter.isprintable() else " " for letter in name)
+    return name if len(name) <= LONGEST_LABEL else f"{name[: LONGEST_LABEL - 7]}…{name[-6:]}"
+
+
+def round_axis(axes: Axes, last_round: float, ticks: int = 6) -> None:
+    axes.set_xlim(0, max(last_round, 1) * 1.02)
+    axes.xaxis.set_major_locator(MaxNLocator(ticks, integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+
+
+def value_axis(axes: Axes, ticks: int = 5, *, percent: bool = False) -> None:
+    axes.yaxis.set_major_locator(MaxNLocator(ticks, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_formatter(lambda y, _: f"{100 * y:g}%" if percent else f"{y:g}")
+
+
+def count_axis(axes: Axes, ticks: int = 4) -> None:
+    axes.yaxis.set_major_locator(MaxNLocator(ticks, integer=True, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_formatter("{x:,.0f}")
+
+
+def log_axis(axes: Axes, smallest: float, largest: float, *, signed: bool = False) -> None:
+    """Powers of ten that span two magnitudes, mirrored below zero if `signed`."""
+    low, high = int(np.floor(np.log10(smallest))), int(np.ceil(np.log10(largest)))
+    step = max(1, -((low - high) // (2 if signed else 5)))
+    ticks = 10.0 ** np.arange(low, high + step, step)
+    if signed:
+        axes.set_yscale("symlog", linthresh=ticks[0], linscale=step / 2)
+        ticks = np.concatenate([-ticks[:0:-1], [0], ticks[1:]])
+    else:
+        axes.set_yscale("log")
+    axes.minorticks_off()
+    axes.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
+    axes.set_ylim(ticks[0], ticks[-1])
+
+
+def legend(axes: Axes) -> None:
+    """In a row above the axes, where it hides no data."""
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1.02), ncols=4, borderpad=0)

@@ -1,0 +1,97 @@
+"""Learning curves: accuracy, loss and the privacy spent, over the rounds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+
+from fedsim.results.report import charts
+from fedsim.results.report.charts import BLUE, GREEN, GREY, LARGEST_DRAWN, ORANGE, Chart
+from fedsim.results.report.page import Section
+
+MOST_MARKERS = 30
+LOG_RATIO = 200  # past this ratio of largest to smallest, a linear axis hides the small values
+
+
+@dataclass(frozen=True)
+class Line:
+    column: str
+    label: str
+    colour: str
+
+
+_ACCURACY = [Line("validation_accuracy", "validation", GREEN), Line("test_accuracy", "test", BLUE)]
+_LOSS = [
+    Line("train_loss", "training", GREY),
+    Line("validation_loss", "validation", GREEN),
+    Line("test_loss", "test", BLUE),
+]
+_EPSILON = [Line("epsilon", "epsilon", ORANGE)]
+
+
+def curves_section(rounds: pd.DataFrame) -> Section:
+    title = "Learning curves"
+    if rounds.empty:
+        return Section(title, ["No round has been completed."])
+    accuracy = line_chart(
+        "Accuracy",
+        rounds,
+        _ACCURACY,
+        "The shared model's accuracy on held-out rows: a curve that still climbs at the right "
+        "would gain from more rounds.",
+        percent=True,
+    )
+    loss = line_chart(
+        "Loss",
+        rounds,
+        _LOSS,
+        "Training loss is measured by clients as they fit their own rows, so it can lie well "
+        "below the shared model's loss on held-out rows.",
+    )
+    epsilon = line_chart(
+        "Privacy spent",
+        rounds,
+        _EPSILON,
+        "The epsilon spent up to each round: lower is a stronger guarantee.",
+    )
+    notes = [] if accuracy else ["Accuracy on held-out rows was not measured in any round."]
+    if (rounds.abs() > LARGEST_DRAWN).any(axis=None):
+        notes.append(f"Values that are infinite or beyond {LARGEST_DRAWN:g} are left out.")
+    return Section(title, notes, charts=[chart for chart in (accuracy, loss, epsilon) if chart])
+
+
+def line_chart(
+    title: str, table: pd.DataFrame, lines: Sequence[Line], caption: str, *, percent: bool = False
+) -> Chart | None:
+    """Columns of `table` against its `round`, or None if they hold nothing to draw."""
+    lines = [line for line in lines if line.column in table]
+    lines = [line for line in lines if np.isfinite(charts.drawable(table[line.column])).any()]
+    if not lines:
+        return None
+    return Chart(title, partial(_draw_lines, table=table, lines=lines, percent=percent), caption)
+
+
+def _draw_lines(axes: Axes, table: pd.DataFrame, lines: Sequence[Line], percent: bool) -> None:
+    rounds = table["round"].to_numpy()
+    values = charts.drawable(table[[line.column for line in lines]])  # (rounds, lines)
+    for line, series in zip(lines, values.T, strict=True):
+        measured = np.isfinite(series)
+        marker = "o" if measured.sum() <= MOST_MARKERS else ""
+        x, y = rounds[measured], series[measured]
+        axes.plot(x, y, color=line.colour, label=line.label, marker=marker, markersize=3)
+
+    smallest, largest = np.nanmin(values), np.nanmax(values)
+    if not percent and 0 < smallest < largest / LOG_RATIO:
+        charts.log_axis(axes, smallest, largest)
+        axes.set_title("logarithmic scale", loc="right", fontsize="medium")
+    else:
+        charts.value_axis(axes, percent=percent)
+    if percent:
+        bottom, top = axes.get_ylim()
+        axes.set_ylim(max(bottom, -0.01), min(top, 1.01))
+    charts.round_axis(axes, rounds.max())
+    axes.set_xlabel("round")
+    charts.legend(axes)

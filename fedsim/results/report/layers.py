@@ -1,0 +1,143 @@
+"""Each layer's weights, biases and pseudo-gradient over the rounds, and its count of zeros."""
+
+import re
+from functools import partial
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+
+from fedsim.results.report import charts
+from fedsim.results.report.charts import BLUE, GREY, LARGEST_DRAWN, ORANGE, Chart, Frame
+from fedsim.results.report.curves import Line, line_chart
+from fedsim.results.report.numbers import count, number
+from fedsim.results.report.page import Grid, Section, Table
+
+MOST_LAYERS = 8
+MOST_ROUNDS = 200
+LOG_GROWTH = 1000  # past this growth, a linear axis flattens the rounds before it
+ALL_LAYERS = "*"
+
+_PANEL = Frame(192, 112, left=46, right=8, top=8, bottom=18)
+_TENSORS = {
+    "W/data": "Weights",
+    "W/grad": "Weight pseudo-gradient",
+    "b/data": "Biases",
+    "b/grad": "Bias pseudo-gradient",
+}
+_ZEROS = {"W/sparsity/zeros": "Zero weights", "Wb/sparsity/zeros": "Zero weights and biases"}
+_MEDIAN_KEY = re.compile(r"model/(.+)/[Wb]/data/percentile/3", re.DOTALL)
+
+
+def layers_section(statistics: pd.DataFrame) -> Section:
+    title = "Inside the model"
+    layers = _layers(statistics)
+    if not layers:
+        return Section(title, ["No statistics were recorded."])
+    named = [layer for layer in layers if layer != ALL_LAYERS]
+    charted = [named[index] for index in charts.spread_evenly(len(named), MOST_LAYERS)]
+    pooled = [ALL_LAYERS] if len(named) != 1 else []  # one layer is its own total
+    thinned = statistics.iloc[charts.spread_evenly(len(statistics), MOST_ROUNDS)]
+    sparsity = _sparsity_chart(statistics)
+
+    notes = []
+    if len(charted) < len(named):
+        notes.append(
+            f"The charts show {len(charted)} of {len(named):,} layers, at even steps from first "
+            "to last. The table below them lists every layer."
+        )
+    if len(thinned) < len(statistics):
+        notes.append(
+            f"The bands show {len(thinned)} of {len(statistics):,} rounds, at even steps, so a "
+            "brief spike can be missed. Every round is in statistics.csv."
+        )
+    if (thinned.abs() > LARGEST_DRAWN).any(axis=None):
+        notes.append(f"Values that are infinite or beyond {LARGEST_DRAWN:g} are left out.")
+    return Section(
+        title,
+        notes,
+        grid=_grid(thinned, pooled + charted),
+        charts=[sparsity] if sparsity else [],
+        tables=[_last_round(statistics.iloc[-1], pooled + named)],
+    )
+
+
+def _layers(statistics: pd.DataFrame) -> list[str]:
+    """Those that have parameters, in the model's order."""
+    matches = filter(None, map(_MEDIAN_KEY.fullmatch, statistics.columns))
+    return list(dict.fromkeys(key[1] for key in matches if statistics[key[0]].notna().any()))
+
+
+def _name(layer: str) -> str:
+    return "All layers" if layer == ALL_LAYERS else layer
+
+
+def _grid(statistics: pd.DataFrame, layers: list[str]) -> Grid:
+    cells = {tensor: [_panel(statistics, layer, tensor) for layer in layers] for tensor in _TENSORS}
+    tensors = [tensor for tensor in _TENSORS if any(cells[tensor])]
+    return Grid(
+        [_TENSORS[tensor] for tensor in tensors],
+        [
+            (_name(layer), [cells[each][row] for each in tensors])
+            for row, layer in enumerate(layers)
+        ],
+        "Over the rounds, the line is the median and the bands hold the middle 68%, 95% and 99.7% "
+        "of the values; the pseudo-gradient is the round's starting model minus the clients' "
+        "mean, so it narrows as training settles and flares if it diverges.",
+    )
+
+
+def _panel(statistics: pd.DataFrame, layer: str, tensor: str) -> Chart | None:
+    keys = [f"model/{layer}/{tensor}/percentile/{index}" for index in range(7)]
+    percentiles = charts.drawable(statistics.reindex(columns=keys)).T
+    if np.isnan(percentiles).all():
+        return None
+    colour = ORANGE if tensor.endswith("grad") else BLUE
+    rounds = statistics["round"].to_numpy()
+    draw = partial(_draw_bands, rounds=rounds, percentiles=percentiles, colour=colour)
+    return Chart(f"{_name(layer)}: {_TENSORS[tensor].lower()}", draw, frame=_PANEL)
+
+
+def _draw_bands(axes: Axes, rounds: np.ndarray, percentiles: np.ndarray, colour: str) -> None:
+    """`percentiles` is (7, rounds), from lowest to highest."""
+    if len(rounds) == 1:  # a band needs some width to be seen
+        rounds, percentiles = rounds + np.array([-0.2, 0.0]), percentiles.repeat(2, axis=1)
+    for lower, upper in zip(percentiles[:3], percentiles[:3:-1], strict=True):
+        axes.fill_between(rounds, lower, upper, color=colour, alpha=0.2, linewidth=0)
+    axes.plot(rounds, percentiles[3], color=colour, linewidth=1.1)
+
+    reach = np.nan_to_num(np.abs(percentiles)).max(axis=0)
+    reach = reach[reach > 0]
+    if len(reach) and reach.max() > LOG_GROWTH * reach[0]:
+        charts.log_axis(axes, reach[0], reach.max(), signed=True)
+        axes.text(0.02, 0.97, "logarithmic scale", va="top", size=8, transform=axes.transAxes)
+    else:
+        charts.value_axis(axes, ticks=4)
+    charts.round_axis(axes, rounds.max(), ticks=3)
+    axes.tick_params(labelsize=8)
+
+
+def _sparsity_chart(statistics: pd.DataFrame) -> Chart | None:
+    """None for a model that never had a zero, as most do not: the table says as much."""
+    lines = [
+        Line(f"model/{ALL_LAYERS}/Wb/sparsity/zeros", "weights and biases", GREY),
+        Line(f"model/{ALL_LAYERS}/W/sparsity/zeros", "weights", BLUE),
+    ]
+    if not (statistics.reindex(columns=[line.column for line in lines]) > 0).any(axis=None):
+        return None
+    caption = "How many of the model's parameters are exactly zero after each round."
+    return line_chart("Sparsity", statistics, lines, caption)
+
+
+def _last_round(last: pd.Series, layers: list[str]) -> Table:
+    rows = [
+        [
+            _name(layer),
+            *(number(last.get(f"model/{layer}/{tensor}/std")) for tensor in _TENSORS),
+            *(count(last.get(f"model/{layer}/{key}")) for key in _ZEROS),
+        ]
+        for layer in layers
+    ]
+    title = f"Standard deviations and sparsity in round {count(last['round'])}"
+    columns = ["Layer", *_TENSORS.values(), *_ZEROS.values()]
+    return Table(title, columns, rows, folded=len(layers) > MOST_LAYERS + 1)

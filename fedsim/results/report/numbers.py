@@ -1,0 +1,29 @@
+"""Numbers as a reader wants them."""
+
+import math
+
+MISSING = "n/a"
+
+
+def number(value: float | None) -> str:
+    return MISSING if value is None or math.isnan(value) else f"{value:.4g}"
+
+
+def percent(share: float | None) -> str:
+    return MISSING if share is None or math.isnan(share) else f"{share:.1%}"
+
+
+def count(value: float | None, noun: str = "") -> str:
+    """As in "1,000", "1 client" or "2 clients"."""
+    if value is None or math.isnan(value):
+        return MISSING
+    plural = "s" if noun and value != 1 else ""
+    return f"{value:,.0f} {noun}{plural}".strip()
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return MISSING
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

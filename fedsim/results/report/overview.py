@@ -1,0 +1,83 @@
+"""How a run ended, its headline numbers, and the settings that produced them."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from fedsim.results.report.numbers import count, duration, number, percent
+from fedsim.results.report.page import Fact, Section, Status, Table
+from fedsim.results.run import Run
+
+_EXPLANATIONS = {
+    "running": "The run was still going when this page was written, or had been killed.",
+    "interrupted": "The run was stopped early. Continue it with --resume.",
+}
+
+
+def status(run: Run) -> Status:
+    state = run.summary["status"]
+    return Status(state, run.summary.get("message") or _EXPLANATIONS.get(state, ""))
+
+
+def headline(run: Run) -> list[Fact]:
+    summary, planned = run.summary, run.settings.get("rounds")
+    # The summary of a killed run can be older than its rows.
+    done = len(run.rounds) if summary["status"] == "running" else summary.get("rounds")
+    facts = [
+        *_scores(run),
+        Fact("Rounds", count(done), f"of {planned} planned" if planned else ""),
+        Fact("Clients", count(summary.get("clients")), _rows(summary, "train")),
+        Fact("Parameters", count(summary.get("parameters"))),
+        Fact("Time", duration(summary.get("seconds")), _where(summary)),
+    ]
+    if summary.get("epsilon") is not None:
+        delta = f"at δ = {number(summary.get('delta'))}"
+        facts.append(Fact("Privacy spent", f"ε = {number(summary['epsilon'])}", delta))
+    return facts
+
+
+def setup_section(run: Run) -> Section:
+    versions = [
+        (name, str(version)) for name, version in (run.summary.get("versions") or {}).items()
+    ]
+    tables = [
+        Table("Settings", ["Key", "Value"], list(_dotted(run.settings))),
+        Table("Versions", ["Package", "Version"], versions),
+    ]
+    return Section("Settings and versions", tables=tables)
+
+
+def _scores(run: Run) -> list[Fact]:
+    """Accuracy and loss on the most telling split that was scored."""
+    for split, name in [("test", "Test"), ("validation", "Validation"), ("train", "Training")]:
+        facts = []
+        for measure, show in [("accuracy", percent), ("loss", number)]:
+            key, label = f"{split}_{measure}", f"{name} {measure}"
+            if run.summary.get(key) is not None:
+                facts.append(Fact(label, show(run.summary[key]), _rows(run.summary, split)))
+            elif key in run.rounds and run.rounds[key].notna().any():
+                last = run.rounds.dropna(subset=key).iloc[-1]
+                facts.append(Fact(label, show(last[key]), f"as of round {count(last['round'])}"))
+        if facts:
+            return facts
+    return []
+
+
+def _rows(summary: dict[str, Any], split: str) -> str:
+    rows = summary.get(f"{split}_examples")
+    return count(rows, "training row" if split == "train" else f"{split} row") if rows else ""
+
+
+def _where(summary: dict[str, Any]) -> str:
+    return " on ".join(str(summary[key]) for key in ("engine", "device") if summary.get(key))
+
+
+def _dotted(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Each setting under the key that `--set` takes."""
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            yield from _dotted(value, f"{prefix}{key}.")
+        elif isinstance(value, bool | list):
+            yield prefix + key, json.dumps(value, ensure_ascii=False, default=str)
+        else:
+            yield prefix + key, str(value)

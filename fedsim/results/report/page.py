@@ -1,0 +1,69 @@
+"""The parts that a page is made of, and how they become one HTML file."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from fedsim.files import write_atomically
+from fedsim.results.report.charts import Chart
+
+
+@dataclass(frozen=True)
+class Status:
+    state: str
+    explanation: str
+
+
+@dataclass(frozen=True)
+class Fact:
+    """One number, in large type at the top of the page."""
+
+    label: str
+    value: str
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Small charts that are read alike and share a caption. None marks a cell with no data."""
+
+    columns: Sequence[str]
+    rows: Sequence[tuple[str, Sequence[Chart | None]]]
+    caption: str
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    folded: bool = False
+
+
+@dataclass(frozen=True)
+class Section:
+    """`notes` say what is missing, thinned or uncertain, and so come before the charts."""
+
+    title: str
+    notes: Sequence[str] = ()
+    grid: Grid | None = None
+    charts: Sequence[Chart] = ()
+    tables: Sequence[Table] = ()
+
+
+def write_page(
+    path: Path, title: str, status: Status, facts: Sequence[Fact], sections: Sequence[Section]
+) -> None:
+    templates = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    page = templates.get_template("page.html").render(
+        title=title, status=status, facts=facts, sections=sections
+    )
+    write_atomically(path, page.encode(errors="replace"))  # a folder's name need not be UTF-8

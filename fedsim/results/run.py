@@ -1,0 +1,165 @@
+"""Reading a run folder, whether its run finished, stopped or is still going."""
+
+import csv
+import io
+import json
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+from safetensors import SafetensorError
+
+from fedsim.errors import InputError, describe
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT = 1
+
+# The columns that readers rely on. A file may hold more.
+_COLUMNS = {
+    "rounds.csv": ["round", "train_loss", "test_loss", "test_accuracy"],
+    "statistics.csv": ["round"],
+    "clients.csv": ["client", "examples", "rounds", "test_examples", "test_accuracy"],
+    "classes.csv": ["client"],
+}
+_SUMMARY_NUMBERS = [
+    *("rounds", "clients", "train_examples", "test_examples", "parameters", "seconds"),
+    *("train_loss", "test_loss", "test_accuracy", "validation_loss", "validation_accuracy"),
+    *("epsilon", "delta"),
+]
+# pandas reads floats exactly from 3.1 on, and warns if asked to.
+_PANDAS = tuple(map(int, pd.__version__.split(".")[:2]))
+_EXACT_FLOATS = {"float_precision": "round_trip"} if _PANDAS < (3, 1) else {}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Run:
+    """A run folder. Each table is read on first use, and is empty if the run did not reach it."""
+
+    path: Path
+    summary: dict[str, Any]
+    settings: dict[str, Any]
+
+    @cached_property
+    def rounds(self) -> pd.DataFrame:
+        """A row per round, with NaN where nothing was measured."""
+        return self._table("rounds.csv", appended=True)
+
+    @cached_property
+    def statistics(self) -> pd.DataFrame:
+        """A row per round, and a column per key of `fedsim.monitor`."""
+        return self._table("statistics.csv", appended=True)
+
+    @cached_property
+    def clients(self) -> pd.DataFrame:
+        """A row per client that trained or was scored."""
+        return self._table("clients.csv")
+
+    @cached_property
+    def classes(self) -> pd.DataFrame:
+        """A row per client, with its count of training rows under each `class/{name}`."""
+        return self._table("classes.csv")
+
+    def state_dict(self) -> dict[str, "Tensor"]:
+        """The final model's state, on the CPU, for `load_state_dict`."""
+        from safetensors.torch import load  # imports torch, which the tables do not need
+
+        file = self.path / "model.safetensors"
+        if not file.exists() and not self._finished:
+            raise InputError(f"{file} is missing: the run has not ended. Finish it with --resume.")
+        with _reading(file):
+            return load(file.read_bytes())
+
+    def __repr__(self) -> str:
+        keys = ("status", "rounds", "test_accuracy")
+        facts = [
+            f"{key}={self.summary[key]!r}" for key in keys if self.summary.get(key) is not None
+        ]
+        return f"Run({str(self.path)!r}, {', '.join(facts)})"
+
+    @property
+    def _finished(self) -> bool:
+        return self.summary["status"] == "finished"
+
+    def _table(self, name: str, *, appended: bool = False) -> pd.DataFrame:
+        file, columns = self.path / name, _COLUMNS[name]
+        with _reading(file):
+            content = file.read_bytes() if self._finished or file.exists() else b""
+            if appended:  # a line without its newline is still being written, or never will be
+                content = content[: content.rfind(b"\n") + 1]
+            if not content and not self._finished:
+                content = ",".join(columns).encode()
+            return _parse_table(content, columns)
+
+
+def load_run(path: str | Path) -> Run:
+    """Open the folder that `fedsim run` or `fedsim.simulate` wrote."""
+    path = Path(path).expanduser().absolute()
+    summary_file, settings_file = path / "summary.json", path / "experiment.toml"
+    if not summary_file.exists():
+        cause = "it has no summary.json" if path.is_dir() else "there is no such folder"
+        raise InputError(f"{path} is not a run folder: {cause}.")
+    with _reading(summary_file):
+        summary = json.loads(summary_file.read_bytes())
+    _check_summary(summary, summary_file)
+    with _reading(settings_file):
+        settings = tomllib.loads(settings_file.read_text(encoding="utf-8"))
+    return Run(path, summary, settings)
+
+
+@contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{file} cannot be read: {error.strerror}.") from error
+    except (ValueError, csv.Error, SafetensorError) as error:
+        raise InputError(f"{file} is damaged: {describe(error)}") from error
+
+
+def _check_summary(summary: Any, file: Path) -> None:
+    if not isinstance(summary, dict) or not isinstance(summary.get("format"), int):
+        raise InputError(f"{file} is not the summary of a run: it has no format number.")
+    if summary["format"] > FORMAT:
+        raise InputError(
+            f"{file} has format {summary['format']}, and this fedsim reads up to format {FORMAT}. "
+            "Upgrade fedsim."
+        )
+    kinds: dict[str, Any] = dict.fromkeys(_SUMMARY_NUMBERS, int | float | None)
+    for key, kind in (kinds | {"status": str, "versions": dict | None}).items():
+        if not isinstance(summary.get(key), kind):
+            raise InputError(f"{file} is damaged: {key} cannot be {summary.get(key)!r}.")
+
+
+def _parse_table(content: bytes, required: list[str]) -> pd.DataFrame:
+    header = _checked_header(content, required)
+    numeric = [column for column in header if column != "client"]
+    table = pd.read_csv(
+        io.BytesIO(content),
+        dtype={"client": str},
+        keep_default_na=False,  # a client may be called "NA"
+        na_values={column: ["", "nan"] for column in numeric},
+        low_memory=False,
+        **_EXACT_FLOATS,
+    )
+    # Without rows pandas guesses text. With rows, this fails on the cell that is not a number.
+    unread = [column for column in table.select_dtypes(exclude="number") if column != "client"]
+    return table.astype(dict.fromkeys(unread, float))
+
+
+def _checked_header(content: bytes, required: list[str]) -> list[str]:
+    """pandas pads a short line and shifts a long one in silence, so count the cells first."""
+    lines = csv.reader(io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig", newline=""))
+    header = next(lines, [])
+    if missing := [column for column in required if column not in header]:
+        raise ValueError(f"it has no column {missing[0]!r}")
+    for cells in lines:
+        if cells and len(cells) != len(header):
+            raise ValueError(f"line {lines.line_num} has {len(cells)} cells, not {len(header)}")
+    return header
