@@ -22,5 +22,5 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 def describe(error: BaseException) -> str:
     """Another library's exception, on one line."""
-    first_line = str(error).strip().partition("\n")[0]
+    first_line = str(error).strip().partition("\n")[0].rstrip(".")
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__

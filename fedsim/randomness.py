@@ -17,15 +17,20 @@ def stream(seed: int, purpose: str, round: int = 0, client: int = 0) -> np.rando
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
 
 
-@contextmanager
-def seeded_torch(source: np.random.Generator, device: torch.device) -> Iterator[None]:
-    """Seed torch's global generators, which layers such as dropout use, then put them back."""
-    generators = [torch.default_generator]
+def torch_generators(device: torch.device) -> list[torch.Generator]:
+    """The global generators that layers such as dropout draw from."""
     if device.type == "cuda" and torch.cuda.is_initialized():
         index = torch.cuda.current_device() if device.index is None else device.index
-        generators.append(torch.cuda.default_generators[index])
-    elif device.type == "mps":
-        generators.append(torch.mps._get_default_mps_generator())
+        return [torch.default_generator, torch.cuda.default_generators[index]]
+    if device.type == "mps":
+        return [torch.default_generator, torch.mps._get_default_mps_generator()]
+    return [torch.default_generator]
+
+
+@contextmanager
+def seeded_torch(source: np.random.Generator, device: torch.device) -> Iterator[None]:
+    """Seed torch's global generators, then put them back as they were."""
+    generators = torch_generators(device)
     states = [generator.get_state() for generator in generators]
     for generator in generators:
         generator.manual_seed(int(source.integers(2**63)))

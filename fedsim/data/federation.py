@@ -31,6 +31,11 @@ class ClientData:
     def sizes(self) -> Indices:
         return np.diff(self.offsets)
 
+    @property
+    def owners(self) -> Indices:
+        """The client of each owned row, in the order of `rows`."""
+        return np.repeat(np.arange(self.num_clients), self.sizes)
+
     def rows_of(self, client: int) -> Indices:
         return self.rows[self.offsets[client] : self.offsets[client + 1]]
 

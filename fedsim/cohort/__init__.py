@@ -1,0 +1,1 @@
+"""The client, and the two engines that train a cohort of them."""

@@ -1,0 +1,91 @@
+"""Cutting a cohort into chunks of bounded memory, and training each."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from fedsim.cohort.batched.stack import ModelStack, client_bytes
+from fedsim.cohort.batched.steps import batch_size_table, steps
+from fedsim.cohort.engine import MACHINE_ERRORS, Failure, Updates
+from fedsim.cohort.schedule import batch_sizes, draw_schedule, needs_two_rows
+from fedsim.cohort.task import Recipe, Task
+from fedsim.data.federation import ClientData
+from fedsim.errors import describe
+from fedsim.lanes.trace import Trace
+from fedsim.learning.batches import Criterion
+from fedsim.randomness import seeded_torch, stream
+
+
+def default_chunk_bytes(device: torch.device) -> int:
+    # From the device's size and not its free memory, so that a rerun cuts the same chunks.
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory // 4
+    return 128 * 2**20
+
+
+@dataclass(frozen=True)
+class BatchedEngine:
+    model: nn.Module
+    criterion: Criterion
+    data: ClientData
+    trace: Trace
+    may_pad: bool  # false if a row's result depends on the rest of its batch
+    chunk_bytes: int
+    name: str = "batched"
+
+    def train(self, task: Task, clients: Sequence[int]) -> Iterator[Updates | Failure]:
+        for chunk in self.chunks(task.recipe, clients):
+            yield from self._train_or_split(task, chunk)
+
+    def chunks(self, recipe: Recipe, clients: Sequence[int]) -> Iterator[list[int]]:
+        """Clients of like size, longest first: padding stays small, and they finish last first."""
+        fold = needs_two_rows(self.model)
+        sizes = {c: batch_sizes(len(self.data.rows_of(c)), recipe, fold) for c in clients}
+        chunk: list[int] = []
+        room = 0
+        for client in sorted(clients, key=lambda c: (len(sizes[c]), sizes[c], -c), reverse=True):
+            if chunk and (len(chunk) == room or not self._alike(sizes[chunk[0]], sizes[client])):
+                yield chunk
+                chunk = []
+            if not chunk:
+                each = client_bytes(self.model, self.trace, recipe, sizes[client])
+                room = max(1, self.chunk_bytes // each)
+            chunk.append(client)
+        if chunk:
+            yield chunk
+
+    def _alike(self, longest: tuple[int, ...], other: tuple[int, ...]) -> bool:
+        if self.may_pad:
+            return 2 * other[0] >= longest[0]
+        return other == longest[: len(other)]
+
+    def _train_or_split(self, task: Task, chunk: list[int]) -> Iterator[Updates | Failure]:
+        """If a chunk fails, halve it until only the clients at fault do."""
+        try:
+            updates = self._train_chunk(task, chunk)
+        except MACHINE_ERRORS:
+            raise
+        except Exception as error:
+            reason = describe(error)
+        else:
+            yield updates
+            return
+        if len(chunk) == 1:
+            yield Failure(chunk[0], reason)
+        else:
+            yield from self._train_or_split(task, chunk[: len(chunk) // 2])
+            yield from self._train_or_split(task, chunk[len(chunk) // 2 :])
+
+    def _train_chunk(self, task: Task, chunk: list[int]) -> Updates:
+        fold, start = needs_two_rows(self.model), task.start.parameters
+        schedules = [draw_schedule(task, c, self.data.rows_of(c), fold) for c in chunk]
+        widths = batch_size_table(schedules).max(axis=1).tolist()
+        stack = ModelStack(self.model.train(), self.trace, task, len(chunk), widths)
+        losses, examples = start.new_zeros(2, len(chunk))
+        with seeded_torch(stream(task.seed, "model", task.round, chunk[0]), start.device):
+            for step in steps(schedules, self.data, start.dtype):
+                losses[: len(step.x)] += stack.train_step(step, self.criterion)
+                examples[: len(step.x)] += step.sizes
+        return Updates(chunk, stack.finish(), stack.buffers, losses / examples)

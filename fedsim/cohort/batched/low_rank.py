@@ -1,0 +1,121 @@
+"""A Linear weight kept as the shared start plus each client's few past gradients.
+
+SGD is linear in the start and the gradients, momentum, weight decay and the proximal term
+included. So after t steps a client's weight is
+
+    W = (1 + c[t, 0]) W0 + sum over s < t of c[t, 1 + s] G_s^T A_s
+
+with one table c for all clients. The costly product with W0 is then one matrix product for the
+whole chunk, and so is the sum of the clients' updates.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from fedsim.cohort.batched.linear import LinearWeight
+from fedsim.cohort.engine import Change
+from fedsim.cohort.task import Recipe
+
+
+def pays(shape: torch.Size, rows: int) -> bool:
+    """Whether reading a client's past rows at each step beats rewriting its whole weight."""
+    outputs, inputs = shape
+    return rows * (inputs + outputs) <= 2 * inputs * outputs
+
+
+@lru_cache(maxsize=64)
+def coefficients(recipe: Recipe, steps: int) -> Tensor:
+    """The table c, found by running the optimiser on coordinates in the basis W0, G_s^T A_s."""
+    basis = torch.eye(steps + 1, dtype=torch.float64, device="cpu")
+    weight = basis[0].clone()
+    optimizer = recipe.optimizer.build([weight])
+    table = [weight - basis[0]]
+    for step in range(steps):
+        weight.grad = basis[1 + step] + recipe.proximal_mu * (weight - basis[0])
+        optimizer.step()
+        table.append(weight - basis[0])
+    return torch.stack(table)
+
+
+class LowRankWeight(LinearWeight):
+    def __init__(self, start: Tensor, clients: int, steps: int, rows: int, recipe: Recipe) -> None:
+        """`steps` and `rows` are the most that any client will bring."""
+        super().__init__()
+        self._start = start
+        table = coefficients(recipe, steps)
+        self._shrinkage: list[float] = table[:, 0].tolist()
+        self._table = table[:, 1:].to(start, non_blocking=start.is_cuda)
+        self._inputs = start.new_empty(clients, rows, start.shape[1])  # A
+        self._gradients = start.new_empty(clients, rows, start.shape[0])  # G
+        self._scales = start.new_empty(steps + 1, rows)  # c, spread over the rows of each step
+        self._rows_after = [0]  # rows stored after each step
+        self._steps_taken = [0] * clients
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._product(x, self._start.T, self._inputs, self._gradients)
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        return self._product(gradient, self._start, self._gradients, self._inputs)
+
+    def _product(self, x: Tensor, start: Tensor, near: Tensor, far: Tensor) -> Tensor:
+        clients, step, rows = len(x), len(self._rows_after) - 1, self._rows_after[-1]
+        y = x.new_empty(*x.shape[:2], start.shape[1])
+        torch.mm(x.flatten(0, 1), start, out=y.flatten(0, 1))
+        if step:
+            overlaps = torch.bmm(x, near[:clients, :rows].mT).mul_(self._scales[step, :rows])
+            y.baddbmm_(overlaps, far[:clients, :rows], beta=1 + self._shrinkage[step])
+        return y
+
+    def descend(self, inputs: Tensor, gradients: Tensor) -> None:
+        clients, step, first = len(inputs), len(self._rows_after) - 1, self._rows_after[-1]
+        last = first + inputs.shape[1]
+        if last > self._inputs.shape[1]:  # a model may call a layer more often than it was seen to
+            self._inputs, self._gradients, self._scales = (
+                _widened(store, 2 * last) for store in (self._inputs, self._gradients, self._scales)
+            )
+        self._inputs[:clients, first:last] = inputs
+        self._gradients[:clients, first:last] = gradients
+        self._scales[:, first:last] = self._table[:, step, None]
+        self._rows_after.append(last)
+        self._steps_taken[:clients] = [step + 1] * clients
+
+    def finish(self) -> Change:
+        return self
+
+    def of(self, index: int) -> Tensor:
+        shrinkage, inputs, gradients = self._terms(slice(index, index + 1))
+        return torch.addmm(self._start, gradients[0].T, inputs[0], beta=shrinkage).flatten()
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        total = torch.zeros_like(self._start)
+        for clients in self._peers():
+            shrinkage, inputs, gradients = self._terms(clients)
+            gradients.mul_(weights[clients, None, None])
+            total.addmm_(gradients.flatten(0, 1).T, inputs.flatten(0, 1))
+            if shrinkage:
+                total.addcmul_(self._start, weights[clients].sum(), value=shrinkage)
+        return total.flatten()
+
+    def _peers(self) -> Iterator[slice]:
+        """Runs of clients that took the same number of steps."""
+        first = 0
+        for count in Counter(self._steps_taken).values():
+            yield slice(first, first + count)
+            first += count
+
+    def _terms(self, peers: slice) -> tuple[float, Tensor, Tensor]:
+        """The a, A and G for which each peer's change is `a W0 + G^T A`."""
+        steps = self._steps_taken[peers.start]
+        rows = self._rows_after[steps]
+        gradients = self._gradients[peers, :rows] * self._scales[steps, :rows, None]
+        return self._shrinkage[steps], self._inputs[peers, :rows], gradients
+
+
+def _widened(store: Tensor, rows: int) -> Tensor:
+    wider = store.new_empty(len(store), rows, *store.shape[2:])
+    wider[:, : store.shape[1]] = store
+    return wider

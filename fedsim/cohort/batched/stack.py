@@ -1,0 +1,102 @@
+"""A chunk's copies of the model, each parameter stored in the way that suits it."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fedsim.cohort.batched import low_rank
+from fedsim.cohort.batched.dense import DenseParameter
+from fedsim.cohort.batched.linear import DenseWeight, LinearWeight, linear
+from fedsim.cohort.batched.steps import Step
+from fedsim.cohort.engine import Change
+from fedsim.cohort.task import Recipe, Task
+from fedsim.lanes import program
+from fedsim.lanes.rules import RULES
+from fedsim.lanes.trace import Trace
+from fedsim.learning.batches import Criterion, example_losses
+from fedsim.learning.flat import unflatten
+from fedsim.learning.state import trainable
+
+
+class ModelStack:
+    def __init__(
+        self, model: nn.Module, trace: Trace, task: Task, clients: int, widths: Sequence[int]
+    ) -> None:
+        """`widths` has the size of the padded batch at each step."""
+        self._model = model
+        self._own = trainable(model)
+        self._stores: dict[str, DenseParameter | LinearWeight] = {}
+        starts = unflatten(task.start.parameters, list(self._own.values()))
+        for name, start in zip(self._own, starts, strict=True):
+            if rows := _low_rank_rows(trace, name, start, sum(widths)):
+                self._stores[name] = low_rank.LowRankWeight(
+                    start, clients, len(widths), rows, task.recipe
+                )
+            else:
+                dense = DenseParameter(start, clients, task.recipe)
+                self._stores[name] = DenseWeight(dense) if _is_linear(trace, name, start) else dense
+        self._dense = {n: s for n, s in self._stores.items() if isinstance(s, DenseParameter)}
+        self._linear = {
+            id(self._own[n]): s for n, s in self._stores.items() if isinstance(s, LinearWeight)
+        }
+        self._anchor = task.start.parameters.new_zeros(()).requires_grad_()
+        self._rules: program.Rules = {
+            **RULES,
+            F.linear: partial(linear, self._linear, self._anchor),
+        }
+        self.buffers = {
+            name: buffer.repeat(clients, *[1] * buffer.ndim)
+            for name, buffer in task.start.buffers.items()
+        }
+
+    def train_step(self, step: Step, criterion: Criterion) -> Tensor:
+        """Take one step for the first k clients. Returns each one's sum of losses, `[k]`."""
+        clients = len(step.x)
+        leaves = {n: p.values[:clients].detach().requires_grad_() for n, p in self._dense.items()}
+        buffers = {name: buffer[:clients] for name, buffer in self.buffers.items()}
+        prediction = program.forward(self._model, leaves, buffers, step.x, self._rules)
+        losses = example_losses(criterion, prediction.flatten(0, 1), step.y.flatten(0, 1))
+        totals = (losses.view_as(step.weights) * step.weights).sum(dim=1)
+
+        inputs = [*leaves.values(), *self._own.values(), self._anchor]
+        gradients = torch.autograd.grad((totals / step.sizes).sum(), inputs, allow_unused=True)
+        for name, stray in zip(self._own, gradients[len(leaves) :], strict=False):
+            if stray is not None:  # its gradient would be lost
+                raise RuntimeError(f"the model reaches {name} by a path that cannot be batched")
+        for parameter, gradient in zip(self._dense.values(), gradients, strict=False):
+            if gradient is not None:
+                parameter.step(gradient)
+        for weight in self._linear.values():
+            weight.step()
+        return totals.detach()
+
+    def finish(self) -> list[Change]:
+        return [store.finish() for store in self._stores.values()]
+
+
+def client_bytes(model: nn.Module, trace: Trace, recipe: Recipe, widths: Sequence[int]) -> int:
+    """An estimate of the memory that one client takes in a stack."""
+    total = 2 * trace.example_bytes * max(widths)  # activations and their gradients
+    total += sum(buffer.nbytes for buffer in model.buffers())
+    for name, parameter in trainable(model).items():
+        if rows := _low_rank_rows(trace, name, parameter, sum(widths)):
+            total += rows * sum(parameter.shape) * parameter.element_size()
+        else:
+            total += DenseParameter.copies(recipe) * parameter.nbytes
+    return total
+
+
+def _is_linear(trace: Trace, name: str, parameter: Tensor) -> bool:
+    return parameter.ndim == 2 and trace.only_as(name, F.linear, position=1)
+
+
+def _low_rank_rows(trace: Trace, name: str, parameter: Tensor, examples: int) -> int:
+    """The rows that a client would store for this parameter, or 0 if dense suits it better."""
+    if not _is_linear(trace, name, parameter):
+        return 0
+    rows = math.ceil(examples * sum(use.output_size for use in trace.uses[name]) / len(parameter))
+    return rows if low_rank.pays(parameter.shape, rows) else 0

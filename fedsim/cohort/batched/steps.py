@@ -1,0 +1,53 @@
+"""A chunk's schedules, laid out as one padded batch for each step."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsim.cohort.schedule import Schedule
+from fedsim.data.federation import ClientData
+
+
+@dataclass(frozen=True)
+class Step:
+    """The batches of the k clients that are still training."""
+
+    x: Tensor  # [k, width, ...]
+    y: Tensor  # [k, width, ...]
+    weights: Tensor  # [k, width]: the sample weights, and zero for padding
+    sizes: Tensor  # [k], without padding
+
+
+def batch_size_table(schedules: Sequence[Schedule]) -> np.ndarray:
+    """`[steps, clients]`, with zeros once a client has finished."""
+    table = np.zeros((len(schedules[0].batch_sizes), len(schedules)), dtype=np.int64)
+    for index, schedule in enumerate(schedules):
+        table[: len(schedule.batch_sizes), index] = schedule.batch_sizes
+    return table
+
+
+def steps(schedules: Sequence[Schedule], data: ClientData, dtype: torch.dtype) -> Iterator[Step]:
+    """`schedules` come longest first. All that the host knows is sent before the first step."""
+    sizes = batch_size_table(schedules)
+    ends = sizes.T.cumsum().reshape(sizes.T.shape).T  # of each batch, among all the chunk's rows
+    slots = np.arange(sizes.max())
+    # Padding repeats the batch's last row, so it is as valid an input as the client's own data.
+    places = np.minimum((ends - sizes)[..., None] + slots, ends[..., None] - 1)
+    rows = np.concatenate([schedule.rows for schedule in schedules])[places]
+
+    def sent(array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(data.x.device, non_blocking=data.x.is_cuda)
+
+    all_rows, all_sizes = sent(rows), sent(sizes).to(dtype)
+    all_weights = sent(slots < sizes[..., None]).to(dtype)
+    if data.weights is not None:
+        all_weights *= data.weights[all_rows]
+
+    for step, step_sizes in enumerate(sizes):
+        clients, width = int(np.count_nonzero(step_sizes)), int(step_sizes.max())
+        chosen = all_rows[step, :clients, :width].flatten()
+        x, y = (t.index_select(0, chosen).unflatten(0, (clients, width)) for t in (data.x, data.y))
+        yield Step(x, y, all_weights[step, :clients, :width], all_sizes[step, :clients])

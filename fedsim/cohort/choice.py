@@ -1,0 +1,76 @@
+"""Which engine a run gets. The choice never depends on timing, so runs repeat."""
+
+import logging
+
+import numpy as np
+import torch
+from torch import nn
+
+from fedsim.cohort.batched.engine import BatchedEngine
+from fedsim.cohort.batched.trial import CannotBatch, verified
+from fedsim.cohort.engine import MACHINE_ERRORS, Engine
+from fedsim.cohort.loop import LoopEngine
+from fedsim.cohort.task import Recipe
+from fedsim.data.federation import ClientData
+from fedsim.errors import InputError, describe
+from fedsim.lanes.sequences import LANE_BY_LANE
+from fedsim.lanes.trace import trace
+from fedsim.learning.batches import Criterion
+from fedsim.randomness import seeded_globals, stream
+
+logger = logging.getLogger(__name__)
+
+
+def choose_engine(
+    setting: str,
+    model: nn.Module,
+    criterion: Criterion,
+    data: ClientData,
+    recipe: Recipe,
+    cohort_size: int,
+    chunk_bytes: int,
+) -> Engine:
+    """`setting` is auto, batched or loop. The engine takes `model` as its own scratch copy."""
+    if setting == "loop":
+        return LoopEngine(model, criterion, data)
+    try:
+        with seeded_globals(stream(0, "trial"), data.x.device):
+            engine = _batched(model, criterion, data, chunk_bytes)
+    except CannotBatch as cause:
+        reason = f"the batched engine cannot train this model: {cause}"
+        if setting == "batched":
+            raise InputError(f'engine: {reason}. Use engine = "loop" or "auto".') from cause
+    else:
+        slower = _why_slower(engine, recipe, cohort_size) if setting == "auto" else None
+        if slower is None:
+            return engine
+        reason = slower
+    logger.info("Using the loop engine, because %s.", reason)
+    return LoopEngine(model, criterion, data)
+
+
+def _batched(
+    model: nn.Module, criterion: Criterion, data: ClientData, chunk_bytes: int
+) -> BatchedEngine:
+    sample = data.x[torch.from_numpy(np.resize(data.rows[:4], 4)).to(data.x.device)]
+    try:
+        found = trace(model.train(), sample)
+        return verified(BatchedEngine(model, criterion, data, found, False, chunk_bytes))
+    except (CannotBatch, *MACHINE_ERRORS):
+        raise
+    except Exception as error:
+        raise CannotBatch(f"in a trial, it raised {describe(error)}") from error
+
+
+def _why_slower(engine: BatchedEngine, recipe: Recipe, cohort_size: int) -> str | None:
+    if engine.trace.functions.intersection(LANE_BY_LANE):
+        return "recurrent layers run one client at a time in any case"
+    holders = np.flatnonzero(engine.data.sizes)
+    cohort = stream(0, "trial").choice(holders, min(cohort_size, len(holders)), replace=False)
+    if len(cohort) == 1:
+        return "a round has only one client"
+    if 2 * sum(1 for _ in engine.chunks(recipe, cohort.tolist())) <= len(cohort):
+        return None
+    if engine.may_pad:
+        return "too few clients of this size fit in a chunk to gain from batching"
+    return "this model's batches cannot be padded, and too few clients are alike in size"

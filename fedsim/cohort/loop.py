@@ -1,0 +1,35 @@
+"""The loop engine: each client's Learner in turn. It takes any model, and defines what is right."""
+
+from collections.abc import Iterator, Sequence
+
+from torch import nn
+
+from fedsim.cohort.client import Client
+from fedsim.cohort.engine import MACHINE_ERRORS, DenseChange, Failure, Updates
+from fedsim.cohort.task import Task
+from fedsim.data.federation import ClientData
+from fedsim.errors import describe
+from fedsim.learning.batches import Criterion
+from fedsim.learning.learner import Learner
+
+
+class LoopEngine:
+    name = "loop"
+
+    def __init__(self, model: nn.Module, criterion: Criterion, data: ClientData) -> None:
+        self._learner = Learner(model, criterion, None, data.x.device, None)
+        self._data = data
+
+    def train(self, task: Task, clients: Sequence[int]) -> Iterator[Updates | Failure]:
+        for client in clients:
+            try:
+                end, loss = Client(client, self._learner, self._data).fit(task)
+            except MACHINE_ERRORS:
+                raise
+            except Exception as error:
+                yield Failure(client, describe(error))
+            else:
+                update = end.parameters - task.start.parameters
+                buffers = {name: buffer[None] for name, buffer in end.buffers.items()}
+                losses = update.new_tensor([loss])
+                yield Updates([client], [DenseChange(update[None])], buffers, losses)

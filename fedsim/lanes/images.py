@@ -1,0 +1,73 @@
+"""Convolution and pooling, with the lanes side by side in the channels of one image.
+
+Activations stay channels-last from one rule to the next, so nothing is copied between layers.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fedsim.lanes.program import Lanes, Rules
+
+
+def conv2d(
+    lanes: Lanes,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    if input.ndim != 4 or isinstance(weight, nn.Parameter):  # a weight that all lanes share
+        return NotImplemented
+
+    def grouped(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        count = len(x)
+        weight, bias = weight.flatten(0, 1), None if bias is None else bias.flatten()
+        y = F.conv2d(_side_by_side(x), weight, bias, stride, padding, dilation, groups * count)
+        return _apart(y, count)
+
+    return lanes.stacked(grouped, input, weight, bias)
+
+
+def _pool(
+    pool: Callable[..., Tensor], lanes: Lanes, input: Tensor, *args: Any, **kw: Any
+) -> Tensor:
+    if input.ndim != 4:
+        return NotImplemented
+    return lanes.stacked(lambda x: _apart(pool(_side_by_side(x), *args, **kw), len(x)), input)
+
+
+def group_norm(lanes: Lanes, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """vmap's own rule fails on channels-last input."""
+    return F.group_norm(lanes.stacked(Tensor.contiguous, input), *args, **kwargs)
+
+
+def view(lanes: Lanes, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """`x.view(-1, n)` counts on the usual memory order, which the rules above do not keep."""
+    try:
+        return input.view(*args, **kwargs)
+    except RuntimeError:
+        return input.reshape(*args, *kwargs.values())
+
+
+def _side_by_side(x: Tensor) -> Tensor:
+    """`[lanes, B, C, H, W]` as channels-last `[B, lanes * C, H, W]`."""
+    return x.permute(1, 3, 4, 0, 2).flatten(3).contiguous().permute(0, 3, 1, 2)
+
+
+def _apart(x: Tensor, count: int) -> Tensor:
+    return x.unflatten(1, (count, -1)).transpose(0, 1)
+
+
+RULES: Rules = {
+    F.conv2d: conv2d,
+    F.group_norm: group_norm,
+    Tensor.view: view,
+    **{pool: partial(_pool, pool) for pool in (F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d)},
+}

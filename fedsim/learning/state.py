@@ -1,0 +1,51 @@
+"""The part of a model that travels between server and clients."""
+
+import copy
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from fedsim.learning.flat import copy_into, flatten
+
+Buffers = dict[str, Tensor]
+
+
+def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: p for name, p in model.named_parameters() if p.requires_grad}
+
+
+def copy_trainable(model: nn.Module) -> nn.Module:
+    """A copy of the model that shares its frozen parameters."""
+    return copy.deepcopy(model, {id(p): p for p in model.parameters() if not p.requires_grad})
+
+
+@dataclass(frozen=True)
+class ModelState:
+    """The trainable parameters as one flat tensor, and the buffers. Frozen parameters stay put."""
+
+    parameters: Tensor
+    buffers: Buffers
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "ModelState":
+        buffers = {name: buffer.detach().clone() for name, buffer in model.named_buffers()}
+        return cls(flatten(trainable(model).values()), buffers)
+
+    def to(self, device: torch.device) -> "ModelState":
+        buffers = {name: buffer.to(device) for name, buffer in self.buffers.items()}
+        return ModelState(self.parameters.to(device), buffers)
+
+    @torch.no_grad()
+    def load_into(self, model: nn.Module) -> None:
+        copy_into(list(trainable(model).values()), self.parameters)
+        for name, value in self.buffers.items():
+            model.get_buffer(name).copy_(value)
+
+    def is_finite(self, start: "ModelState") -> bool:
+        """A buffer may keep an infinity that it had at the `start`, as an attention mask does."""
+        # An extreme is NaN or infinite if any value is, and is far quicker than testing each.
+        return all(extreme.isfinite() for extreme in self.parameters.aminmax()) and all(
+            (buffer.isfinite() | ~start.buffers[name].isfinite()).all()
+            for name, buffer in self.buffers.items()
+        )

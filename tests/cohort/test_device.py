@@ -1,0 +1,80 @@
+"""The batched engine on other devices. The meta device has no values, so any wait on it raises."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from fedsim.cohort.task import Recipe, Sgd, Task
+from fedsim.learning.state import ModelState
+from tests.cohort.zoo import IMAGE, Residual, Tutorial
+from tests.support import client_data, make_engine, train_all
+
+RECIPE = Recipe(Sgd(0.05, momentum=0.9, weight_decay=0.01), batch_size=4, proximal_mu=0.1)
+SIZES = [8, 8, 7, 4]
+
+
+def moved(data, device):
+    return replace(data, **{name: getattr(data, name).to(device) for name in ("x", "y", "weights")})
+
+
+class Crossings(TorchDispatchMode):
+    """Counts operations that involve both the host and the device."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        tensors = [t for t in tree_leaves((args, kwargs, result)) if isinstance(t, torch.Tensor)]
+        self.count += len({t.device for t in tensors if t.ndim}) > 1
+        return result
+
+
+@pytest.mark.parametrize("factory", [Tutorial, Residual])
+def test_no_step_waits_for_the_host_or_copies_from_it(factory):
+    model, data = factory().double(), client_data([8, 8, 8], IMAGE, weighted=True)
+    engine = make_engine("batched", model, data, RECIPE)
+    engine = replace(engine, model=model.to("meta"), data=moved(data, "meta"))
+
+    def crossings(steps):
+        task = Task(0, 1, ModelState.of(model), replace(RECIPE, steps=steps))
+        with Crossings() as counter:
+            (updates,) = engine.train(task, range(3))
+            assert updates.weighted_sum(torch.ones(3, device="meta").double()).is_meta
+        return counter.count
+
+    assert 0 < crossings(steps=2) == crossings(steps=4)
+
+
+def test_the_meta_device_does_notice_a_wait():
+    model, data = Tutorial().double(), client_data([8], IMAGE, weighted=True)
+    engine = make_engine("batched", model, data, RECIPE)
+    model.register_forward_pre_hook(lambda module, _: print(module.fc1.weight.sum().item()))
+    engine = replace(engine, model=model.to("meta"), data=moved(data, "meta"))
+    assert "meta" in train_all(engine, model, data, RECIPE)[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("setting", ["loop", "batched"])
+@pytest.mark.parametrize("factory", [Tutorial, Residual])
+def test_cuda_gives_the_cpu_loops_result(factory, setting):
+    model, data = factory().double(), client_data(SIZES, IMAGE, weighted=True)
+    expected = train_all(make_engine("loop", model, data, RECIPE), model, data, RECIPE)
+    model, data = model.cuda(), moved(data, "cuda")
+    actual = train_all(make_engine(setting, model, data, RECIPE), model, data, RECIPE)
+    torch.testing.assert_close(actual, expected, atol=1e-10, rtol=0, check_device=False)
+
+
+@pytest.mark.gpu
+def test_cuda_is_never_synchronised_while_a_chunk_trains():
+    model = Tutorial().cuda()
+    data = moved(client_data(SIZES, IMAGE, dtype=torch.float32, weighted=True), "cuda")
+    engine = make_engine("batched", model, data, RECIPE)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        (updates,) = engine.train(Task(0, 1, ModelState.of(model), RECIPE), range(len(SIZES)))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert updates.losses.isfinite().all()
