@@ -8,7 +8,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fedsim import monitor
     from fedsim.experiment import Experiment
     from fedsim.learning.learner import Learner
     from fedsim.results.run import load_run

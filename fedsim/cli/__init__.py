@@ -1,0 +1,40 @@
+"""The `fedsim` command: argument parsing and printing. Heavy imports wait inside the commands."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import fedsim
+from fedsim.cli import report, run
+from fedsim.errors import InputError, RunError
+from fedsim.terminal import console, printable
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(run.run)
+app.command()(report.report)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"fedsim {fedsim.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Federated learning from one experiment file."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exits with 0 for success, 2 for bad input, 1 for a failed run and 130 after Ctrl-C."""
+    try:
+        app(arguments, prog_name="fedsim")
+    except (InputError, RunError) as error:
+        lines = [f"Error: {error}", *getattr(error, "__notes__", ())]
+        console.print(printable("\n".join(lines)), style="red")
+        sys.exit(2 if isinstance(error, InputError) else 1)

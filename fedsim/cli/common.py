@@ -1,0 +1,48 @@
+"""What the commands share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedsim.errors import InputError
+from fedsim.terminal import console, printable
+
+if TYPE_CHECKING:
+    from fedsim.experiment import Experiment
+
+ExperimentFile = Annotated[Path, typer.Argument(metavar="EXP.toml", help="The experiment file.")]
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a dotted key. May be repeated."),
+]
+Out = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="The output folder. By default, a new one under runs/."),
+]
+Resume = Annotated[
+    bool, typer.Option("--resume", help="Continue what is in --out, or else the latest in runs/.")
+]
+
+
+@contextmanager
+def working_on(file: Path, assignments: list[str] | None) -> Iterator["Experiment"]:
+    """Load the experiment, and name its file in any later complaint about the input."""
+    from fedsim.experiment import Experiment
+    from fedsim.experiment.reading import parse_assignments
+
+    experiment = Experiment.load(file, parse_assignments(assignments or ()))
+    try:
+        yield experiment
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from error
+    except KeyboardInterrupt as interrupt:
+        console.print(printable("\n".join(getattr(interrupt, "__notes__", ["Stopped."]))))
+        raise typer.Exit(130) from None
+
+
+def say(text: str) -> None:
+    """Results go to standard output."""
+    print(printable(text))

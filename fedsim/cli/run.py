@@ -1,0 +1,23 @@
+"""`fedsim run`."""
+
+from fedsim.cli.common import Assignments, ExperimentFile, Out, Resume, say, working_on
+
+
+def run(
+    file: ExperimentFile, assignments: Assignments = None, out: Out = None, resume: Resume = False
+) -> None:
+    """Simulate an experiment's clients on one device, and leave a run folder."""
+    with working_on(file, assignments) as experiment:
+        from fedsim.results.folder import default_folder
+        from fedsim.simulation import simulate
+
+        folder = out or default_folder(file.stem, resume)
+        summary = simulate(experiment, out=folder, resume=resume).summary
+
+    rounds = f"{summary['rounds']:,} round{'s' * (summary['rounds'] != 1)}"
+    say(f"Finished {rounds} in {summary['seconds']:.1f} s.")
+    for split in ("validation", "test"):
+        if (accuracy := summary[f"{split}_accuracy"]) is not None:
+            loss = summary[f"{split}_loss"]
+            say(f"{split.capitalize()} accuracy {accuracy:.2%}, loss {loss:.4g}.")
+    say(f"Report: {folder / 'report.html'}")

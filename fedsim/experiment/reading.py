@@ -1,0 +1,103 @@
+"""From a TOML file and `--set` overrides to plain settings, with absolute paths."""
+
+import codecs
+import copy
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from fedsim.errors import InputError
+from fedsim.user_code import split_reference
+
+Settings = dict[str, Any]
+
+_CODE_KEYS = ("model", "model.name", "server.strategy", "server.strategy.name")
+_NAMED_TABLES = ("model", "server.strategy", "client.optimizer")
+# Overriding one of a pair unsets the other, since TOML has no way to say "none".
+_ALTERNATIVES = ({"client.epochs", "client.steps"},)
+
+
+def read(path: Path) -> Settings:
+    try:
+        settings = tomllib.loads(_decoded(path.read_bytes()))
+    except OSError as error:
+        raise InputError(f"{path}: cannot read the experiment file: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: this is not a text file. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path}: not valid TOML: {error}.") from None
+    return _anchored("", settings, path.absolute().parent)
+
+
+def _decoded(content: bytes) -> str:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return content.decode("cp1252")  # what older Windows editors save
+
+
+def parse_assignments(assignments: Iterable[str]) -> Settings:
+    """Each is `KEY=VALUE`, with a TOML value or a bare word. Paths may be relative to here."""
+    overrides = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not (key and equals and text):
+            raise InputError(f"--set {assignment}: write KEY=VALUE, as in --set rounds=20.")
+        overrides[key] = _anchored(key, parse_value(text), Path.cwd())
+    return overrides
+
+
+def parse_value(text: str) -> Any:
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        if text[0] in "[{\"'":
+            raise InputError(f"{text} is not a valid TOML value. Are its quotes there?") from None
+        return text
+
+
+def overridden(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
+    settings = copy.deepcopy(settings)
+    for key, value in overrides.items():
+        *parents, name = key.split(".")
+        table = settings
+        for depth, parent in enumerate(parents, 1):
+            here = ".".join(parents[:depth])
+            if table.get(parent) is None:
+                table[parent] = {}
+            elif isinstance(table[parent], str) and here in _NAMED_TABLES:
+                table[parent] = {"name": table[parent]}
+            elif not isinstance(table[parent], dict):
+                raise InputError(f"{key}: cannot be set, because {here} is not a table.")
+            table = table[parent]
+        table[name] = copy.deepcopy(value)
+        for pair in _ALTERNATIVES:
+            if key in pair and value is not None and not pair <= overrides.keys():
+                table.pop(next(iter(pair - {key})).rpartition(".")[2], None)
+    return settings
+
+
+def _anchored(key: str, value: Any, base: Path) -> Any:
+    """`value`, with each path in it taken as relative to `base`."""
+    if isinstance(value, dict):
+        return {k: _anchored(f"{key}.{k}" if key else k, v, base) for k, v in value.items()}
+    if not isinstance(value, str):
+        return value
+    if key in _CODE_KEYS and (reference := split_reference(value)):
+        return f"{_absolute(reference[0], base)}:{reference[1]}"
+    if key == "data.folder" or (key == "data.source" and _is_path(value, base)):
+        return str(_absolute(Path(value), base))
+    return value
+
+
+def _is_path(source: str, base: Path) -> bool:
+    from fedsim.data.sources import SOURCES  # imports torch
+
+    return source not in SOURCES and ("/" in source or (base / source).exists())
+
+
+def _absolute(path: Path, base: Path) -> Path:
+    return (base / path.expanduser()).resolve()

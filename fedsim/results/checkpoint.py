@@ -1,0 +1,71 @@
+"""The checkpoint of a run: one safetensors file, with all that is not a tensor as JSON."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from fedsim.data.federation import Indices
+from fedsim.errors import InputError, describe
+from fedsim.files import write_atomically
+from fedsim.learning.state import ModelState
+from fedsim.server.strategy_state import SavedStrategy
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A run as it stood after a round. Nothing in it changes as the run goes on."""
+
+    identity: dict[str, Any]  # the settings, data and code, which a resumed run must share
+    progress: dict[str, Any]
+    tables: dict[str, list[int]]  # the length and checksum of each CSV file that grows
+    model: ModelState
+    strategy: SavedStrategy
+    rounds_trained: Indices  # by each client
+
+    def save(self, path: Path) -> None:
+        tensors = {
+            "parameters": self.model.parameters,
+            "rounds_trained": torch.from_numpy(self.rounds_trained),
+            **{f"buffers/{name}": b.contiguous() for name, b in self.model.buffers.items()},
+            **{f"strategy/{name}": tensor for name, tensor in self.strategy.tensors.items()},
+        }
+        header = {
+            "format": FORMAT,
+            "identity": self.identity,
+            "progress": self.progress,
+            "tables": self.tables,
+            "strategy": self.strategy.tree,
+            "unsaved": self.strategy.unsaved,
+        }
+        write_atomically(path, safetensors.torch.save(tensors, {"fedsim": json.dumps(header)}))
+
+    @classmethod
+    def load(cls, path: Path) -> "Checkpoint":
+        try:
+            with safe_open(path, "pt") as file:
+                header = json.loads(file.metadata()["fedsim"])
+                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            if header["format"] > FORMAT:
+                raise InputError(f"{path} was written by a newer fedsim. Upgrade to resume it.")
+            return cls(
+                header["identity"],
+                header["progress"],
+                header["tables"],
+                ModelState(tensors["parameters"], _under("buffers/", tensors)),
+                SavedStrategy(header["strategy"], _under("strategy/", tensors), header["unsaved"]),
+                tensors["rounds_trained"].numpy(),
+            )
+        except (OSError, SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
+            raise InputError(f"{path} is damaged, and cannot resume: {describe(error)}") from error
+
+
+def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}

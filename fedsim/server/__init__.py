@@ -1,0 +1,1 @@
+"""The round loop, its strategies, and the in-process Grid."""

@@ -1,0 +1,147 @@
+"""One round, over any Flower Grid."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from flwr.app import ConfigRecord, Message
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Strategy
+from torch import Tensor
+
+from fedsim.cohort.engine import MACHINE_ERRORS
+from fedsim.errors import RunError
+from fedsim.learning.learner import Learner
+from fedsim.learning.state import ModelState, copy_trainable
+from fedsim.randomness import seeded_globals, stream
+from fedsim.server import records
+from fedsim.server.grids import CohortView
+from fedsim.server.screening import screen
+from fedsim.server.strategies import needs_centring
+from fedsim.user_code import describe_located
+
+logger = logging.getLogger(__name__)
+
+
+class Diverged(RunError):
+    """The model, or every update to it, stopped being finite."""
+
+    @classmethod
+    def in_round(cls, round: int, sign: str) -> "Diverged":
+        return cls(f"The run diverged in round {round}: {sign}. Try a lower learning rate.")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    clients: list[int]  # whose updates were used
+    examples: int
+    train_loss: float | None
+    failed: int
+    setback: str | None = None  # why the model did not move, though clients tried
+    diverging: bool = False
+
+
+class Server:
+    """After a round, `learner` holds the new model, with the pseudo-gradient in `.grad`."""
+
+    def __init__(
+        self, learner: Learner, strategy: Strategy, grid: Grid, cohort_size: int, seed: int
+    ) -> None:
+        self.learner = learner
+        self.strategy = strategy
+        self.state = ModelState.of(learner.model).to(torch.device("cpu"))
+        self._start = Learner(copy_trainable(learner.model), None, None, learner.device, None)
+        self._grid = grid
+        self._cohort_size = cohort_size
+        self._seed = seed
+
+    def load(self, state: ModelState) -> None:
+        self.state = state
+        state.load_into(self.learner.model)
+
+    def run_round(self, round: int) -> Outcome:
+        # Flower's strategies, and perhaps the user's code, draw from the global generators.
+        with seeded_globals(stream(self._seed, "globals", round), self.learner.device):
+            instructions = self._instructions(round)
+            with self._blaming_strategy(round, ValueError):
+                replies = self._grid.send_and_receive(instructions)
+            asked = [message.metadata.dst_node_id for message in instructions]
+            screened = screen(replies, asked, self.state)
+            mean = screened.mean
+            parameters = self._aggregate(round, screened.usable) if mean else None
+
+        self._expose_pseudo_gradient(mean.state if mean else self.state)
+        if screened.failures:
+            logger.warning("Round %d goes on without %s.", round, screened.describe_failures())
+        if mean is None or parameters is None:
+            self.load(self.state)
+            setback = "the strategy returned no model" if mean else screened.describe_failures()
+            diverging = not mean and records.NOT_FINITE in screened.failures.values()
+            return Outcome([], 0, None, len(screened.failures), setback or None, diverging)
+
+        new = ModelState(parameters, mean.state.buffers)
+        if not new.is_finite(self.state):
+            raise Diverged.in_round(round, "the strategy's model is not finite")
+        self.load(new)
+        return Outcome(mean.clients, mean.examples, mean.loss, len(screened.failures))
+
+    def _cohort(self, round: int) -> list[int]:
+        nodes = self._grid.get_node_ids()
+        ordered: Sequence[int] = nodes if isinstance(nodes, range) else sorted(nodes)
+        generator = stream(self._seed, "cohort", round)
+        picked = generator.choice(len(ordered), self._cohort_size, replace=False)
+        return [ordered[index] for index in np.sort(picked).tolist()]
+
+    def _instructions(self, round: int) -> list[Message]:
+        arrays, cohort = records.pack_parameters(self.state.parameters), self._cohort(round)
+        config = ConfigRecord({"server-round": round})
+        with self._blaming_strategy(round):
+            messages = list(
+                self.strategy.configure_train(round, arrays, config, CohortView(cohort))
+            )
+            asked = {message.metadata.dst_node_id for message in messages}
+            if len(asked) < len(messages) or not asked <= set(cohort):
+                raise ValueError("it must write only to the grid's nodes, and once to each")
+        buffers = records.pack_buffers(self.state.buffers)
+        for content in {id(message.content): message.content for message in messages}.values():
+            if not any("server-round" in record for record in content.config_records.values()):
+                content["round"] = ConfigRecord({"server-round": round})
+            if buffers:
+                content[records.BUFFERS] = buffers
+        return messages
+
+    def _aggregate(self, round: int, replies: list[Message]) -> Tensor | None:
+        start, centred = self.state.parameters, needs_centring(self.strategy)
+        if centred:
+            for content in (reply.content for reply in replies):
+                ((key, record),) = content.array_records.items()
+                content[key] = records.pack_parameters(
+                    records.unpack_parameters(record, start) - start
+                )
+        with self._blaming_strategy(round), np.errstate(over="ignore", invalid="ignore"):
+            arrays, _ = self.strategy.aggregate_train(round, replies)
+            if arrays is None:
+                return None
+            parameters = records.unpack_parameters(arrays, start)
+        return start + parameters if centred else parameters
+
+    def _expose_pseudo_gradient(self, mean: ModelState) -> None:
+        self.state.load_into(self._start.model)
+        mean.load_into(self.learner.model)
+        self.learner -= self._start
+        for parameter in self.learner.model.parameters():
+            if not parameter.requires_grad:
+                parameter.grad = None  # zeros would dilute the statistics
+
+    @contextmanager
+    def _blaming_strategy(self, round: int, kind: type[Exception] = Exception) -> Iterator[None]:
+        try:
+            yield
+        except MACHINE_ERRORS:
+            raise
+        except kind as error:
+            name = type(self.strategy).__name__
+            raise RunError(f"{name} failed in round {round}: {describe_located(error)}") from error

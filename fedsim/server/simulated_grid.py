@@ -1,0 +1,122 @@
+"""The Grid of a simulation: its nodes are an engine's clients."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from flwr.app import Error, Message, MessageType, RecordDict
+
+from fedsim.cohort.engine import Engine, Failure, Updates
+from fedsim.cohort.task import Recipe, Task
+from fedsim.data.federation import Indices
+from fedsim.learning.state import ModelState
+from fedsim.server.averaging import RunningMean
+from fedsim.server.grids import InProcessGrid
+from fedsim.server.records import NOT_FINITE, Reply, pack_reply, unpack_state
+
+logger = logging.getLogger(__name__)
+
+
+class SimulatedGrid(InProcessGrid):
+    """A node's id is its client's number. With `merge`, one reply holds the clients' mean."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        sizes: Indices,
+        like: ModelState,
+        seed: int,
+        recipe: Recipe,
+        merge: bool,
+    ) -> None:
+        super().__init__()
+        self._engine = engine
+        self._sizes = sizes
+        self._like = like
+        self._seed = seed
+        self._recipe = recipe
+        self._merge = merge
+        self._unknown_keys: set[str] = set()
+
+    def get_node_ids(self) -> Iterable[int]:
+        return range(len(self._sizes))
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterable[Message]:
+        # Clients that were sent the same thing train together.
+        groups: dict[object, dict[int, Message]] = defaultdict(dict)
+        keys: dict[int, object] = {}
+        for message in list(messages):
+            if message.metadata.message_type != MessageType.TRAIN:
+                raise ValueError(f"clients take no {message.metadata.message_type!r} message")
+            if id(message.content) not in keys:
+                keys[id(message.content)] = _identity(message.content)
+            groups[keys[id(message.content)]][message.metadata.dst_node_id] = message
+        ordered = sorted(groups.values(), key=min)
+        return [reply for group in ordered for reply in self._answer(group)]
+
+    def _answer(self, instructions: dict[int, Message]) -> Iterator[Message]:
+        task = self._task(next(iter(instructions.values())).content)
+        clients = sorted(instructions)
+        for reply in self._train(task, [c for c in clients if self._sizes[c]]):
+            if isinstance(reply, Failure):
+                yield Message(Error(0, reply.reason), reply_to=instructions[reply.client])
+            else:
+                yield Message(pack_reply(reply), reply_to=instructions[reply.clients[0]])
+        for client in (c for c in clients if not self._sizes[c]):
+            yield Message(RecordDict(), reply_to=instructions[client])
+
+    def _task(self, content: RecordDict) -> Task:
+        config = {k: v for record in content.config_records.values() for k, v in record.items()}
+        for key in sorted(config.keys() - {"server-round", "proximal-mu", "lr"}):
+            if key not in self._unknown_keys:
+                self._unknown_keys.add(key)
+                logger.warning("Clients ignore the strategy's %r. They read lr, proximal-mu.", key)
+        lr, mu = config.get("lr", self._recipe.optimizer.lr), config.get("proximal-mu", 0.0)
+        if not (isinstance(lr, int | float) and isinstance(mu, int | float) and min(lr, mu) >= 0):
+            raise ValueError(f"lr is {lr!r} and proximal-mu is {mu!r}; neither may be negative")
+        optimizer = replace(self._recipe.optimizer, lr=lr)
+        recipe = replace(self._recipe, optimizer=optimizer, proximal_mu=mu)
+        start = unpack_state(content, self._like).to(self._like.parameters.device)
+        return Task(self._seed, int(config["server-round"]), start, recipe)  # type: ignore[arg-type]
+
+    def _train(self, task: Task, clients: list[int]) -> Iterator[Reply | Failure]:
+        mean = RunningMean(task.start)
+        for outcome in self._engine.train(task, clients):
+            if isinstance(outcome, Failure):
+                yield outcome
+            elif self._merge:
+                yield from self._add(outcome, task.start, mean)
+            else:
+                yield from self._replies(outcome, task.start)
+            del outcome  # frees this chunk before the next is trained
+        if merged := mean.result():
+            yield merged
+
+    def _replies(self, updates: Updates, start: ModelState) -> Iterator[Reply]:
+        for index, loss in enumerate(updates.losses.tolist()):
+            client = updates.clients[index]
+            buffers = {name: stack[index] for name, stack in updates.buffers.items()}
+            state = ModelState(start.parameters + updates.of(index), buffers)
+            yield Reply([client], state, int(self._sizes[client]), loss)
+
+    def _add(self, updates: Updates, start: ModelState, mean: RunningMean) -> Iterator[Failure]:
+        examples = self._sizes[updates.clients]
+        update = updates.weighted_sum(start.parameters.new_tensor(examples / examples.sum()))
+        losses = updates.losses.tolist()
+        if Reply([], ModelState(update, updates.buffers), 0, sum(losses)).is_finite(start):
+            mean.add(updates.clients, examples.tolist(), update, updates.buffers, losses)
+            return
+        for reply in self._replies(updates, start):  # find who spoilt the sum
+            if reply.is_finite(start):
+                mean.add_reply(reply)
+            else:
+                yield Failure(reply.clients[0], NOT_FINITE)
+
+
+def _identity(content: RecordDict) -> object:
+    arrays = [array.data for record in content.array_records.values() for array in record.values()]
+    configs = [repr(sorted(record.items())) for record in content.config_records.values()]
+    return *arrays, *configs

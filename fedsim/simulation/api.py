@@ -1,0 +1,72 @@
+"""`fedsim.simulate`."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+
+from flwr.serverapp.strategy import Strategy
+from torch import nn
+from torch.utils.data import Dataset
+
+from fedsim.errors import InputError
+from fedsim.experiment import Experiment
+from fedsim.results.folder import claiming, default_folder
+from fedsim.results.run import Run, load_run
+from fedsim.simulation.preparation import Objects, prepare
+from fedsim.simulation.progress import progress_bar
+from fedsim.simulation.runner import Round, Runner
+from fedsim.terminal import showing_notices
+
+logger = logging.getLogger(__name__)
+
+
+def simulate(
+    experiment: Experiment | Path | str | None = None,
+    *,
+    model: Callable[..., nn.Module] | None = None,
+    clients: Sequence[Dataset] | None = None,
+    test: Dataset | None = None,
+    strategy: Callable[..., Strategy] | None = None,
+    out: Path | str | None = None,
+    resume: bool = False,
+    on_round: Callable[[Round], object] | None = None,
+    verbose: bool = True,
+) -> Run:
+    """Run an experiment, and return its run folder.
+
+    Args:
+        experiment: The settings, or the path of an experiment file. By default, every default.
+        model: A function or class that makes the model, in place of `model.name`.
+        clients: A data set of `(input, class number)` for each client, in place of `data.source`.
+        test: A test set that `clients` share. Without it, some of each one's rows are held out.
+        strategy: A function or class that makes a Flower strategy, in place of `server.strategy`.
+        out: The run folder. By default, a new one under `runs/`.
+        resume: Continue the run in `out`, or else the latest under `runs/`.
+        on_round: Called after each round with its `number`, `metrics`, `statistics` and `learner`,
+            whose gradient is the round's pseudo-gradient.
+        verbose: Show progress and notices on standard error.
+
+    Raises:
+        ValueError: The input cannot be used. Nothing was trained.
+        RuntimeError: The run diverged or failed. Its folder keeps the last sound model.
+    """
+    name = "run"
+    if isinstance(experiment, Path | str):
+        name, experiment = Path(experiment).stem, Experiment.load(experiment)
+    elif experiment is None:
+        experiment = Experiment()
+    elif not isinstance(experiment, Experiment):
+        kind = type(experiment).__name__
+        raise InputError(f"Expected a fedsim.Experiment or the path of a file, not a {kind}.")
+    folder = Path(out).expanduser() if out is not None else default_folder(name, resume)
+    objects = Objects(model, clients, test, strategy)
+
+    with showing_notices() if verbose else nullcontext():
+        setup = prepare(experiment, objects)
+        with claiming(folder, resume):
+            runner = Runner(setup, folder, resume)
+            logger.info("%s", setup.describe())
+            with progress_bar(runner.rounds_done, experiment.rounds, verbose) as show:
+                runner.run([show] if on_round is None else [show, on_round])
+    return load_run(folder)

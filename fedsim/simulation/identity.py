@@ -1,0 +1,92 @@
+"""What makes a run the run that it is, and so what `--resume` may not change."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from fedsim.errors import InputError
+from fedsim.simulation.preparation import Setup
+from fedsim.user_code import code_digest, split_reference
+
+logger = logging.getLogger(__name__)
+
+_CODE_KEYS = ("model.name", "server.strategy.name")
+_PATH_KEYS = ("data.source", "data.folder")
+
+
+def identify(setup: Setup) -> dict[str, Any]:
+    settings = dict(_dotted(setup.experiment.model_dump(mode="json")))
+    code = {key: code_digest(settings[key]) for key in _CODE_KEYS}
+    # Files are known by their contents, so that a run can resume after they have moved.
+    for key in (*_CODE_KEYS, *_PATH_KEYS):
+        if settings[key] and (key in _PATH_KEYS or split_reference(settings[key])):
+            settings[key] = Path(settings[key]).name
+    learner = setup.server.learner
+    identity = {
+        "settings": settings,
+        "contents": {
+            **{f"the code that {key} names": digest for key, digest in code.items()},
+            "the data": setup.federation.fingerprint,
+            "the model's layout or frozen parameters": _model_digest(learner.model),
+            "the strategy's class": type(setup.server.strategy).__name__,
+        },
+        "arithmetic": {
+            "device": str(learner.device),
+            "engine": setup.engine.name,
+            "number of threads": torch.get_num_threads(),
+            "torch version": str(torch.__version__),
+        },
+    }
+    return json.loads(json.dumps(identity))  # as a checkpoint will give it back
+
+
+def check_same_run(old: dict[str, Any], new: dict[str, Any], folder: Path) -> None:
+    was, now = old["settings"], new["settings"]
+    # A key that the checkpoint lacks and that is unset now came with a later version.
+    changes = [
+        f"{key} was {was.get(key)!r} and is now {now.get(key)!r}"
+        for key in sorted(was.keys() | now.keys())
+        if was.get(key) != now.get(key) and not (key == "rounds" and now[key] > was[key])
+    ]
+    # Other settings would explain other contents, so those are named only on their own.
+    changes = changes or [
+        f"{what} has changed"
+        for what, was in old["contents"].items()
+        if new["contents"][what] != was
+    ]
+    if changes:
+        raise InputError(
+            f"{folder} cannot resume: {'; '.join(changes)}. Only rounds may change, upwards. "
+            "Put it back, or choose another --out."
+        )
+    for what, before in old["arithmetic"].items():
+        if (after := new["arithmetic"][what]) != before:
+            logger.warning(
+                "The %s was %s and is now %s, so the result will differ by rounding from an "
+                "unbroken run's.",
+                *(what, before, after),
+            )
+
+
+def _dotted(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _dotted(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _model_digest(model: nn.Module) -> str:
+    """The checkpoint holds no frozen parameters, so the factory must give the same ones again."""
+    digest = hashlib.sha256()
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        digest.update(f"{name} {tuple(tensor.shape)} {tensor.dtype}".encode())
+        if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
+            digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,105 @@
+"""The record of a run in progress: its two growing tables, and a checkpoint that matches them.
+
+A round is committed in memory, and reaches the disk within about a second. A kill loses the
+rounds in between, which costs nothing but their time: a resumed run repeats them bit for bit.
+"""
+
+import logging
+import time
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedsim.errors import InputError
+from fedsim.results.checkpoint import Checkpoint
+from fedsim.results.folder import CHECKPOINT
+from fedsim.results.tables import GrowingTable
+from fedsim.server.strategy_state import CannotRestore, SavedStrategy
+from fedsim.simulation.identity import check_same_run, identify
+from fedsim.simulation.preparation import Setup
+
+logger = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_SAVES = 1.0
+
+_TABLES = ("rounds.csv", "statistics.csv")
+_CURE = "Give the strategy state_dict() and load_state_dict()."
+
+
+@dataclass(frozen=True)
+class Progress:
+    round: int = 0
+    seconds: float = 0.0
+    train_loss: float | None = None
+    setbacks: int = 0  # rounds in a row that left the model where it was
+
+
+class Journal:
+    def __init__(self, setup: Setup, folder: Path, resume: bool) -> None:
+        """Begin at round 0, or put the server back where the folder's checkpoint left it."""
+        self._server = setup.server
+        self._path = folder / CHECKPOINT
+        self._identity = identify(setup)
+        self._saved_at = -np.inf
+        self._has_warned = False
+        if self._path.exists():
+            self._resume(Checkpoint.load(self._path), folder)
+        else:
+            if resume:
+                logger.info("%s holds no run to resume, so this one starts from round 1.", folder)
+            self._tables = {name: GrowingTable(folder / name) for name in _TABLES}
+            nobody = np.zeros(setup.federation.train.num_clients, dtype=np.int64)
+            self.latest = self._checkpoint(Progress(), nobody)
+
+    @property
+    def progress(self) -> Progress:
+        return Progress(**self.latest.progress)
+
+    def commit(self, progress: Progress, clients: list[int], *rows: Mapping[str, Any]) -> None:
+        """`rows` has one for each table."""
+        for table, row in zip(self._tables.values(), rows, strict=True):
+            table.append(row)
+        rounds_trained = self.latest.rounds_trained.copy()
+        rounds_trained[clients] += 1
+        self.latest = self._checkpoint(progress, rounds_trained)
+        if time.monotonic() - self._saved_at >= SECONDS_BETWEEN_SAVES:
+            self.save()
+
+    def save(self) -> None:
+        if self.progress.round:  # a checkpoint must never be ahead of its tables
+            for table in self._tables.values():
+                table.sync()
+        self._path.parent.mkdir(exist_ok=True)
+        self.latest.save(self._path)
+        self._saved_at = time.monotonic()
+
+    def settle(self) -> None:
+        """Make the model, the tables and the saved checkpoint all stand at the last commit."""
+        self._server.load(self.latest.model)
+        self.save()
+        for name, table in self._tables.items():
+            table.cut_to(self.latest.tables[name])
+
+    def _checkpoint(self, progress: Progress, rounds_trained: np.ndarray) -> Checkpoint:
+        strategy = SavedStrategy.of(self._server.strategy)
+        if strategy.unsaved and not self._has_warned:
+            self._has_warned = True
+            unsaved = ", ".join(strategy.unsaved)
+            logger.warning("This run cannot resume, as %s cannot be saved. %s", unsaved, _CURE)
+        marks = {name: table.mark for name, table in self._tables.items()}
+        model = self._server.state
+        return Checkpoint(self._identity, asdict(progress), marks, model, strategy, rounds_trained)
+
+    def _resume(self, saved: Checkpoint, folder: Path) -> None:
+        check_same_run(saved.identity, self._identity, folder)
+        self._tables = {name: GrowingTable(folder / name, saved.tables[name]) for name in _TABLES}
+        try:
+            saved.strategy.restore(self._server.strategy)
+        except CannotRestore as error:
+            raise InputError(f"{folder} cannot resume: {error} was not saved. {_CURE}") from error
+        self._server.load(saved.model)
+        self.latest = self._checkpoint(Progress(**saved.progress), saved.rounds_trained)
+        logger.info("Resuming after round %d.", self.progress.round)

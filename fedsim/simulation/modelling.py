@@ -1,0 +1,89 @@
+"""Making the model, and finding out before any training whether it fits the data."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedsim.data.federation import Federation
+from fedsim.errors import InputError
+from fedsim.learning.state import copy_trainable, trainable
+from fedsim.randomness import seeded_globals, stream
+from fedsim.user_code import complete_options, describe_located
+
+logger = logging.getLogger(__name__)
+
+
+def build_model(
+    factory: Callable[..., Any], options: dict[str, Any], federation: Federation, seed: int
+) -> tuple[nn.Module, dict[str, Any]]:
+    """The model on the data's device, and its options with the defaults filled in."""
+    supplied = {"input_shape": federation.input_shape, "num_outputs": len(federation.classes)}
+    filled, wanted = complete_options(factory, options, "model", supplied)
+    data = federation.train
+    with seeded_globals(stream(seed, "initial weights"), data.x.device):
+        try:
+            model = factory(**options, **wanted)
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(f"model: making it raised {describe_located(error)}") from error
+        if not isinstance(model, nn.Module):
+            raise InputError(f"model: expected a torch.nn.Module, not {type(model).__name__}.")
+        _check_types(model)
+        x = data.x[torch.from_numpy(np.resize(data.rows[:3], 3)).to(data.x.device)]
+        _check_fit(model.to(x.device), x.to(input_type(model, x)), len(federation.classes))
+    return model, filled
+
+
+def input_type(model: nn.Module, x: Tensor) -> torch.dtype:
+    """A float64 model gets float32 data widened, which loses nothing. Nothing else is cast."""
+    is_double = next(iter(trainable(model).values())).dtype == torch.float64
+    return torch.float64 if is_double and x.dtype == torch.float32 else x.dtype
+
+
+def _check_types(model: nn.Module) -> None:
+    dtypes = {parameter.dtype for parameter in trainable(model).values()}
+    if not dtypes:
+        raise InputError("model: it has no trainable parameters.")
+    if dtypes not in ({torch.float32}, {torch.float64}):
+        found = ", ".join(sorted(map(str, dtypes)))
+        raise InputError(f"model: what trains must be all float32 or all float64, not {found}.")
+    for name, buffer in model.named_buffers():
+        if buffer.dtype == torch.bfloat16 or buffer.is_complex() or buffer.layout != torch.strided:
+            raise InputError(f"model: the buffer {name} is bfloat16, complex or sparse.")
+
+
+def _check_fit(model: nn.Module, x: Tensor, classes: int) -> None:
+    unfit = f"model: it does not fit the data, whose inputs are {tuple(x.shape[1:])} of {x.dtype}"
+    try:
+        with torch.no_grad():  # this also gives lazy layers their shapes
+            output = model.eval()(x.clone())
+        _check_output(output, len(x), classes, unfit)
+        output = copy_trainable(model).train()(x.clone())
+        _check_output(output, len(x), classes, unfit)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{unfit}: {describe_located(error)}") from error
+    if not output.requires_grad:
+        raise InputError("model: its output does not depend on any trainable parameter.")
+    if output.shape[1] > classes:
+        logger.warning("The model gives %d scores for %d classes.", output.shape[1], classes)
+    for name, value in model.state_dict().items():
+        if not isinstance(value, Tensor):
+            raise InputError(f"model: {name} is not a tensor, so it cannot be sent or saved.")
+    for name, parameter in trainable(model).items():
+        if not parameter.isfinite().all():
+            raise InputError(f"model: the initial {name} is not finite.")
+
+
+def _check_output(output: Any, rows: int, classes: int, unfit: str) -> None:
+    found = tuple(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
+    if not (isinstance(found, tuple) and len(found) == 2 and found[0] == rows):
+        raise InputError(f"{unfit}: for {rows} rows it gave {found}, not {(rows, classes)}.")
+    if found[1] < classes:
+        raise InputError(f"{unfit}: it gives {found[1]} scores, but there are {classes} classes.")

@@ -1,0 +1,192 @@
+"""The round loop: run a round, measure it, commit it, and end well however the run ends."""
+
+import logging
+import math
+import shlex
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fedsim.cohort.engine import MACHINE_ERRORS
+from fedsim.errors import RunError, describe
+from fedsim.files import write_atomically
+from fedsim.learning.learner import Learner
+from fedsim.learning.statistics import round_statistics
+from fedsim.randomness import seeded_globals, stream
+from fedsim.results import outputs
+from fedsim.results.run import load_run
+from fedsim.server.evaluation import Scores, score
+from fedsim.server.flower_internals import standalone_flower
+from fedsim.server.server import Diverged, Outcome
+from fedsim.simulation.journal import Journal, Progress
+from fedsim.simulation.preparation import Setup
+
+logger = logging.getLogger(__name__)
+
+_PATIENCE = 3  # rounds in a row without a new model, before the run gives up
+_SPLITS = ("test", "validation")
+
+
+@dataclass(frozen=True)
+class Round:
+    """A finished round. `learner` has the new model, and the pseudo-gradient in `.grad`."""
+
+    number: int
+    metrics: dict[str, Any]  # its row of rounds.csv
+    statistics: dict[str, float]  # its row of statistics.csv
+    learner: Learner
+
+
+class Runner:
+    def __init__(self, setup: Setup, folder: Path, resume: bool) -> None:
+        self._setup = setup
+        self._server = setup.server
+        self._folder = folder
+        self._journal = Journal(setup, folder, resume)
+        self._clock = 0.0
+
+    @property
+    def rounds_done(self) -> int:
+        return self._journal.progress.round
+
+    def run(self, observers: Sequence[Callable[[Round], object]]) -> None:
+        try:
+            self._begin()
+            self._train(observers)
+            self._conclude("finished")
+        except KeyboardInterrupt as interrupt:
+            self._salvage("interrupted")
+            interrupt.add_note(f"Stopped after round {self.rounds_done}. {self._how_to_resume()}")
+            raise
+        except RunError as error:
+            with suppress(OSError):
+                self._conclude("diverged" if isinstance(error, Diverged) else "failed", str(error))
+                error.add_note(f"{self._folder} keeps the last sound model.")
+            raise
+        except (OSError, *MACHINE_ERRORS) as error:
+            message = f"Stopped after round {self.rounds_done}: {describe(error)}."
+            self._salvage("failed", message)
+            raise RunError(f"{message} {self._how_to_resume()}") from error
+        except Exception as error:
+            self._salvage("failed", describe(error))
+            raise
+
+    def _how_to_resume(self) -> str:
+        return f"To continue, add: --out {shlex.quote(str(self._folder))} --resume"
+
+    def _begin(self) -> None:
+        self._journal.settle()  # first, since a checkpoint is what marks the folder as a run's
+        write_atomically(self._folder / "experiment.toml", self._setup.experiment.to_toml())
+        outputs.write_classes(self._folder, self._setup.federation)
+        self._write_summary("running", None, {})
+
+    def _train(self, observers: Sequence[Callable[[Round], object]]) -> None:
+        self._clock = time.perf_counter()
+        with standalone_flower():
+            for number in range(self.rounds_done + 1, self._setup.experiment.rounds + 1):
+                round = self._play(number)
+                for observer in observers:
+                    observer(round)
+
+    def _play(self, number: int) -> Round:
+        experiment, before, learner = (
+            self._setup.experiment,
+            self._journal.progress,
+            self._server.learner,
+        )
+        outcome = self._server.run_round(number)
+        setbacks = self._count_setbacks(number, outcome, before.setbacks)
+        statistics = round_statistics(learner.model)
+        is_scored = number % experiment.server.evaluate_every == 0 or number == experiment.rounds
+        scores = self._score(number) if is_scored else {}
+        if not all(math.isfinite(part.loss) for part in scores.values()):
+            raise Diverged.in_round(number, "the held-out loss is not finite")
+
+        metrics = {
+            "round": number,
+            "clients": len(outcome.clients),
+            "train_loss": outcome.train_loss,
+            **_metrics(scores, "test"),
+            "epsilon": None,
+            "seconds": None,
+            "examples": outcome.examples,
+            "failed": outcome.failed,
+            "pseudo_gradient_norm": float(torch.linalg.vector_norm(learner.get_grad_tensor())),
+            **_metrics(scores, "validation"),
+        }
+        # From one row to the next, so that writing rows and checkpoints is counted too.
+        started, self._clock = self._clock, time.perf_counter()
+        seconds = metrics["seconds"] = self._clock - started
+        progress = Progress(number, before.seconds + seconds, outcome.train_loss, setbacks)
+        self._journal.commit(progress, outcome.clients, metrics, {"round": number, **statistics})
+        return Round(number, metrics, statistics, learner)
+
+    def _count_setbacks(self, number: int, outcome: Outcome, before: int) -> int:
+        if outcome.setback is None:
+            return 0 if outcome.clients else before
+        count, is_last = before + 1, number == self._setup.experiment.rounds
+        first = number - before
+        if outcome.diverging and (count >= _PATIENCE or is_last):
+            raise Diverged.in_round(first, "from then on, no client's update was finite")
+        if count >= _PATIENCE or (is_last and first == 1):
+            raise RunError(f"No round has given a model since round {first}: {outcome.setback}")
+        logger.warning("Round %d leaves the model as it was.", number)
+        return count
+
+    def _score(self, number: int) -> dict[str, Scores]:
+        learner, federation = self._server.learner, self._setup.federation
+        with seeded_globals(stream(self._setup.experiment.seed, "score", number), learner.device):
+            scores = {split: score(learner, getattr(federation, split)) for split in _SPLITS}
+        return {split: part for split, part in scores.items() if part}
+
+    def _conclude(self, status: str, message: str | None = None) -> None:
+        from fedsim.results.report import write_report  # matplotlib is slow to import
+
+        self._journal.settle()
+        scores = self._score(self.rounds_done)
+        train, rounds_trained = self._setup.federation.train, self._journal.latest.rounds_trained
+        outputs.write_model(self._folder, self._server.learner.model)
+        outputs.write_clients(self._folder, train, rounds_trained, scores.get("test"))
+        self._write_summary(status, message, scores)
+        write_report(load_run(self._folder))
+
+    def _salvage(self, status: str, message: str | None = None) -> None:
+        """Keep what can be kept at once. The disk may be full, and the last checkpoint will do."""
+        with suppress(OSError, *MACHINE_ERRORS):
+            self._journal.settle()
+            outputs.write_model(self._folder, self._server.learner.model)
+            self._write_summary(status, message, {})
+
+    def _write_summary(self, status: str, message: str | None, scores: dict[str, Scores]) -> None:
+        federation, progress = self._setup.federation, self._journal.progress
+        facts = {
+            "status": status,
+            "message": message,
+            "rounds": progress.round,
+            "clients": federation.train.num_clients,
+            "train_examples": len(federation.train.rows),
+            "test_examples": len(federation.test.rows) if federation.test else 0,
+            "parameters": self._server.learner.model_dim,
+            "engine": self._setup.engine.name,
+            "device": str(self._server.learner.device),
+            "train_loss": progress.train_loss,
+            **_metrics(scores, "test"),
+            **_metrics(scores, "validation"),
+            "epsilon": None,
+            "delta": None,
+            "seconds": progress.seconds,
+        }
+        outputs.write_summary(self._folder, facts)
+
+
+def _metrics(scores: dict[str, Scores], split: str) -> dict[str, float | None]:
+    part = scores.get(split)
+    return {
+        f"{split}_loss": part.loss if part else None,
+        f"{split}_accuracy": part.accuracy if part else None,
+    }
