@@ -3,18 +3,30 @@
 No draw depends on an earlier one, so neither a restart nor the order of clients changes a result.
 """
 
+import hashlib
 import random
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.random.bit_generator import ISeedSequence
 
 
 def stream(seed: int, purpose: str, round: int = 0, client: int = 0) -> np.random.Generator:
-    key = (zlib.crc32(purpose.encode()), round, client)
-    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
+    key: Any = _HashedKey(f"{seed} {purpose} {round} {client}")
+    return np.random.Generator(np.random.PCG64(key))
+
+
+class _HashedKey(ISeedSequence):
+    """Seeds a generator several times as fast as numpy's SeedSequence: each client needs one."""
+
+    def __init__(self, key: str) -> None:
+        self._hash = hashlib.shake_128(key.encode())
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Any:
+        return np.frombuffer(self._hash.digest(n_words * np.dtype(dtype).itemsize), dtype)
 
 
 def torch_generators(device: torch.device) -> list[torch.Generator]:

@@ -4,8 +4,12 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch._C._functorch import _add_batch_dim, _remove_batch_dim
+from torch._functorch.pyfunctorch import (
+    retrieve_current_functorch_interpreter,
+    temporarily_pop_interpreter_stack,
+)
 from torch.func import vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
@@ -31,19 +35,19 @@ def forward(
     """
 
     def one_lane(
-        index: Tensor, parameters: dict[str, Tensor], buffers: dict[str, Tensor], x: Tensor
+        parameters: dict[str, Tensor], buffers: dict[str, Tensor], x: Tensor
     ) -> tuple[Tensor, dict[str, Tensor]]:
         state = parameters | buffers
-        with swapped(model, state), Lanes(index, rules):
+        with swapped(model, state), Lanes(count, rules):
             output = model(x)
         return output, {name: state[name] for name in buffers if state[name] is not buffers[name]}
 
-    indices = torch.arange(len(x), device=x.device)
+    count = len(x)
     # vmap has no rule for the fused attention kernels, and warns of each such function.
     with sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "There is a performance drop")
         output, reassigned = vmap(one_lane, randomness="different")(
-            indices, dict(parameters), dict(buffers), x
+            dict(parameters), dict(buffers), x
         )
     for name, value in reassigned.items():
         buffers[name].copy_(value.detach())
@@ -53,9 +57,9 @@ def forward(
 class Lanes(TorchFunctionMode):
     """Hands torch calls to their rules. Inside a rule, tensors still look like a single lane's."""
 
-    def __init__(self, index: Tensor, rules: Rules) -> None:
+    def __init__(self, count: int, rules: Rules) -> None:
         super().__init__()
-        self._index = index
+        self.count = count
         self._rules = rules
 
     def __torch_function__(
@@ -68,28 +72,12 @@ class Lanes(TorchFunctionMode):
 
     def stacked(self, function: Callable[..., Any], *tensors: Tensor | None) -> Any:
         """Call `function` once for all lanes: its tensors and results are `[lanes, ...]`."""
-        return _Stacked.apply(function, self._index, *tensors)
-
-
-class _Stacked(torch.autograd.Function):
-    """The public way out of vmap: a Function whose batching rule sees the real tensors."""
-
-    @staticmethod
-    def forward(*args: Any) -> Any:
-        raise AssertionError("The lane index is always batched, so vmap() below is what runs.")
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        pass
-
-    @staticmethod
-    def vmap(info: Any, in_dims: tuple[int | None, ...], *args: Any) -> tuple[Any, int]:
-        def lanes_first(tensor: Tensor | None, dim: int | None) -> Tensor | None:
-            if tensor is None or dim == 0:
-                return tensor
-            if dim is None:
-                return tensor.expand(info.batch_size, *tensor.shape)
-            return tensor.movedim(dim, 0)
-
-        function, _, *tensors = args
-        return function(*map(lanes_first, tensors, in_dims[2:])), 0
+        # An autograd.Function with a vmap rule is the public way to do this, but costs half a
+        # millisecond a call. These are the steps that it takes.
+        level = retrieve_current_functorch_interpreter().level()
+        stacks = [t if t is None else _remove_batch_dim(t, level, self.count, 0) for t in tensors]
+        with temporarily_pop_interpreter_stack():
+            result = function(*stacks)
+        if isinstance(result, Tensor):
+            return _add_batch_dim(result, 0, level)
+        return tuple(_add_batch_dim(part, 0, level) for part in result)

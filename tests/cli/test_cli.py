@@ -55,7 +55,8 @@ def test_a_run_prints_its_result_and_report_writes_the_page_again(tmp_path, caps
 def test_a_users_own_model_and_strategy(tmp_path):
     (tmp_path / "parts.py").write_text("from torch import nn\nfirst = nn.Flatten\n")
     (tmp_path / "mine.py").write_text(
-        "from flwr.serverapp.strategy import FedAvg\nfrom torch import nn\nfrom parts import first\n"
+        "from flwr.serverapp.strategy import FedAvg\nfrom torch import nn\n"
+        "from parts import first\n"
         "def net(num_outputs): return nn.Sequential(first(), nn.Linear(64, num_outputs))\n"
         "class FirstFew(FedAvg):\n"
         "    def __init__(self, few):\n"
