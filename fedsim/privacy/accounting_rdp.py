@@ -1,0 +1,66 @@
+"""Rényi bounds on the subsampled Gaussian mechanism: loose, but quick and valid everywhere.
+
+They hold for adding a unit and for removing one (Mironov et al., arXiv 1908.10530).
+"""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+
+from fedsim.privacy.accounting_opacus import analysis
+
+_ORDERS = (
+    *(1 + 2 ** (-k / 2) for k in range(40, 0, -1)),
+    *sorted({float(round(2 ** (k / 3))) for k in range(3, 120)}),
+)
+_USUAL_ORDER = _ORDERS.index(8)
+_LARGEST_EXACT_ORDER = 1024  # Opacus's binomial coefficients overflow soon after.
+_ROUNDING = 1e-14  # A moment can be so close to 1 that rounding would hide the difference.
+
+
+@lru_cache(maxsize=2**16)
+def epsilon(rate: float, sigma: float, steps: int, delta: float) -> float:
+    """An upper bound on epsilon, by Theorem 21 of Balle et al. (arXiv 1905.09982)."""
+
+    def bound(order: float) -> float:
+        exponent = steps * _log_moment(rate, sigma, order) - math.log(delta) - math.log(order)
+        return exponent / (order - 1) + math.log1p(-1 / order)
+
+    return max(0.0, _at_best_order(bound))
+
+
+def reach(rate: float, sigma: float, steps: int, chance: float) -> float:
+    """A size that the privacy loss, of any step or in total, exceeds with at most this chance."""
+    # Chernoff's bound, with a union over both tails of each step and of the total.
+    surprise = math.log(2 * (steps + 1) / chance)
+    return _at_best_order(
+        lambda order: (steps * _log_moment(rate, sigma, order) + surprise) / (order - 1)
+    )
+
+
+def _at_best_order(bound: Callable[[float], float]) -> float:
+    """Every order gives a valid bound and high ones are slow, so just walk downhill."""
+    best = bound(_ORDERS[_USUAL_ORDER])
+    for orders in (_ORDERS[_USUAL_ORDER - 1 :: -1], _ORDERS[_USUAL_ORDER + 1 :]):
+        for order in orders:
+            if (value := bound(order)) >= best:
+                break
+            best = value
+    return best
+
+
+@lru_cache(maxsize=2**16)
+def _log_moment(rate: float, sigma: float, order: float) -> float:
+    """An upper bound on log E[exp((order - 1) * loss)] for one step."""
+    unsampled = order * (order - 1) / (2 * sigma**2)
+    if rate == 1:
+        return unsampled
+    if 2 <= order <= _LARGEST_EXACT_ORDER:
+        divergence = analysis().rdp.compute_rdp(
+            q=rate, noise_multiplier=sigma, steps=1, orders=order
+        )
+        return float(divergence) * (order - 1) + _ROUNDING
+    # Opacus's series for fractional orders converges slowly. The moment is convex in the mixture.
+    return float(np.logaddexp(math.log1p(-rate), math.log(rate) + unsampled)) + _ROUNDING
