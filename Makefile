@@ -15,7 +15,7 @@ $(READY): pyproject.toml
 	touch $@
 
 demo: $(READY)
-	$(BIN)/fedsim run experiments/digits.toml
+	$(BIN)/fedsim compare experiments/digits.toml --epsilon 1,3,8 --seeds 3
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2

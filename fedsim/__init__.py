@@ -8,13 +8,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fedsim.comparison import compare
     from fedsim.experiment import Experiment
     from fedsim.learning.learner import Learner
     from fedsim.results.run import load_run
     from fedsim.simulation import simulate
 
 __version__ = "0.1.0"
-__all__ = ["Experiment", "Learner", "load_run", "monitor", "simulate"]
+__all__ = ["Experiment", "Learner", "compare", "load_run", "monitor", "simulate"]
 
 # Flower reads these as it is imported, and would otherwise call home.
 os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
@@ -24,6 +25,7 @@ os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
 _HOMES = {
     "Experiment": "fedsim.experiment",
     "Learner": "fedsim.learning.learner",
+    "compare": "fedsim.comparison",
     "load_run": "fedsim.results.run",
     "simulate": "fedsim.simulation",
 }

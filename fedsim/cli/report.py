@@ -1,5 +1,7 @@
 """`fedsim report`."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -8,16 +10,29 @@ import typer
 from fedsim.cli.common import say
 from fedsim.errors import RunError
 
+Folders = Annotated[
+    list[Path], typer.Argument(metavar="DIR...", help="Folders of runs or comparisons.")
+]
 
-def report(
-    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Run folders.")],
-) -> None:
-    """Write report.html anew in each run folder, even if its run is still going."""
+
+def report(folders: Folders) -> None:
+    """Write report.html anew in each folder, even if its run or comparison is still going."""
+    for folder, write in [(folder, _writer(folder)) for folder in folders]:
+        try:
+            say(f"Report: {write()}")
+        except OSError as error:
+            raise RunError(f"Cannot write a report in {folder}: {error.strerror}.") from error
+
+
+def _writer(folder: Path) -> Callable[[], Path]:
+    """Reads the folder now, so that a wrong one is refused before any is written."""
+    if (folder.expanduser() / "comparison.json").exists():
+        from fedsim.comparison.report import write_outputs
+        from fedsim.comparison.results import load_comparison
+
+        return partial(write_outputs, load_comparison(folder))
+
     from fedsim.results.report import write_report
     from fedsim.results.run import load_run
 
-    for run in [load_run(folder) for folder in folders]:
-        try:
-            say(f"Report: {write_report(run)}")
-        except OSError as error:
-            raise RunError(f"Cannot write a report in {run.path}: {error.strerror}.") from error
+    return partial(write_report, load_run(folder))

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FORMAT = 1
+COMPLETE = ("finished", "budget spent")  # the statuses of a run that has no more to do
 
 # The columns that readers rely on. A file may hold more.
 _COLUMNS = {
@@ -46,6 +47,11 @@ class Run:
     summary: dict[str, Any]
     settings: dict[str, Any]
 
+    @property
+    def is_complete(self) -> bool:
+        """Whether it ran all its rounds, or all that its privacy budget allowed."""
+        return self.summary["status"] in COMPLETE
+
     @cached_property
     def rounds(self) -> pd.DataFrame:
         """A row per round, with NaN where nothing was measured."""
@@ -71,7 +77,7 @@ class Run:
         from safetensors.torch import load  # imports torch, which the tables do not need
 
         file = self.path / "model.safetensors"
-        if not file.exists() and not self._finished:
+        if not file.exists() and not self.is_complete:
             raise InputError(f"{file} is missing: the run has not ended. Finish it with --resume.")
         with _reading(file):
             return load(file.read_bytes())
@@ -83,17 +89,13 @@ class Run:
         ]
         return f"Run({str(self.path)!r}, {', '.join(facts)})"
 
-    @property
-    def _finished(self) -> bool:
-        return self.summary["status"] == "finished"
-
     def _table(self, name: str, *, appended: bool = False) -> pd.DataFrame:
         file, columns = self.path / name, _COLUMNS[name]
         with _reading(file):
-            content = file.read_bytes() if self._finished or file.exists() else b""
+            content = file.read_bytes() if self.is_complete or file.exists() else b""
             if appended:  # a line without its newline is still being written, or never will be
                 content = content[: content.rfind(b"\n") + 1]
-            if not content and not self._finished:
+            if not content and not self.is_complete:
                 content = ",".join(columns).encode()
             return _parse_table(content, columns)
 
@@ -132,7 +134,8 @@ def _check_summary(summary: Any, file: Path) -> None:
             "Upgrade fedsim."
         )
     kinds: dict[str, Any] = dict.fromkeys(_SUMMARY_NUMBERS, int | float | None)
-    for key, kind in (kinds | {"status": str, "versions": dict | None}).items():
+    kinds |= dict.fromkeys(["versions", "class_accuracy", "privacy"], dict | None)
+    for key, kind in (kinds | {"status": str}).items():
         if not isinstance(summary.get(key), kind):
             raise InputError(f"{file} is damaged: {key} cannot be {summary.get(key)!r}.")
 

@@ -75,6 +75,17 @@ def clients_table(clients=12, test_rows=10):
     )
 
 
+def private_summary(epsilon):
+    """The entries of a private run. Without an epsilon it clips alone."""
+    privacy = {
+        "level": "sample",
+        "noise_multiplier": 1.1 if epsilon else 0.0,
+        "secure": False,
+        "guarantee": {"Protects": "One <i>example</i>.", "Against": "Everyone."},
+    }
+    return {"epsilon": epsilon, "delta": 1e-5 if epsilon else None, "privacy": privacy}
+
+
 def write_run(folder, summary=None, **tables):
     """A finished run, but for the entries of `summary` and the tables given. None omits a table."""
     tables = {

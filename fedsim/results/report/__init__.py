@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
+from fedsim.results.report.class_accuracy import class_accuracy_section
 from fedsim.results.report.classes import classes_section
 from fedsim.results.report.curves import curves_section
 from fedsim.results.report.layers import layers_section
 from fedsim.results.report.overview import headline, setup_section, status
 from fedsim.results.report.page import write_page
+from fedsim.results.report.privacy import privacy_section, uncovered
 from fedsim.results.report.spread import spread_section
 from fedsim.results.run import Run
 
@@ -17,11 +19,14 @@ def write_report(run: Run) -> Path:
     """Write report.html in the run's folder, replacing any earlier one, and return its path."""
     path = run.path / "report.html"
     sections = [
-        curves_section(run.rounds),
-        classes_section(run.classes),
-        spread_section(run.clients),
+        uncovered(run, curves_section(run.rounds), "training loss"),
+        privacy_section(run),
+        uncovered(run, classes_section(run.classes), "these counts"),
+        class_accuracy_section(run.summary.get("class_accuracy")),
+        uncovered(run, spread_section(run.clients), "the scores of single clients"),
         layers_section(run.statistics),
         setup_section(run),
     ]
-    write_page(path, run.path.resolve().name, status(run), headline(run), sections)
+    title = run.path.resolve().name
+    write_page(path, title, status(run), headline(run), [s for s in sections if s])
     return path

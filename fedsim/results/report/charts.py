@@ -3,8 +3,9 @@
 import io
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import matplotlib.style
 import numpy as np
@@ -80,6 +81,7 @@ class Chart:
     def is_wide(self) -> bool:
         return self.frame.width > HALF.width
 
+    @cached_property
     def svg(self) -> Markup:
         """An <svg> element, the same whatever matplotlib settings the user has."""
         # The salt makes the ids of clip paths repeatable, and different from chart to chart.
@@ -108,10 +110,30 @@ def spread_evenly(total: int, at_most: int) -> np.ndarray:
     return np.linspace(0, total - 1, min(total, at_most)).round().astype(int)
 
 
-def shorten(name: str) -> str:
+def shorten(name: str, longest: int = LONGEST_LABEL) -> str:
     """A user's name, on one line that fits a margin. Names often differ at the end."""
     name = "".join(letter if letter.isprintable() else " " for letter in name)
-    return name if len(name) <= LONGEST_LABEL else f"{name[: LONGEST_LABEL - 7]}…{name[-6:]}"
+    tail = longest // 3
+    return name if len(name) <= longest else f"{name[: longest - tail - 1]}…{name[-tail:]}"
+
+
+def label_width(labels: Iterable[str]) -> float:
+    """Of the widest, roughly, in points."""
+    return max(sum(6 if letter.isascii() else 9 for letter in label) for label in labels)
+
+
+def name_columns(axes: Axes, names: Sequence[str], width: float) -> None:
+    """Label the positions 0, 1, ... along `width` points, at a slant if the names would touch."""
+    labels = [shorten(name) for name in names]
+    axes.set_xticks(range(len(labels)), labels)
+    if len(labels) * label_width(labels) > width:
+        for label in axes.get_xticklabels():
+            label.set(rotation=35, horizontalalignment="right", rotation_mode="anchor")
+
+
+def room_for_names(names: Iterable[str]) -> float:
+    """The height of what `name_columns` draws, at most."""
+    return 0.6 * label_width(map(shorten, names))
 
 
 def round_axis(axes: Axes, last_round: float, ticks: int = 6) -> None:
@@ -123,6 +145,13 @@ def round_axis(axes: Axes, last_round: float, ticks: int = 6) -> None:
 def value_axis(axes: Axes, ticks: int = 5, *, percent: bool = False) -> None:
     axes.yaxis.set_major_locator(MaxNLocator(ticks, steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_formatter(lambda y, _: f"{100 * y:g}%" if percent else f"{y:g}")
+
+
+def share_axis(axes: Axes) -> None:
+    """Percentages, on no more of the axis than a share can reach."""
+    value_axis(axes, percent=True)
+    bottom, top = axes.get_ylim()
+    axes.set_ylim(max(bottom, -0.01), min(top, 1.01))
 
 
 def count_axis(axes: Axes, ticks: int = 4) -> None:
@@ -145,6 +174,6 @@ def log_axis(axes: Axes, smallest: float, largest: float, *, signed: bool = Fals
     axes.set_ylim(ticks[0], ticks[-1])
 
 
-def legend(axes: Axes) -> None:
+def legend(axes: Axes, columns: int = 4) -> None:
     """In a row above the axes, where it hides no data."""
-    axes.legend(loc="lower left", bbox_to_anchor=(0, 1.02), ncols=4, borderpad=0)
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1.02), ncols=columns, borderpad=0)

@@ -58,16 +58,10 @@ def _by_main_class(counts: pd.DataFrame) -> np.ndarray:
 
 def _frame(shares: pd.DataFrame) -> Frame:
     clients, classes = shares.shape
-    left = max(76, 12 + _label_width(shares.columns))
+    left = max(76, 12 + charts.label_width(map(charts.shorten, shares.columns)))
     top = _SIZES_HEIGHT + 18
-    bottom = 30 + (0.6 * _label_width(shares.index) if clients <= MOST_NAMED_CLIENTS else 0)
+    bottom = 30 + (charts.room_for_names(shares.index) if clients <= MOST_NAMED_CLIENTS else 0)
     return Frame(WIDE.width, top + max(110, 14 * classes) + bottom, left, 72, top, bottom)
-
-
-def _label_width(names: pd.Index) -> float:
-    """Roughly, in points."""
-    widths = ([6 if letter.isascii() else 9 for letter in charts.shorten(name)] for name in names)
-    return max(map(sum, widths))
 
 
 def _draw_classes(axes: Axes, shares: pd.DataFrame, sizes: pd.Series) -> None:
@@ -79,10 +73,7 @@ def _draw_classes(axes: Axes, shares: pd.DataFrame, sizes: pd.Series) -> None:
     if clients > MOST_NAMED_CLIENTS:
         axes.set_xticks([])
     else:
-        axes.set_xticks(range(clients), [charts.shorten(name) for name in shares.index])
-        if clients * _label_width(shares.index) > 0.7 * WIDE.width:
-            for label in axes.get_xticklabels():
-                label.set(rotation=35, horizontalalignment="right", rotation_mode="anchor")
+        charts.name_columns(axes, shares.index, 0.7 * WIDE.width)
 
     key = axes.figure.colorbar(image, cax=axes.inset_axes((1.015, 0, 0.014, 1)))
     charts.value_axis(key.ax, ticks=5, percent=True)

@@ -1,4 +1,4 @@
-"""Learning curves: accuracy, loss and the privacy spent, over the rounds."""
+"""Learning curves: accuracy and loss over the rounds."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from fedsim.results.report import charts
-from fedsim.results.report.charts import BLUE, GREEN, GREY, LARGEST_DRAWN, ORANGE, Chart
+from fedsim.results.report.charts import BLUE, GREEN, GREY, LARGEST_DRAWN, Chart
 from fedsim.results.report.page import Section
 
 MOST_MARKERS = 30
@@ -21,6 +21,7 @@ class Line:
     column: str
     label: str
     colour: str
+    dashes: str = "-"
 
 
 _ACCURACY = [Line("validation_accuracy", "validation", GREEN), Line("test_accuracy", "test", BLUE)]
@@ -29,7 +30,6 @@ _LOSS = [
     Line("validation_loss", "validation", GREEN),
     Line("test_loss", "test", BLUE),
 ]
-_EPSILON = [Line("epsilon", "epsilon", ORANGE)]
 
 
 def curves_section(rounds: pd.DataFrame) -> Section:
@@ -51,16 +51,10 @@ def curves_section(rounds: pd.DataFrame) -> Section:
         "Training loss is measured by clients as they fit their own rows, so it can lie well "
         "below the shared model's loss on held-out rows.",
     )
-    epsilon = line_chart(
-        "Privacy spent",
-        rounds,
-        _EPSILON,
-        "The epsilon spent up to each round: lower is a stronger guarantee.",
-    )
     notes = [] if accuracy else ["Accuracy on held-out rows was not measured in any round."]
     if (rounds.abs() > LARGEST_DRAWN).any(axis=None):
         notes.append(f"Values that are infinite or beyond {LARGEST_DRAWN:g} are left out.")
-    return Section(title, notes, charts=[chart for chart in (accuracy, loss, epsilon) if chart])
+    return Section(title, notes, charts=[chart for chart in (accuracy, loss) if chart])
 
 
 def line_chart(
@@ -71,27 +65,26 @@ def line_chart(
     lines = [line for line in lines if np.isfinite(charts.drawable(table[line.column])).any()]
     if not lines:
         return None
-    return Chart(title, partial(_draw_lines, table=table, lines=lines, percent=percent), caption)
+    return Chart(title, partial(draw_lines, table=table, lines=lines, percent=percent), caption)
 
 
-def _draw_lines(axes: Axes, table: pd.DataFrame, lines: Sequence[Line], percent: bool) -> None:
+def draw_lines(axes: Axes, table: pd.DataFrame, lines: Sequence[Line], percent: bool) -> None:
     rounds = table["round"].to_numpy()
     values = charts.drawable(table[[line.column for line in lines]])  # (rounds, lines)
     for line, series in zip(lines, values.T, strict=True):
         measured = np.isfinite(series)
         marker = "o" if measured.sum() <= MOST_MARKERS else ""
         x, y = rounds[measured], series[measured]
-        axes.plot(x, y, color=line.colour, label=line.label, marker=marker, markersize=3)
+        axes.plot(x, y, color=line.colour, ls=line.dashes, label=line.label, marker=marker, ms=3)
 
     smallest, largest = np.nanmin(values), np.nanmax(values)
-    if not percent and 0 < smallest < largest / LOG_RATIO:
+    if percent:
+        charts.share_axis(axes)
+    elif 0 < smallest < largest / LOG_RATIO:
         charts.log_axis(axes, smallest, largest)
         axes.set_title("logarithmic scale", loc="right", fontsize="medium")
     else:
-        charts.value_axis(axes, percent=percent)
-    if percent:
-        bottom, top = axes.get_ylim()
-        axes.set_ylim(max(bottom, -0.01), min(top, 1.01))
+        charts.value_axis(axes)
     charts.round_axis(axes, rounds.max())
     axes.set_xlabel("round")
     charts.legend(axes)

@@ -1,12 +1,20 @@
 """Numbers as a reader wants them."""
 
 import math
+from decimal import ROUND_CEILING, Context
 
 MISSING = "n/a"
 
 
 def number(value: float | None) -> str:
     return MISSING if value is None or math.isnan(value) else f"{value:.4g}"
+
+
+def epsilon(value: float | None) -> str:
+    """Rounded up, since a smaller number would claim more privacy than there is."""
+    if value is None or math.isnan(value):
+        return MISSING
+    return f"{float(Context(4, ROUND_CEILING).create_decimal(str(value))):g}"
 
 
 def percent(share: float | None) -> str:

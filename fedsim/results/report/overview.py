@@ -4,13 +4,14 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from fedsim.results.report.numbers import count, duration, number, percent
+from fedsim.results.report.numbers import count, duration, epsilon, number, percent
 from fedsim.results.report.page import Fact, Section, Status, Table
 from fedsim.results.run import Run
 
 _EXPLANATIONS = {
     "running": "The run was still going when this page was written, or had been killed.",
     "interrupted": "The run was stopped early. Continue it with --resume.",
+    "budget spent": "The run stopped early, as another round would have passed its epsilon.",
 }
 
 
@@ -32,7 +33,7 @@ def headline(run: Run) -> list[Fact]:
     ]
     if summary.get("epsilon") is not None:
         delta = f"at δ = {number(summary.get('delta'))}"
-        facts.append(Fact("Privacy spent", f"ε = {number(summary['epsilon'])}", delta))
+        facts.append(Fact("Privacy spent", f"ε = {epsilon(summary['epsilon'])}", delta))
     return facts
 
 
@@ -41,7 +42,7 @@ def setup_section(run: Run) -> Section:
         (name, str(version)) for name, version in (run.summary.get("versions") or {}).items()
     ]
     tables = [
-        Table("Settings", ["Key", "Value"], list(_dotted(run.settings))),
+        Table("Settings", ["Key", "Value"], list(dotted(run.settings))),
         Table("Versions", ["Package", "Version"], versions),
     ]
     return Section("Settings and versions", tables=tables)
@@ -72,11 +73,11 @@ def _where(summary: dict[str, Any]) -> str:
     return " on ".join(str(summary[key]) for key in ("engine", "device") if summary.get(key))
 
 
-def _dotted(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def dotted(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     """Each setting under the key that `--set` takes."""
     for key, value in settings.items():
         if isinstance(value, dict):
-            yield from _dotted(value, f"{prefix}{key}.")
+            yield from dotted(value, f"{prefix}{key}.")
         elif isinstance(value, bool | list):
             yield prefix + key, json.dumps(value, ensure_ascii=False, default=str)
         else:

@@ -40,6 +40,7 @@ class Table:
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
     folded: bool = False
+    is_prose: bool = False  # sentences, which are set flush left across the page
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Section:
     grid: Grid | None = None
     charts: Sequence[Chart] = ()
     tables: Sequence[Table] = ()
+    lead: Table | None = None  # a table to be read before the charts
 
 
 def write_page(

@@ -1,0 +1,130 @@
+"""What a comparison will run. Drawing it up tries every arm and seed, so bad input ends here."""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fedsim.comparison.arms import Arm
+from fedsim.errors import InputError
+from fedsim.experiment import Experiment
+from fedsim.simulation.identity import identify
+from fedsim.simulation.preparation import Objects, Setup, prepare
+
+_LONGEST_FOLDER = 80
+
+
+@dataclass(frozen=True)
+class PlannedArm:
+    """Plain data, as comparison.json holds it."""
+
+    name: str
+    treatment: str
+    variant: dict[str, Any]
+    folder: str
+    reference: str  # the name of the arm that this one is measured against
+    unshared: list[str]  # what it does not share with that arm. Nothing, if they are paired
+    settings: dict[str, Any]  # by dotted key, for the first seed
+    contents: list[dict[str, Any]]  # for each seed, digests of the data and the code
+
+    def run_folder(self, seed: int) -> Path:
+        return Path(self.folder, f"seed-{seed}")
+
+
+@dataclass(frozen=True)
+class Plan:
+    seeds: list[int]
+    arms: list[PlannedArm]
+
+
+def draw_up(design: Sequence[tuple[Arm, Experiment]], seeds: range, objects: Objects) -> Plan:
+    arms = [arm for arm, _ in design]
+    trials = {
+        arm.name: [_try(arm, experiment, seed, objects) for seed in seeds]
+        for arm, experiment in design
+    }
+    planned: list[PlannedArm] = []
+    for arm in arms:
+        own, reference = trials[arm.name], arm.reference(arms).name
+        unshared = [
+            what
+            for ours, theirs in zip(own, trials[reference], strict=True)
+            for what, digest in ours["shared"].items()
+            if digest != theirs["shared"][what]
+        ]
+        planned.append(
+            PlannedArm(
+                name=arm.name,
+                treatment=arm.treatment,
+                variant=json.loads(json.dumps(arm.variant, default=str)),
+                folder=_folder(arm.name, [earlier.folder for earlier in planned]),
+                reference=reference,
+                unshared=list(dict.fromkeys(unshared)),
+                settings=own[0]["settings"],
+                contents=[trial["contents"] for trial in own],
+            )
+        )
+    return Plan(list(seeds), planned)
+
+
+def changes(old: Plan, new: Plan) -> list[str]:
+    """What keeps `new` from resuming `old`. More seeds do not."""
+    was, now = ({arm.name: arm for arm in plan.arms} for plan in (old, new))
+    if list(was) != list(now):
+        return [f"the arms were {list(was)} and are now {list(now)}"]
+    if len(new.seeds) < len(old.seeds):
+        return [f"seeds was {len(old.seeds)} and is now {len(new.seeds)}"]
+    settings = [
+        f"{key} was {before.settings.get(key)!r} and is now {after.settings.get(key)!r}"
+        for before, after in zip(old.arms, new.arms, strict=True)
+        for key in sorted(before.settings | after.settings)
+        if before.settings.get(key) != after.settings.get(key)
+    ]
+    contents = [
+        f"{what} has changed"
+        for name in was
+        for before, after in zip(was[name].contents, now[name].contents, strict=False)
+        for what in before
+        if before[what] != after.get(what)
+    ]
+    # Other settings would explain other contents, so those are named only on their own.
+    return list(dict.fromkeys(settings or contents))
+
+
+def _try(arm: Arm, experiment: Experiment, seed: int, objects: Objects) -> dict[str, Any]:
+    """Only digests are kept, so that one copy of the data is in memory at a time."""
+    try:
+        setup = prepare(experiment.updated({"seed": seed}), objects)
+        if setup.federation.test is None:
+            raise InputError("there are no test rows to compare on. Raise data.test_fraction.")
+    except InputError as error:
+        raise InputError(f"arm {arm.name}, seed {seed}: {error}") from error
+    return identify(setup) | {"shared": _what_pairs(setup)}
+
+
+def _what_pairs(setup: Setup) -> dict[str, Any]:
+    model = setup.server.learner.model
+    start = hashlib.sha256()
+    for parameter in model.parameters():
+        start.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy().data)
+    layers = [type(module).__name__ for module in model.modules()]
+    return {
+        "split": setup.federation.fingerprint,
+        "architecture": (layers, [parameter.shape for parameter in model.parameters()]),
+        "initial weights": start.hexdigest(),
+    }
+
+
+def _folder(name: str, taken: list[str]) -> str:
+    """One that any file system accepts and, whatever the case, can tell from those `taken`."""
+    stem = re.sub(r"[^A-Za-z0-9.=-]+", "_", name)[:_LONGEST_FOLDER].strip("._")
+    folder, number = stem, 1
+    while folder.lower() in map(str.lower, taken):
+        number += 1
+        folder = f"{stem}_{number}"
+    return folder

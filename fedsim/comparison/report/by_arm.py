@@ -1,0 +1,94 @@
+"""Charts with a row for each arm: an estimate with its interval, and accuracy per class."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+
+from fedsim.comparison.estimates import complete
+from fedsim.comparison.report import style
+from fedsim.comparison.results import Comparison
+from fedsim.results.report import charts, class_accuracy
+from fedsim.results.report.charts import GREY, WIDE, Chart, Frame
+from fedsim.results.report.page import Section
+
+_ROW_HEIGHT = 24  # points
+
+
+def by_arm_chart(
+    title: str, table: pd.DataFrame, column: str, axis: str, caption: str
+) -> Chart | None:
+    """An arm without the estimate keeps its row, so that its absence shows."""
+    if table[column].isna().all():
+        return None
+    frame = _with_rows(style.frame_for(table["arm"]), table["arm"], bottom=34)
+    return Chart(
+        title, partial(_draw_intervals, table=table, column=column, axis=axis), caption, frame
+    )
+
+
+def by_class_section(comparison: Comparison) -> Section | None:
+    means = [
+        pd.DataFrame(
+            [run.summary.get("class_accuracy") or {} for run in complete(runs).values()],
+            dtype=float,
+        ).mean()
+        for runs in comparison.runs.values()
+    ]
+    shown, notes = class_accuracy.worth_showing(pd.DataFrame(means, index=list(comparison.runs)))
+    if shown.empty:
+        return None
+    chart = Chart(
+        class_accuracy.TITLE,
+        partial(_draw_classes, accuracy=shown),
+        "Test accuracy in percent, as a mean over seeds. A column that pales faster than the "
+        "others is a class that pays more than its share.",
+        _with_rows(WIDE, shown.index, bottom=30 + charts.room_for_names(shown.columns)),
+    )
+    return Section("Classes", notes, charts=[chart])
+
+
+def _with_rows(frame: Frame, names: Sequence[str], bottom: float) -> Frame:
+    left = 12 + charts.label_width(map(style.label, names))
+    return replace(
+        frame, height=6 + _ROW_HEIGHT * len(names) + bottom, left=left, top=6, bottom=bottom
+    )
+
+
+def _name_rows(axes: Axes, names: Sequence[str]) -> None:
+    axes.set_yticks(range(len(names)), [style.label(name) for name in names])
+    axes.set_ylim(len(names) - 0.5, -0.5)
+    axes.grid(False)
+
+
+def _draw_intervals(axes: Axes, table: pd.DataFrame, column: str, axis: str) -> None:
+    means, reaches = 100 * table[column], 100 * (table[f"{column}_high"] - table[column])
+    for row, (mean, reach) in enumerate(zip(means, reaches, strict=True)):
+        axes.errorbar(mean, row, xerr=reach, fmt="o", color=style.colour(row), ms=4, capsize=2.5)
+    if column == "accuracy_lost":
+        axes.axvline(0, color=GREY, linewidth=0.8)
+    else:
+        left, right = axes.get_xlim()
+        axes.set_xlim(max(left, -1), min(right, 101))
+        axes.xaxis.set_major_formatter("{x:g}%")
+    _name_rows(axes, table["arm"])
+    axes.grid(True, axis="x")
+    axes.locator_params("x", nbins=6, steps=[1, 2, 5, 10])
+    axes.set_xlabel(axis)
+
+
+def _draw_classes(axes: Axes, accuracy: pd.DataFrame) -> None:
+    arms, classes = accuracy.shape
+    edges = np.arange(classes + 1) - 0.5, np.arange(arms + 1) - 0.5
+    axes.pcolormesh(*edges, accuracy, cmap="Blues", vmin=0, vmax=1.15, edgecolors="white")
+    for (row, column), share in np.ndenumerate(accuracy):
+        if not np.isnan(share):
+            ink = "white" if share > 0.65 else style.INK
+            axes.text(column, row, f"{100 * share:.0f}", ha="center", va="center", color=ink)
+    _name_rows(axes, accuracy.index)
+    charts.name_columns(axes, accuracy.columns, 0.8 * axes.get_position().width * WIDE.width)
+    axes.spines["bottom"].set_visible(False)
+    axes.set_xlabel("class")

@@ -1,0 +1,133 @@
+"""What a comparison's report holds, from top to bottom."""
+
+from collections import Counter
+
+from fedsim.comparison import wording
+from fedsim.comparison.arms import spelt
+from fedsim.comparison.report.by_arm import by_arm_chart, by_class_section
+from fedsim.comparison.report.over_rounds import rounds_chart
+from fedsim.comparison.report.trade_off import trade_off_chart
+from fedsim.comparison.results import Comparison
+from fedsim.results.report.numbers import count, duration, epsilon, number, percent
+from fedsim.results.report.page import Fact, Section, Status, Table
+from fedsim.results.report.privacy import DIAGNOSTIC, Measure, guarantee_table, measures
+
+_LEARNING = Measure(
+    "test_accuracy",
+    "Accuracy over rounds",
+    "test accuracy",
+    "Means over seeds. A curve that still climbs at the right would gain from more rounds.",
+    percent=True,
+)
+
+
+def status(comparison: Comparison) -> Status:
+    states = Counter(run.summary["status"] for run in comparison.all_runs())
+    planned = len(comparison.plan.arms) * len(comparison.plan.seeds)
+    ended = sum(run.is_complete for run in comparison.all_runs()) + states["diverged"]
+    if ended < planned:
+        return Status(
+            "unfinished", f"{ended} of {planned} runs have ended. Continue with --resume."
+        )
+    if states["diverged"]:
+        return Status("diverged", f"in {states['diverged']} of {planned} runs.")
+    return Status("finished", "")
+
+
+def headline(comparison: Comparison) -> list[Fact]:
+    plan, runs = comparison.plan, comparison.all_runs()
+    seconds = sum(run.summary.get("seconds") or 0 for run in runs)
+    facts = [
+        Fact("Arms", count(len(plan.arms))),
+        Fact("Seeds", count(len(plan.seeds)), f"from {plan.seeds[0]}"),
+        Fact("Training time", duration(seconds), f"in {count(len(runs), 'run')}"),
+    ]
+    if levels := list(comparison.table["level"].dropna().unique()):
+        deltas = ", ".join(map(number, comparison.table["delta"].dropna().unique()))
+        facts.append(Fact("Privacy level", ", ".join(levels), deltas and f"at δ = {deltas}"))
+    return facts
+
+
+def body(comparison: Comparison) -> list[Section]:
+    sections = [
+        _results(comparison),
+        by_class_section(comparison),
+        _privacy(comparison),
+        _settings(comparison),
+    ]
+    return [section for section in sections if section]
+
+
+def _results(comparison: Comparison) -> Section:
+    table, privacy_notes = comparison.table, wording.privacy_notes(comparison)
+    accuracy = trade_off_chart(comparison) or by_arm_chart(
+        "Accuracy by arm", table, "test_accuracy", "test accuracy", "After the last round."
+    )
+    loss = by_arm_chart(
+        "Accuracy lost",
+        table,
+        "accuracy_lost",
+        "points of test accuracy lost",
+        f"Against {wording.reference_name(comparison)}, seed by seed. An interval that crosses "
+        "zero does not show a difference.",
+    )
+    worst = by_arm_chart(
+        "Worst tenth of clients",
+        table,
+        "worst_tenth",
+        "accuracy of the worst tenth",
+        "The mean accuracy of the tenth of clients that fare worst in each run. Clients with few "
+        f"test rows fall there by chance too. {DIAGNOSTIC if privacy_notes else ''}",
+    )
+    charts = [accuracy, rounds_chart(comparison, _LEARNING), loss, worst]
+    return Section(
+        "Results",
+        [*wording.reading_notes(comparison), *privacy_notes],
+        lead=wording.results_table(comparison),
+        charts=[chart for chart in charts if chart],
+    )
+
+
+def _privacy(comparison: Comparison) -> Section | None:
+    charts = [rounds_chart(comparison, measure) for measure in measures(*comparison.all_runs())]
+    guarantees: list[Table] = []
+    for name, runs in comparison.runs.items():
+        if noised := [run for run in runs.values() if run.summary.get("epsilon") is not None]:
+            weakest = max(noised, key=lambda run: run.summary["epsilon"])
+            title = f"The guarantee of {name}"
+            guarantees.append(guarantee_table(weakest, title, folded=bool(guarantees)))
+    if not guarantees and not any(charts):
+        return None
+    note = "Epsilon is the largest of an arm's seeds. The other curves are means over seeds."
+    return Section("Privacy", [note], charts=[c for c in charts if c], tables=guarantees)
+
+
+def _settings(comparison: Comparison) -> Section:
+    arms = comparison.plan.arms
+    keys = dict.fromkeys(key for arm in arms for key, v in arm.settings.items() if v is not None)
+    differing, shared = [], []
+    for key in keys:
+        arms_by_value: dict[str, list[str]] = {}
+        for arm in arms:
+            if (value := arm.settings.get(key)) is not None:
+                arms_by_value.setdefault(spelt(value), []).append(arm.name)
+        if [len(names) for names in arms_by_value.values()] == [len(arms)]:
+            shared.append((key, *arms_by_value))
+        else:
+            differing += [(key, v, "; ".join(names)) for v, names in arms_by_value.items()]
+    runs = [
+        (
+            str(run.path.relative_to(comparison.path)),
+            epsilon(run.summary.get("epsilon")),
+            percent(run.summary.get("test_accuracy") if run.is_complete else None),
+            count(run.summary.get("rounds")),
+            run.summary.get("message") or run.summary["status"],
+        )
+        for run in comparison.all_runs()
+    ]
+    tables = [
+        Table("Settings that differ", ["Key", "Value", "Arms"], differing, is_prose=True),
+        Table("Settings that all arms share", ["Key", "Value"], shared, True, is_prose=True),
+        Table("Runs", ["Folder", "Epsilon spent", "Accuracy", "Rounds", "Status"], runs, True),
+    ]
+    return Section("Settings and runs", tables=tables)

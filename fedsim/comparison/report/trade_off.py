@@ -1,0 +1,71 @@
+"""Accuracy against epsilon, with the two arms that have no epsilon set apart at the right."""
+
+from functools import partial
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+
+from fedsim.comparison.arms import CLIPPING, PLAIN, Arm
+from fedsim.comparison.report import style
+from fedsim.comparison.results import Comparison
+from fedsim.results.report import charts
+from fedsim.results.report.charts import BLUE, GREY, Chart
+
+_NOISELESS = {CLIPPING: 1.35, PLAIN: 1.65}  # places on an axis where the epsilons span 0 to 1
+_NARROWEST = 0.5  # decades of epsilon
+_DODGE = 0.02  # between variants, so that their intervals do not hide each other
+
+
+def trade_off_chart(comparison: Comparison) -> Chart | None:
+    arms = comparison.plan.arms
+    points = comparison.table.assign(
+        treatment=[arm.treatment for arm in arms],
+        series=[style.label(Arm("", arm.variant).name or PLAIN) for arm in arms],
+    ).dropna(subset="test_accuracy")
+    if not arms[0].treatment or not (points["epsilon"] > 0).any():
+        return None
+    frame, columns = style.under_legend(style.frame_for(comparison.runs), points["series"].unique())
+    return Chart(
+        "Accuracy against epsilon",
+        partial(_draw, points=points, columns=columns),
+        "Each arm stands at the epsilon that it spent. The step from plain to clipping is the cost "
+        "of clipping and its sampling, and the rest is the cost of the noise.",
+        frame,
+    )
+
+
+def _draw(axes: Axes, points: pd.DataFrame, columns: int) -> None:
+    decades = np.log10(points["epsilon"].where(points["epsilon"] > 0))
+    span = max(decades.max() - decades.min(), _NARROWEST)
+    start = (decades.max() + decades.min() - span) / 2
+    points = points.assign(x=points["treatment"].map(_NOISELESS).fillna((decades - start) / span))
+
+    variants = points.sort_values("x", kind="stable").groupby("series")
+    names = points["series"].unique()
+    for position, name in enumerate(names):
+        series = variants.get_group(name)
+        colour = style.colour(position + 2) if len(names) > 1 else BLUE
+        is_noised = series["epsilon"].notna()
+        # Only arms without an epsilon may be moved aside: the others' place is their result.
+        x = series["x"] + ~is_noised * _DODGE * (position - (len(names) - 1) / 2)
+        y, reach = series["test_accuracy"], series["test_accuracy_high"] - series["test_accuracy"]
+        axes.errorbar(x, y, reach, fmt="o", color=colour, ms=4, lw=1.1, capsize=2.5, label=name)
+        axes.plot(x[is_noised], y[is_noised], color=colour, ls=style.dashes(position))
+
+    ticks = {f"{e:g}": (np.log10(e) - start) / span for e in _round_epsilons(start, span)}
+    ticks |= _NOISELESS
+    axes.set_xticks(list(ticks.values()), list(ticks))
+    axes.axvline(1.17, color=GREY, linewidth=0.8, linestyle=":")
+    axes.set(xlim=(-0.12, 1.8), xlabel="epsilon spent, log scale", ylabel="test accuracy")
+    charts.share_axis(axes)
+    if len(names) > 1:
+        charts.legend(axes, columns)
+
+
+def _round_epsilons(start: float, span: float) -> np.ndarray:
+    """Ticks for `span` decades from 10 ** `start`."""
+    steps = [1, 2, 3, 5, 10] if span < 1.2 else [1, 3] if span < 2.5 else [1]
+    powers = np.arange(np.floor(start) - 1, start + span + 1, max(1, span // 4))
+    ticks = np.unique(np.outer(10.0**powers, steps))
+    return ticks[np.abs((np.log10(ticks) - start) / span - 0.5) <= 0.61]

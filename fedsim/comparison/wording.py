@@ -1,0 +1,93 @@
+"""A comparison's results and caveats in words, the same in the terminal and in the report."""
+
+import math
+
+import pandas as pd
+
+from fedsim.comparison.arms import PLAIN
+from fedsim.comparison.estimates import CONFIDENCE
+from fedsim.comparison.results import Comparison
+from fedsim.results.report.numbers import MISSING, count, epsilon
+from fedsim.results.report.page import Table
+
+
+def results_table(comparison: Comparison) -> Table:
+    rows = [row for _, row in comparison.table.iterrows()]
+    columns = {
+        "Arm": [row["arm"] for row in rows],
+        "Epsilon spent": [_spent(row) for row in rows],
+        "Accuracy, %": [_estimate(row, "test_accuracy") for row in rows],
+        "Points lost": [_loss(row) for row in rows],
+        "Worst tenth, %": [_estimate(row, "worst_tenth") for row in rows],
+        "Status": [row["status"] for row in rows],
+    }
+    if comparison.table["level"].isna().all():
+        del columns["Epsilon spent"]
+    if set(columns["Status"]) == {"finished"}:
+        del columns["Status"]
+    return Table("Arms", list(columns), list(zip(*columns.values(), strict=True)))
+
+
+def reference_name(comparison: Comparison) -> str:
+    first = comparison.plan.arms[0]
+    return "the plain arm" if first.treatment == PLAIN else first.name
+
+
+def reading_notes(comparison: Comparison) -> list[str]:
+    """What the numbers are, and where they are weaker than they look."""
+    seeds = len(comparison.plan.seeds)
+    notes = [
+        f"Means over {count(seeds, 'seed')}, ± the {CONFIDENCE:.0%} t interval."
+        if seeds > 1
+        else "One seed gives no interval: a difference may be luck.",
+        f"Points of accuracy are lost against {reference_name(comparison)}, seed by seed.",
+    ]
+    if (comparison.table["seeds"] < seeds).any():
+        notes.append("Runs that diverged or did not end are left out, which can flatter an arm.")
+    unpaired: dict[str, list[str]] = {}
+    for arm in comparison.plan.arms:
+        if arm.unshared:
+            unpaired.setdefault(" and ".join(arm.unshared), []).append(arm.name)
+    return notes + [
+        f"Unpaired, for a difference in {what}: {'; '.join(names)}."
+        for what, names in unpaired.items()
+    ]
+
+
+def privacy_notes(comparison: Comparison) -> list[str]:
+    """What may be claimed of the comparison as a whole."""
+    private = [arm.settings for arm in comparison.plan.arms if "privacy.level" in arm.settings]
+    if not private:
+        return []
+    notes = []
+    if not all(settings["privacy.secure"] for settings in private):
+        notes.append(
+            "The noise is seeded: this comparison measures the cost of privacy, and is not itself "
+            "a private release."
+        )
+    if any(settings["privacy.secure"] for settings in private):
+        notes.append(
+            "With secure noise, each epsilon holds for one run alone. The spends of all arms and "
+            "seeds that you release add up, and a plain or clipping arm has no guarantee at all."
+        )
+    if len({settings["privacy.level"] for settings in private}) > 1:
+        notes.append("The arms' levels protect different things, so their epsilons do not compare.")
+    return [*notes, "Scores of single clients are diagnostics, which epsilon does not cover."]
+
+
+def _spent(row: pd.Series) -> str:
+    is_noiseless = pd.isna(row["level"]) or row["noise_multiplier"] == 0
+    return "no privacy" if is_noiseless else epsilon(row["epsilon"])
+
+
+def _loss(row: pd.Series) -> str:
+    if pd.isna(row["reference"]):
+        return "reference"
+    return _estimate(row, "accuracy_lost") + ("" if row["paired"] else " (unpaired)")
+
+
+def _estimate(row: pd.Series, column: str) -> str:
+    mean, reach = 100 * row[column], 100 * (row[f"{column}_high"] - row[column])
+    if math.isnan(mean):
+        return MISSING
+    return f"{mean:z.1f}" if math.isnan(reach) else f"{mean:z.1f} ± {reach:.1f}"

@@ -1,0 +1,83 @@
+"""A private run's guarantee, its spend, and how much clipping and noise did to the training."""
+
+from dataclasses import dataclass, replace
+
+from fedsim.results.report.charts import ORANGE
+from fedsim.results.report.curves import Line, line_chart
+from fedsim.results.report.page import Section, Table
+from fedsim.results.run import Run
+
+DIAGNOSTIC = "A diagnostic, which epsilon does not cover."
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A column of rounds.csv, and how to present it."""
+
+    column: str
+    title: str
+    label: str
+    caption: str
+    percent: bool = False
+
+
+_SPENT = Measure(
+    "epsilon",
+    "Privacy spent",
+    "epsilon",
+    "The epsilon spent up to each round: lower is a stronger guarantee.",
+)
+_CLIPPED = Measure(
+    "clipped_share",
+    "Share clipped",
+    "share clipped (diagnostic)",
+    "How many of the gradients or updates were longer than the clip. Near none, a lower clip "
+    f"would bring less noise and lose little. {DIAGNOSTIC}",
+    percent=True,
+)
+_SIGNAL = Measure(
+    "signal_to_noise",
+    "Signal to noise",
+    "signal to noise (diagnostic)",
+    "The norm of the clipped sum over the norm of its noise. Larger batches or cohorts raise it. "
+    f"{DIAGNOSTIC}",
+)
+_CLIP = Measure(
+    "clip",
+    "Adaptive clip",
+    "clip",
+    "The clip follows a noised estimate of the median norm of the clients' updates.",
+)
+
+
+def measures(*runs: Run) -> list[Measure]:
+    """Those worth a chart for any of `runs`. A fixed clip is not."""
+    adapts = any(run.settings.get("privacy", {}).get("clip") == "adaptive" for run in runs)
+    return [_SPENT, _CLIPPED, _SIGNAL, *[_CLIP] * adapts]
+
+
+def privacy_section(run: Run) -> Section | None:
+    if not run.summary.get("privacy"):
+        return None
+    charts = [
+        line_chart(
+            m.title, run.rounds, [Line(m.column, m.label, ORANGE)], m.caption, percent=m.percent
+        )
+        for m in measures(run)
+    ]
+    lead = guarantee_table(run, "The guarantee")
+    return Section("Privacy", lead=lead, charts=[chart for chart in charts if chart])
+
+
+def guarantee_table(run: Run, title: str, *, folded: bool = False) -> Table:
+    """In the run's own words."""
+    rows = list(run.summary["privacy"]["guarantee"].items())
+    return Table(title, [], rows, folded, is_prose=True)
+
+
+def uncovered(run: Run, section: Section, what: str) -> Section:
+    """`section`, with a warning if a reader might take `what` to be protected."""
+    if run.summary.get("epsilon") is None or not section.charts:
+        return section
+    note = f"Epsilon does not cover {what}, which a simulation records as a diagnostic."
+    return replace(section, notes=[*section.notes, note])
