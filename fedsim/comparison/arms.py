@@ -150,7 +150,8 @@ def _distinct(what: str, given: Any) -> list[Any]:
 
 def _selectors(arm: Arm, experiment: Experiment) -> list[str]:
     """The names in [compare] that reach this arm. The narrowest is last, and wins."""
-    is_private = arm.treatment != PLAIN and experiment.privacy is not None
+    settings = reading.overridden(experiment.model_dump(), arm.variant)
+    is_private = arm.treatment != PLAIN and settings.get("privacy") is not None
     names = [_PRIVATE if is_private else PLAIN, *arm.labels, arm.treatment, arm.name]
     return list(dict.fromkeys(filter(None, names)))
 

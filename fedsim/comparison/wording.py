@@ -72,7 +72,10 @@ def privacy_notes(comparison: Comparison) -> list[str]:
         )
     if len({settings["privacy.level"] for settings in private}) > 1:
         notes.append("The arms' levels protect different things, so their epsilons do not compare.")
-    return [*notes, "Scores of single clients are diagnostics, which epsilon does not cover."]
+    return [
+        *notes,
+        "Epsilon does not cover scores of single clients, or on rows held out from them.",
+    ]
 
 
 def _spent(row: pd.Series) -> str:

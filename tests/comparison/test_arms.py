@@ -68,6 +68,12 @@ def test_the_narrowest_override_wins_and_tables_merge():
     assert {experiment.client.optimizer.momentum for experiment in made} == {0.5}
 
 
+def test_privacy_itself_can_be_varied():
+    tables = {"plain": {"rounds": 1}, "private": {"rounds": 2}}
+    made = arms(vary={"privacy": [None, PRIVACY]}, privacy=None, compare=tables).values()
+    assert [(bool(arm.privacy), arm.rounds) for arm in made] == [(False, 1), (True, 2)]
+
+
 def test_a_quoted_key_replaces_a_whole_table():
     table = {"plain": {"server.strategy": {"name": "FedAdam", "eta": 0.1}}}
     made = arms(compare=table, server={"strategy": {"name": "FedProx", "proximal_mu": 1}})

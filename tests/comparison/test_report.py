@@ -24,7 +24,7 @@ def test_arms_stand_at_the_epsilon_that_they_spent(charts):
     ticks = {label.get_text(): label.get_position()[0] for label in axes.get_xticklabels()}
     x, y = axes.containers[0].lines[0].get_xydata().T
     assert_allclose(y, [0.65, 0.85, 0.89, 0.91])
-    assert_allclose(5 ** ((x[:2] - ticks["1"]) / (ticks["5"] - ticks["1"])), [0.99001, 7.9])
+    assert_allclose(7.9 ** ((x[:2] - ticks["1"]) / (ticks["7.9"] - ticks["1"])), [0.99001, 7.9])
     assert list(x[2:]) == [ticks["clipping"], ticks["plain"]]
 
 

@@ -11,9 +11,11 @@ from fedsim.comparison.report import style
 from fedsim.comparison.results import Comparison
 from fedsim.results.report import charts
 from fedsim.results.report.charts import BLUE, GREY, Chart
+from fedsim.results.report.numbers import epsilon
 
 _NOISELESS = {CLIPPING: 1.35, PLAIN: 1.65}  # places on an axis where the epsilons span 0 to 1
 _NARROWEST = 0.5  # decades of epsilon
+_CLOSEST_TICKS = 0.14
 _DODGE = 0.02  # between variants, so that their intervals do not hide each other
 
 
@@ -29,8 +31,8 @@ def trade_off_chart(comparison: Comparison) -> Chart | None:
     return Chart(
         "Accuracy against epsilon",
         partial(_draw, points=points, columns=columns),
-        "Each arm stands at the epsilon that it spent. The step from plain to clipping is the cost "
-        "of clipping and its sampling, and the rest is the cost of the noise.",
+        "Each arm stands at the epsilon that it spent. Other settings being equal, the step from "
+        "plain to clipping is the cost of clipping and sampling, and the rest is that of noise.",
         frame,
     )
 
@@ -53,8 +55,7 @@ def _draw(axes: Axes, points: pd.DataFrame, columns: int) -> None:
         axes.errorbar(x, y, reach, fmt="o", color=colour, ms=4, lw=1.1, capsize=2.5, label=name)
         axes.plot(x[is_noised], y[is_noised], color=colour, ls=style.dashes(position))
 
-    ticks = {f"{e:g}": (np.log10(e) - start) / span for e in _round_epsilons(start, span)}
-    ticks |= _NOISELESS
+    ticks = _ticks(points["epsilon"], start, span) | _NOISELESS
     axes.set_xticks(list(ticks.values()), list(ticks))
     axes.axvline(1.17, color=GREY, linewidth=0.8, linestyle=":")
     axes.set(xlim=(-0.12, 1.8), xlabel="epsilon spent, log scale", ylabel="test accuracy")
@@ -63,9 +64,11 @@ def _draw(axes: Axes, points: pd.DataFrame, columns: int) -> None:
         charts.legend(axes, columns)
 
 
-def _round_epsilons(start: float, span: float) -> np.ndarray:
-    """Ticks for `span` decades from 10 ** `start`."""
-    steps = [1, 2, 3, 5, 10] if span < 1.2 else [1, 3] if span < 2.5 else [1]
-    powers = np.arange(np.floor(start) - 1, start + span + 1, max(1, span // 4))
-    ticks = np.unique(np.outer(10.0**powers, steps))
-    return ticks[np.abs((np.log10(ticks) - start) / span - 0.5) <= 0.61]
+def _ticks(epsilons: pd.Series, start: float, span: float) -> dict[str, float]:
+    """A round number by each epsilon, and its place, unless the one before is too close."""
+    ticks: dict[str, float] = {}
+    for label in (epsilon(spent, digits=2) for spent in sorted(epsilons[epsilons > 0])):
+        place = (np.log10(float(label)) - start) / span
+        if all(place - earlier > _CLOSEST_TICKS for earlier in ticks.values()):
+            ticks[label] = place
+    return ticks

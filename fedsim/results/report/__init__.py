@@ -19,7 +19,7 @@ def write_report(run: Run) -> Path:
     """Write report.html in the run's folder, replacing any earlier one, and return its path."""
     path = run.path / "report.html"
     sections = [
-        uncovered(run, curves_section(run.rounds), "training loss"),
+        uncovered(run, curves_section(run.rounds), "training loss or scores on clients' own rows"),
         privacy_section(run),
         uncovered(run, classes_section(run.classes), "these counts"),
         class_accuracy_section(run.summary.get("class_accuracy")),

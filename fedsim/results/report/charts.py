@@ -149,7 +149,7 @@ def value_axis(axes: Axes, ticks: int = 5, *, percent: bool = False) -> None:
 
 def share_axis(axes: Axes) -> None:
     """Percentages, on no more of the axis than a share can reach."""
-    value_axis(axes, percent=True)
+    value_axis(axes, ticks=7, percent=True)
     bottom, top = axes.get_ylim()
     axes.set_ylim(max(bottom, -0.01), min(top, 1.01))
 

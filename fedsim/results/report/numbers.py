@@ -10,11 +10,11 @@ def number(value: float | None) -> str:
     return MISSING if value is None or math.isnan(value) else f"{value:.4g}"
 
 
-def epsilon(value: float | None) -> str:
+def epsilon(value: float | None, digits: int = 4) -> str:
     """Rounded up, since a smaller number would claim more privacy than there is."""
     if value is None or math.isnan(value):
         return MISSING
-    return f"{float(Context(4, ROUND_CEILING).create_decimal(str(value))):g}"
+    return f"{float(Context(digits, ROUND_CEILING).create_decimal(str(value))):g}"
 
 
 def percent(share: float | None) -> str:

@@ -79,5 +79,5 @@ def uncovered(run: Run, section: Section, what: str) -> Section:
     """`section`, with a warning if a reader might take `what` to be protected."""
     if run.summary.get("epsilon") is None or not section.charts:
         return section
-    note = f"Epsilon does not cover {what}, which a simulation records as a diagnostic."
+    note = f"Epsilon does not cover {what}, which a simulation records as diagnostics."
     return replace(section, notes=[*section.notes, note])
