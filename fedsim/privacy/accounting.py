@@ -15,9 +15,11 @@ from fedsim.privacy import accounting_rdp as rdp
 
 logger = logging.getLogger(__name__)
 
-# Shares of epsilon: the error allowed in a first look and in the answer, what is added to the
-# answer to cover that error, and how far above the truth it may be without a warning.
-_ROUGH_ERROR, _ERROR, _MARGIN, _TOLERANCE = 0.07, 0.007, 0.008, 0.02
+# A rough look finds epsilon's size, so that the error allowed can be a share of it.
+_ROUGH_ERROR, _ROUGH_CELLS = 0.07, 2**17
+_ERROR, _CELLS = 0.007, 2**22  # At most a few hundred megabytes, and a second or two.
+_MARGIN = 0.008  # Added to the answer, to cover its error.
+_TOLERANCE = 0.02  # An answer that may be further above the truth is logged.
 _LEAST_NOISE, _MOST_NOISE = 1e-50, 1e50  # Their squares stay far from overflow.
 _MOST_STEPS = 10**15
 
@@ -42,6 +44,11 @@ def calibrate(sample_rate: float, steps: int, epsilon: float, delta: float) -> f
     check(sample_rate=sample_rate, steps=steps, epsilon=epsilon, delta=delta)
     if steps == 0 or sample_rate == 0:
         raise InputError("To calibrate the noise, steps and sample_rate must be above 0.")
+    if sample_rate < 1 and -math.expm1(steps * math.log1p(-sample_rate)) <= delta:
+        raise InputError(
+            f"delta {delta:g} exceeds the chance that a unit is ever sampled, so any epsilon would "
+            "be met with no noise at all. Choose a smaller delta."
+        )
     return _calibrate(float(sample_rate), int(steps), float(epsilon), float(delta))
 
 
@@ -82,15 +89,18 @@ def _bounds(rate: float, sigma: float, steps: int, delta: float) -> tuple[float,
     """A lower and an upper bound on epsilon, from the PRV accountant."""
     if (rough := _rough(rate, sigma, steps, delta)) is None:
         return 0.0, math.inf
-    error = _ERROR * abs(rough)
-    if not (removal := prv.bracket(prv.Loss(rate, sigma, removal=True), steps, delta, error)):
+
+    def bracket(share: float, removal: bool) -> prv.Bracket | None:
+        return prv.bracket(prv.Loss(rate, sigma, removal), steps, delta, share * abs(rough), _CELLS)
+
+    if not (removal := bracket(_ERROR, removal=True)):
         return 0.0, math.inf
     # A fixed share, unlike the error itself, keeps the answer smooth in sigma and in the steps.
     upper = max(0.0, removal.high + max(removal.error, _MARGIN * removal.high))
 
     # Adding a unit has cost less than removing one wherever we looked, but we have no proof of it.
-    for allowed in (_ROUGH_ERROR * abs(rough), error):
-        addition = prv.bracket(prv.Loss(rate, sigma, removal=False), steps, delta, allowed)
+    for share in (_ROUGH_ERROR, _ERROR):
+        addition = bracket(share, removal=False)
         added = addition.high + addition.error if addition else math.inf
         if added <= upper:
             break
@@ -100,15 +110,15 @@ def _bounds(rate: float, sigma: float, steps: int, delta: float) -> tuple[float,
 @lru_cache(maxsize=2**10)
 def _rough(rate: float, sigma: float, steps: int, delta: float) -> float | None:
     """An estimate of epsilon, not a bound. It is negative where delta alone covers the loss."""
-    scale = screen(rate, sigma, steps, delta)
+    loss, scale = prv.Loss(rate, sigma, removal=True), screen(rate, sigma, steps, delta)
     for _ in range(10):
         error = _ROUGH_ERROR * scale
-        if not (found := prv.bracket(prv.Loss(rate, sigma, removal=True), steps, delta, error)):
+        if not (found := prv.bracket(loss, steps, delta, error, _ROUGH_CELLS)):
             return None
         if abs(found.high) > scale / 2 or found.error > error:
-            break
+            return found.high
         scale = max(abs(found.high), error)
-    return found.high
+    return 0.0
 
 
 def _gaussian(sigma: float, steps: int, delta: float) -> float:
@@ -150,9 +160,9 @@ def _calibrate(rate: float, steps: int, target: float, delta: float) -> float:
         return spent(sigma) if rough is None else (1 + _MARGIN) * rough / target
 
     # The search runs on the estimate, so the slower bound usually has only to confirm it.
-    start = _first_guess(rate, steps, target, delta)
-    start = _search(roughly_spent, start, low=0.995, high=0.9995) or start
-    if sigma := _search(spent, start, low=0.99, high=0.9999):
+    guess = _first_guess(rate, steps, target, delta)
+    near = _search(roughly_spent, guess, low=0.995, high=0.9995, tries=30)
+    if near and (sigma := _search(spent, near, low=0.99, high=0.9999, tries=4)):
         return sigma
     raise InputError(
         f"No noise multiplier can be shown to spend epsilon {target:g} at delta {delta:g}, with "
@@ -168,11 +178,13 @@ def _first_guess(rate: float, steps: int, target: float, delta: float) -> float:
     return math.log1p(per_step**2) ** -0.5
 
 
-def _search(spent: Callable[[float], float], sigma: float, low: float, high: float) -> float | None:
+def _search(
+    spent: Callable[[float], float], sigma: float, low: float, high: float, tries: int
+) -> float | None:
     """A sigma with `low <= spent(sigma) <= high`, by the secant method on logarithms."""
     too_little, too_much = math.log(_LEAST_NOISE), math.log(_MOST_NOISE)
     slope, previous = -1.3, None
-    for _ in range(30):
+    for _ in range(tries):
         if low <= (share := spent(sigma)) <= high:
             return sigma
         x, y = math.log(sigma), math.log(max(2 * share / (low + high), 1e-3))

@@ -7,15 +7,13 @@ from types import ModuleType
 
 
 @cache
-def analysis() -> ModuleType:
-    """`opacus.accountants.analysis`, with its `prv` and `rdp`."""
+def prv_routines() -> ModuleType:
     # Opacus calls logging.basicConfig, which does nothing while the root logger has a handler.
     placeholder = logging.NullHandler()
     logging.root.addHandler(placeholder)
     try:
         with warnings.catch_warnings(action="ignore"):
-            import opacus.accountants.analysis.prv
-            import opacus.accountants.analysis.rdp
+            from opacus.accountants.analysis import prv
     finally:
         logging.root.removeHandler(placeholder)
-    return opacus.accountants.analysis
+    return prv

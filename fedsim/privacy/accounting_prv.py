@@ -12,9 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedsim.privacy import accounting_rdp as rdp
-from fedsim.privacy.accounting_opacus import analysis
-
-_MOST_POINTS = 2**22  # A few hundred megabytes, and a second or two.
+from fedsim.privacy.accounting_opacus import prv_routines
 
 # The trapezoid rule against a normal density is exact to rounding for a smooth integrand.
 _NODES = np.linspace(-10, 10, 401)
@@ -70,8 +68,8 @@ class Loss:
         return 0.5 + self.sigma**2 * (log_ratio + np.log1p(excess))
 
 
-def bracket(loss: Loss, steps: int, delta: float, error: float) -> Bracket | None:
-    """Epsilon to within `error`, or as near as memory allows. None if floating point cannot tell.
+def bracket(loss: Loss, steps: int, delta: float, error: float, cells: int) -> Bracket | None:
+    """Epsilon to within `error`, or as near as a mesh of `cells` allows. None if out of reach.
 
     Each step's loss is rounded to a mesh and shifted to keep its mean. By Hoeffding's inequality
     the total then moves by more than `error` with a chance of at most `delta_error / 2`. What the
@@ -79,20 +77,20 @@ def bracket(loss: Loss, steps: int, delta: float, error: float) -> Bracket | Non
     """
     from scipy.fft import next_fast_len
 
-    delta_error = delta / 1000
+    delta_error = delta * 1e-5
     # The Fourier transform's rounding grows with the power that it is raised to.
     rounding = 1e-15 * (steps + 10)
     if rounding > delta / 2:
         return None
     reach = rdp.reach(loss.rate, loss.sigma, steps, chance=delta_error / 100)
     cells_per_error = math.sqrt(steps * math.log(4 / delta_error) / 2)
-    error = max(error, 2 * reach * cells_per_error / _MOST_POINTS)
+    error = max(error, 2 * reach * cells_per_error / cells)
     if error > reach:
         return None
     mesh = error / cells_per_error
     half = next_fast_len(math.ceil((reach + error) / mesh) + 2, real=True)
 
-    prv = analysis().prv
+    prv = prv_routines()
     domain = prv.Domain((1 - half) * mesh, half * mesh, 2 * half)
     try:
         with np.errstate(all="ignore"):

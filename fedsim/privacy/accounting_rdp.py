@@ -9,14 +9,12 @@ from functools import lru_cache
 
 import numpy as np
 
-from fedsim.privacy.accounting_opacus import analysis
-
 _ORDERS = (
     *(1 + 2 ** (-k / 2) for k in range(40, 0, -1)),
     *sorted({float(round(2 ** (k / 3))) for k in range(3, 120)}),
 )
 _USUAL_ORDER = _ORDERS.index(8)
-_LARGEST_EXACT_ORDER = 1024  # Opacus's binomial coefficients overflow soon after.
+_LARGEST_EXACT_ORDER = 2**14
 _ROUNDING = 1e-14  # A moment can be so close to 1 that rounding would hide the difference.
 
 
@@ -58,9 +56,17 @@ def _log_moment(rate: float, sigma: float, order: float) -> float:
     if rate == 1:
         return unsampled
     if 2 <= order <= _LARGEST_EXACT_ORDER:
-        divergence = analysis().rdp.compute_rdp(
-            q=rate, noise_multiplier=sigma, steps=1, orders=order
-        )
-        return float(divergence) * (order - 1) + _ROUNDING
-    # Opacus's series for fractional orders converges slowly. The moment is convex in the mixture.
+        return _exact_log_moment(rate, sigma, int(order))
+    # The moment is convex in the mixture, and that is nearly exact when there is little noise.
     return float(np.logaddexp(math.log1p(-rate), math.log(rate) + unsampled)) + _ROUNDING
+
+
+def _exact_log_moment(rate: float, sigma: float, order: int) -> float:
+    """The binomial sum of Opacus's `compute_rdp`, whose Python loop would dominate calibration."""
+    hits = np.arange(1, order + 1)
+    log_ways = np.log((order + 1 - hits) / hits).cumsum()
+    log_chance = log_ways + hits * math.log(rate) + (order - hits) * math.log1p(-rate)
+    # Summing only the excess over 1, which takes two hits, keeps a moment near 1 precise.
+    exponent = (hits * (hits - 1))[1:] / (2 * sigma**2)
+    log_excess = log_chance[1:] + exponent + np.log(-np.expm1(-exponent))
+    return float(np.logaddexp.reduce(log_excess, initial=0.0))

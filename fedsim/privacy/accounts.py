@@ -4,7 +4,7 @@ Nothing is rounded to form groups: each client is accounted at its own rate, sig
 clients that agree in all three share one cached answer.
 """
 
-from bisect import bisect_right
+from bisect import bisect_left
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,10 +17,8 @@ def calibrate_each(
     rates: np.ndarray, steps: np.ndarray, epsilon: float, delta: float
 ) -> np.ndarray:
     """For each client, the noise multiplier with which its steps spend `epsilon`."""
-    counts = _per_client("steps", steps, len(rates))
-    return np.array(
-        [accounting.calibrate(q, n, epsilon, delta) for q, n in zip(rates, counts, strict=True)]
-    )
+    plans = zip(rates, _per_client("steps", steps, len(rates)), strict=True)
+    return np.array([accounting.calibrate(rate, int(n), epsilon, delta) for rate, n in plans])
 
 
 class Accounts:
@@ -56,11 +54,17 @@ class Accounts:
         return np.array([self._most_steps(*account, epsilon) for account in enumerate(counts)], int)
 
     def _most_steps(self, client: int, wanted: int, budget: float) -> int:
+        def too_many(steps: int) -> bool:
+            return steps > wanted or (
+                self._ceiling(client, steps) > budget and self._epsilon(client, steps) > budget
+            )
+
         if self._ceiling(client, wanted) <= budget:
             return wanted
         steps = wanted
-        if self._epsilon(client, wanted) > budget:
-            steps = bisect_right(range(wanted), budget, key=lambda n: self._epsilon(client, n)) - 1
+        if too_many(wanted):
+            # Halving a power of two makes like clients ask the same, cached, questions.
+            steps = bisect_left(range(2 ** wanted.bit_length()), True, key=too_many) - 1
         self._priced[client] = steps, self._epsilon(client, steps)
         return steps
 
