@@ -29,6 +29,17 @@ class _HashedKey(ISeedSequence):
         return np.frombuffer(self._hash.digest(n_words * np.dtype(dtype).itemsize), dtype)
 
 
+def torch_stream(source: np.random.Generator, device: torch.device) -> torch.Generator:
+    generator = torch.Generator(device).manual_seed(int(source.integers(2**63)))
+    if device.type == "cpu":
+        # The CPU's generator keeps only 32 bits of a seed, so among many clients and rounds two
+        # would draw the same noise. Fill the 624 words of its Mersenne Twister instead.
+        state = generator.get_state()
+        state.view(torch.int64)[3 : 3 + 624] = torch.from_numpy(source.integers(2**32, size=624))
+        generator.set_state(state)
+    return generator
+
+
 def torch_generators(device: torch.device) -> list[torch.Generator]:
     """The global generators that layers such as dropout draw from."""
     if device.type == "cuda" and torch.cuda.is_initialized():

@@ -1,5 +1,6 @@
 """What the commands share."""
 
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -46,3 +47,8 @@ def working_on(file: Path, assignments: list[str] | None) -> Iterator["Experimen
 def say(text: str) -> None:
     """Results go to standard output."""
     print(printable(text))
+
+
+def say_guarantee(guarantee: dict[str, str]) -> None:
+    for heading, sentence in guarantee.items():
+        say(textwrap.fill(f"{heading}: {sentence}", width=100, subsequent_indent="    "))

@@ -1,6 +1,14 @@
 """`fedsim run`."""
 
-from fedsim.cli.common import Assignments, ExperimentFile, Out, Resume, say, working_on
+from fedsim.cli.common import (
+    Assignments,
+    ExperimentFile,
+    Out,
+    Resume,
+    say,
+    say_guarantee,
+    working_on,
+)
 
 
 def run(
@@ -15,9 +23,12 @@ def run(
         summary = simulate(experiment, out=folder, resume=resume).summary
 
     rounds = f"{summary['rounds']:,} round{'s' * (summary['rounds'] != 1)}"
-    say(f"Finished {rounds} in {summary['seconds']:.1f} s.")
+    verb = "Finished" if summary["status"] == "finished" else "Spent the privacy budget on"
+    say(f"{verb} {rounds} in {summary['seconds']:.1f} s.")
     for split in ("validation", "test"):
         if (accuracy := summary[f"{split}_accuracy"]) is not None:
             loss = summary[f"{split}_loss"]
             say(f"{split.capitalize()} accuracy {accuracy:.2%}, loss {loss:.4g}.")
+    if summary["privacy"]:
+        say_guarantee(summary["privacy"]["guarantee"])
     say(f"Report: {folder / 'report.html'}")

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from fedsim.cohort.batched.engine import BatchedEngine
-from fedsim.cohort.batched.trial import CannotBatch, verified
+from fedsim.cohort.batched.private import PrivateBatchedEngine
+from fedsim.cohort.batched.trial import CannotBatch, try_clipping, verified
 from fedsim.cohort.engine import MACHINE_ERRORS, Engine
 from fedsim.cohort.loop import LoopEngine
 from fedsim.cohort.task import Recipe
@@ -16,6 +17,7 @@ from fedsim.errors import InputError, describe
 from fedsim.lanes.sequences import LANE_BY_LANE
 from fedsim.lanes.trace import trace
 from fedsim.learning.batches import Criterion
+from fedsim.privacy.sample_level import SampleLevel
 from fedsim.randomness import seeded_globals, stream
 
 logger = logging.getLogger(__name__)
@@ -29,13 +31,14 @@ def choose_engine(
     recipe: Recipe,
     cohort_size: int,
     chunk_bytes: int,
+    privacy: SampleLevel | None = None,
 ) -> Engine:
     """`setting` is auto, batched or loop. The engine takes `model` as its own scratch copy."""
     if setting == "loop":
-        return LoopEngine(model, criterion, data)
+        return LoopEngine(model, criterion, data, privacy)
     try:
         with seeded_globals(stream(0, "trial"), data.x.device):
-            engine = _batched(model, criterion, data, chunk_bytes)
+            engine = _batched(model, criterion, data, chunk_bytes, privacy)
     except CannotBatch as cause:
         reason = f"the batched engine cannot train this model: {cause}"
         if setting == "batched":
@@ -46,16 +49,26 @@ def choose_engine(
             return engine
         reason = slower
     logger.info("Using the loop engine, because %s.", reason)
-    return LoopEngine(model, criterion, data)
+    return LoopEngine(model, criterion, data, privacy)
 
 
 def _batched(
-    model: nn.Module, criterion: Criterion, data: ClientData, chunk_bytes: int
+    model: nn.Module,
+    criterion: Criterion,
+    data: ClientData,
+    chunk_bytes: int,
+    privacy: SampleLevel | None,
 ) -> BatchedEngine:
     sample = data.x[torch.from_numpy(np.resize(data.rows[:4], 4)).to(data.x.device)]
     try:
         found = trace(model.train(), sample)
-        return verified(BatchedEngine(model, criterion, data, found, False, chunk_bytes))
+        engine = verified(BatchedEngine(model, criterion, data, found, False, chunk_bytes))
+        if privacy:  # every microbatch has its own lane, so padding is always harmless
+            engine = PrivateBatchedEngine(
+                model, criterion, data, found, True, chunk_bytes, privacy=privacy
+            )
+            try_clipping(engine)
+        return engine
     except (CannotBatch, *MACHINE_ERRORS):
         raise
     except Exception as error:

@@ -1,17 +1,22 @@
 """A client: a Learner, and the rows that it may train on."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from fedsim.cohort.schedule import draw_schedule, needs_two_rows
 from fedsim.cohort.task import Task
-from fedsim.data.federation import ClientData
+from fedsim.data.federation import ClientData, Indices
 from fedsim.learning.flat import unflatten
 from fedsim.learning.learner import Learner
 from fedsim.learning.state import ModelState, trainable
+from fedsim.privacy.optimizer import PrivateOptimizer
+from fedsim.privacy.sample_level import SampleLevel
 from fedsim.randomness import seeded_torch, stream
 
 
@@ -22,25 +27,47 @@ class Client:
     id: int
     learner: Learner
     data: ClientData
+    privacy: SampleLevel | None = None
 
     def fit(self, task: Task) -> tuple[ModelState, float]:
         """Train from the task's start. Returns the new state and the mean loss on the way."""
-        learner, data, recipe = self.learner, self.data, task.recipe
-        task.start.load_into(learner.model)
-        parameters = list(trainable(learner.model).values())
-        learner.optimizer = recipe.optimizer.build(parameters)
+        model, recipe = self.learner.model, task.recipe
+        task.start.load_into(model)
+        parameters = list(trainable(model).values())
+        optimizer = recipe.optimizer.build(parameters)
         if recipe.proximal_mu:
             anchors = unflatten(task.start.parameters, parameters)
-            learner.optimizer.register_step_pre_hook(
+            optimizer.register_step_pre_hook(
                 lambda *_: _add_proximal_gradient(parameters, anchors, recipe.proximal_mu)
             )
+        with seeded_torch(stream(task.seed, "model", task.round, self.id), self.learner.device):
+            if self.privacy:
+                loss = self._fit_privately(task, optimizer, self.privacy)
+            else:
+                loss = self._fit_plainly(task, optimizer)
+        return ModelState.of(model), loss
 
-        plan = draw_schedule(task, self.id, data.rows_of(self.id), needs_two_rows(learner.model))
-        batches = torch.from_numpy(plan.rows).to(learner.device).split(list(plan.batch_sizes))
-        loader = ((data.x[rows], data.y[rows], rows) for rows in batches)
-        with seeded_torch(stream(task.seed, "model", task.round, self.id), learner.device):
-            loss, _ = learner.fit_epoch(loader, data.weights)
-        return ModelState.of(learner.model), loss
+    def _fit_plainly(self, task: Task, optimizer: Optimizer) -> float:
+        fold = needs_two_rows(self.learner.model)
+        plan = draw_schedule(task, self.id, self.data.rows_of(self.id), fold)
+        self.learner.optimizer = optimizer
+        loader = self._loader(plan.rows, plan.batch_sizes)
+        return self.learner.fit_epoch(loader, self.data.weights)[0]
+
+    def _fit_privately(self, task: Task, optimizer: Optimizer, privacy: SampleLevel) -> float:
+        plan, start = privacy.plan(task.round, self.id, self.data.rows_of(self.id)), task.start
+        self.learner.optimizer = private = PrivateOptimizer(optimizer, **asdict(plan.clipping))
+        private._chance = plan.slots
+        loader = self._loader(np.concatenate(plan.batches), [len(rows) for rows in plan.batches])
+        noise = partial(plan.noise, like=start.parameters)
+        loss, _ = self.learner.fit_epoch(loader, self.data.weights, dp_noise=noise)
+        privacy.tally.add(private._tally)
+        privacy.tally.add(plan.expected_noise(len(start.parameters)))
+        return loss
+
+    def _loader(self, rows: Indices, sizes: Sequence[int]) -> Iterator[tuple[Tensor, ...]]:
+        for batch in torch.from_numpy(rows).to(self.learner.device).split(list(sizes)):
+            yield self.data.x.index_select(0, batch), self.data.y[batch], batch
 
 
 @torch.no_grad()

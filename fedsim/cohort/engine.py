@@ -20,6 +20,9 @@ class Change(Protocol):
     def weighted_sum(self, weights: Tensor) -> Tensor:
         """The flat sum of the clients' changes, by `weights` `[K]`."""
 
+    def squared_norms(self) -> Tensor:
+        """`[K]`. Privacy clips by them, so they must not come out too small."""
+
 
 @dataclass(frozen=True)
 class DenseChange:
@@ -30,6 +33,9 @@ class DenseChange:
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         return weights @ self.values
+
+    def squared_norms(self) -> Tensor:
+        return torch.linalg.vector_norm(self.values, dim=1).square()
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,9 @@ class Updates:
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         return torch.cat([change.weighted_sum(weights) for change in self.changes])
+
+    def norms(self) -> Tensor:
+        return torch.stack([change.squared_norms() for change in self.changes]).sum(dim=0).sqrt()
 
 
 @dataclass(frozen=True)

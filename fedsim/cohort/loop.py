@@ -11,19 +11,27 @@ from fedsim.data.federation import ClientData
 from fedsim.errors import describe
 from fedsim.learning.batches import Criterion
 from fedsim.learning.learner import Learner
+from fedsim.privacy.sample_level import SampleLevel
 
 
 class LoopEngine:
     name = "loop"
 
-    def __init__(self, model: nn.Module, criterion: Criterion, data: ClientData) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        criterion: Criterion,
+        data: ClientData,
+        privacy: SampleLevel | None = None,
+    ) -> None:
         self._learner = Learner(model, criterion, None, data.x.device, None)
         self._data = data
+        self._privacy = privacy
 
     def train(self, task: Task, clients: Sequence[int]) -> Iterator[Updates | Failure]:
         for client in clients:
             try:
-                end, loss = Client(client, self._learner, self._data).fit(task)
+                end, loss = Client(client, self._learner, self._data, self._privacy).fit(task)
             except MACHINE_ERRORS:
                 raise
             except Exception as error:

@@ -14,8 +14,8 @@ Settings = dict[str, Any]
 
 _CODE_KEYS = ("model", "model.name", "server.strategy", "server.strategy.name")
 _NAMED_TABLES = ("model", "server.strategy", "client.optimizer")
-# Overriding one of a pair unsets the other, since TOML has no way to say "none".
-_ALTERNATIVES = ({"client.epochs", "client.steps"},)
+# Overriding one of a pair unsets the other, unless both were set: TOML cannot say "none".
+_ALTERNATIVES = ({"client.epochs", "client.steps"}, {"privacy.epsilon", "privacy.noise_multiplier"})
 
 
 def read(path: Path) -> Settings:
@@ -73,10 +73,11 @@ def overridden(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
             elif not isinstance(table[parent], dict):
                 raise InputError(f"{key}: cannot be set, because {here} is not a table.")
             table = table[parent]
-        table[name] = copy.deepcopy(value)
         for pair in _ALTERNATIVES:
-            if key in pair and value is not None and not pair <= overrides.keys():
+            is_new = value is not None and table.get(name) is None
+            if key in pair and is_new and not pair <= overrides.keys():
                 table.pop(next(iter(pair - {key})).rpartition(".")[2], None)
+        table[name] = copy.deepcopy(value)
     return settings
 
 

@@ -26,13 +26,18 @@ def conv2d(
     if input.ndim != 4 or isinstance(weight, nn.Parameter):  # a weight that all lanes share
         return NotImplemented
 
-    def grouped(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        count = len(x)
-        weight, bias = weight.flatten(0, 1), None if bias is None else bias.flatten()
-        y = F.conv2d(_side_by_side(x), weight, bias, stride, padding, dilation, groups * count)
-        return _apart(y, count)
+    def all_lanes(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return convolve(x, weight, bias, (stride, padding, dilation), groups)
 
-    return lanes.stacked(grouped, input, weight, bias)
+    return lanes.stacked(all_lanes, input, weight, bias)
+
+
+def convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None, geometry: tuple[Any, Any, Any], groups: int
+) -> Tensor:
+    """Each lane's own convolution, as one grouped one. `geometry` is stride, padding, dilation."""
+    weight, bias = weight.flatten(0, 1), None if bias is None else bias.flatten()
+    return _apart(F.conv2d(_side_by_side(x), weight, bias, *geometry, groups * len(x)), len(x))
 
 
 def _pool(
@@ -65,9 +70,11 @@ def _apart(x: Tensor, count: int) -> Tensor:
     return x.unflatten(1, (count, -1)).transpose(0, 1)
 
 
+POOLS = (F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d)
+
 RULES: Rules = {
     F.conv2d: conv2d,
     F.group_norm: group_norm,
     Tensor.view: view,
-    **{pool: partial(_pool, pool) for pool in (F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d)},
+    **{pool: partial(_pool, pool) for pool in POOLS},
 }

@@ -25,9 +25,9 @@ class without_dropout(TorchFunctionMode):
 
 
 @torch.no_grad()
-def probe_copy(model: nn.Module, dtype: torch.dtype) -> nn.Module:
+def probe_copy(model: nn.Module, dtype: torch.dtype | None) -> nn.Module:
     """A copy in training mode, in which no path is shut by a parameter that starts at zero."""
-    model = copy.deepcopy(model).to(dtype).train()
+    model = copy.deepcopy(model).to(dtype=dtype).train()
     for parameter in model.parameters():
         if parameter.requires_grad and not parameter.any():
             parameter.normal_(std=0.1)

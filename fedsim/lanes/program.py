@@ -1,7 +1,7 @@
 """A model's forward pass over lanes, with rules standing in for chosen torch functions."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -52,6 +52,13 @@ def forward(
     for name, value in reassigned.items():
         buffers[name].copy_(value.detach())
     return output
+
+
+def refuse_strays(names: Iterable[str], gradients: Iterable[Tensor | None]) -> None:
+    """A gradient that reaches the model's own parameter, and no lane's, would be lost."""
+    for name, gradient in zip(names, gradients, strict=True):
+        if gradient is not None:
+            raise RuntimeError(f"the model reaches {name} by a path that cannot be batched")
 
 
 class Lanes(TorchFunctionMode):

@@ -27,16 +27,20 @@ def embedding(
         return NotImplemented
     if max_norm is not None or scale_grad_by_freq:
         raise NotImplementedError("an embedding with max_norm or scale_grad_by_freq")
+    return holding_padding(lanes.stacked(look_up, input, weight), input, padding_idx, len(weight))
 
-    def look_up(ids: Tensor, tables: Tensor) -> Tensor:
-        rows = ids.reshape(len(ids), -1, 1).long().expand(-1, -1, tables.shape[2])
-        return tables.gather(1, rows).view(*ids.shape, -1)
 
-    vectors = lanes.stacked(look_up, input, weight)
+def look_up(ids: Tensor, tables: Tensor) -> Tensor:
+    """Each lane's `ids` in its own table."""
+    rows = ids.reshape(len(ids), -1, 1).long().expand(-1, -1, tables.shape[2])
+    return tables.gather(1, rows).view(*ids.shape, -1)
+
+
+def holding_padding(vectors: Tensor, ids: Tensor, padding_idx: int | None, size: int) -> Tensor:
+    """No gradient reaches the padding token's vector."""
     if padding_idx is None:
         return vectors
-    is_padding = (input == padding_idx % len(weight)).unsqueeze(-1)
-    return torch.where(is_padding, vectors.detach(), vectors)
+    return torch.where((ids == padding_idx % size).unsqueeze(-1), vectors.detach(), vectors)
 
 
 def lane_by_lane(function: Callable[..., Any], lanes: Lanes, *args: Any, **kwargs: Any) -> Any:

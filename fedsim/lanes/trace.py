@@ -18,6 +18,8 @@ class Use:
     """One appearance of a trainable parameter among the arguments of a torch function."""
 
     function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
     position: int  # among the tensors passed
     output_size: float  # elements for each example
 
@@ -62,7 +64,7 @@ class _Recorder(TorchFunctionMode):
             for position, tensor in enumerate(_tensors((args, kwargs))):
                 if name := self._names.get(id(tensor)):
                     size = outputs[0].numel() / self._examples
-                    self.trace.uses[name].append(Use(func, position, size))
+                    self.trace.uses[name].append(Use(func, args, kwargs or {}, position, size))
         return result
 
 

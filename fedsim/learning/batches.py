@@ -27,7 +27,7 @@ def read_batch(batch: Sequence[Any], weights: Tensor | None, device: torch.devic
     if not isinstance(batch, Sequence) or len(batch) not in (2, 3):
         raise ValueError("A batch must be (x, y, indices), or (x, y) where there are no weights.")
     # Never cast: token ids and float64 inputs must reach the model as they are.
-    x = _map_tensors(lambda tensor: tensor.to(device), batch[0])
+    x = map_tensors(lambda tensor: tensor.to(device), batch[0])
     y = torch.as_tensor(batch[1], device=device)
     if weights is None:
         return Batch(x, y, None)
@@ -49,7 +49,7 @@ def _rows(weights: Tensor, indices: Any, size: int) -> Tensor:
     return weights.detach().index_select(0, indices) if size else weights.new_empty(0)
 
 
-def _map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
+def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
     """Apply `function` to each tensor in a nest of mappings, lists and tuples."""
     if isinstance(value, Tensor | PackedSequence):
         return function(value)
@@ -57,10 +57,10 @@ def _map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
         # A copy keeps the class, whose items a model or a metric may read as attributes.
         mapped = copy.copy(value) if isinstance(value, dict | UserDict) else dict(value)
         for key, item in value.items():
-            mapped[key] = _map_tensors(function, item)
+            mapped[key] = map_tensors(function, item)
         return mapped
     if isinstance(value, list | tuple):
-        items = [_map_tensors(function, item) for item in value]
+        items = [map_tensors(function, item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     return value
 
@@ -136,7 +136,7 @@ class MetricReader:
             def cut(tensor: Tensor) -> Tensor:
                 return tensor[row : row + 1] if tensor.shape[:1] == y.shape[:1] else tensor
 
-            return float(self.metric(_map_tensors(cut, prediction), cut(y)))
+            return float(self.metric(map_tensors(cut, prediction), cut(y)))
 
         total = sum(score(row) for row in range(len(y)))
         for is_mean, expected in ((False, total), (True, total / len(y))):

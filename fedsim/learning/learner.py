@@ -1,7 +1,7 @@
 """The Learner: a model with what it takes to train it."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, Self
@@ -25,6 +25,15 @@ from fedsim.learning.batches import (
 )
 from fedsim.learning.checkpoint import load_states, save_states
 from fedsim.learning.flat import copy_into, flatten, unflatten
+from fedsim.learning.private import (
+    NoiseSource,
+    PrivateBackward,
+    fresh_noise,
+    is_private,
+    training_only,
+)
+from fedsim.privacy.optimizer import PrivateOptimizer
+from fedsim.privacy.refusals import holding_state, refuse_leaky_layers
 
 RawBatch = Sequence[Any]
 Modules = Iterable[nn.Module | str] | None
@@ -46,7 +55,8 @@ class Learner:
         metric: `metric(prediction, y)`, giving a value per example, or their sum or mean. With
             None, the metric is reported as NaN.
         device: Where the model and each batch go.
-        optimizer: A torch optimiser of the model's parameters. None if the Learner never steps.
+        optimizer: A torch optimiser of the model's parameters, or a private one around it. None
+            if the Learner never steps.
         model_name: The first part of the keys of its statistics.
         lr_scheduler: Stepped once by each `fit_batch` or `fit_epoch`.
         is_binary_classification: Hand labels to the criterion and metric as a float column.
@@ -58,14 +68,14 @@ class Learner:
         criterion: Criterion | None,
         metric: Metric | None,
         device: torch.device | str,
-        optimizer: Optimizer | None,
+        optimizer: Optimizer | PrivateOptimizer | None,
         model_name: str | None = None,
         lr_scheduler: LRScheduler | None = None,
         is_binary_classification: bool = False,
     ) -> None:
         if getattr(criterion, "reduction", "none") != "none":
             raise ValueError(UNREDUCED)
-        if optimizer is not None and set(model.parameters()).isdisjoint(_stepped_by(optimizer)):
+        if (stepped := _stepped_by(optimizer)) and set(model.parameters()).isdisjoint(stepped):
             raise ValueError(
                 "The optimizer holds none of this model's parameters, so it would train nothing. "
                 "Build it from model.parameters(), after any copy of the model is made."
@@ -116,32 +126,46 @@ class Learner:
 
     def optimizer_step(self) -> None:
         """Step with whatever is in `.grad`."""
+        if is_private(self.optimizer):
+            raise ValueError("A private step needs clipping and dp_noise. Use fit_batch.")
         for parameter in self.model.parameters():
             if not parameter.requires_grad:
                 parameter.grad = None  # even zeros would let weight decay move it
         self._require_optimizer().step()
 
     def fit_batch(
-        self, batch: RawBatch, weights: Tensor | None = None, frozen_modules: Modules = None
+        self,
+        batch: RawBatch,
+        weights: Tensor | None = None,
+        frozen_modules: Modules = None,
+        dp_noise: Tensor | NoiseSource | None = None,
     ) -> tuple[float, float]:
-        """Take one step, then step the scheduler. Returns `(loss, metric)`."""
-        return self.fit_epoch([batch], weights, frozen_modules)
+        """Take one step, then step the scheduler. Returns `(loss, metric)`.
+
+        A private optimiser needs `dp_noise`: a flat vector of noise, or a source of them.
+        """
+        source = iter([dp_noise]) if isinstance(dp_noise, Tensor) else dp_noise
+        return self.fit_epoch([batch], weights, frozen_modules, source)
 
     def fit_epoch(
         self,
         loader: Iterable[RawBatch],
         weights: Tensor | None = None,
         frozen_modules: Modules = None,
+        dp_noise: NoiseSource | None = None,
     ) -> tuple[float, float]:
-        """Take a step on each batch, then step the scheduler once. Returns `(loss, metric)`."""
+        """Take a step on each batch, then step the scheduler once. Returns `(loss, metric)`.
+
+        A private optimiser needs `dp_noise`: a function or iterator that gives each step's noise.
+        """
         frozen = self._enter_training(frozen_modules)
-        optimizer = self._require_optimizer()
-        means = _Means()
-        for raw in loader:
-            batch = read_batch(raw, weights, self.device)
-            if len(batch.y):
-                means.add(*self._backward(batch, frozen), len(batch.y))
-                optimizer.step()
+        batches = (read_batch(raw, weights, self.device) for raw in loader)
+        if is_private(self._require_optimizer()):
+            means = self._private_steps(batches, frozen, fresh_noise(dp_noise))
+        elif dp_noise is None:
+            means = self._plain_steps(batches, frozen)
+        else:
+            raise ValueError("dp_noise needs a private optimizer: see fedsim.optim.")
         loss, metric = means.result()
         if isinstance(self.lr_scheduler, ReduceLROnPlateau):
             self.lr_scheduler.step(loss)
@@ -181,18 +205,54 @@ class Learner:
             raise ValueError(f"The frozen {type(module).__name__} is not part of this model.")
         return module
 
+    def _plain_steps(self, batches: Iterable[Batch], frozen: list[nn.Parameter]) -> "_Means":
+        optimizer, means = self._require_optimizer(), _Means()
+        for batch in batches:
+            if len(batch.y):
+                means.add(*self._backward(batch, frozen), len(batch.y))
+                optimizer.step()
+        return means
+
+    def _private_steps(
+        self, batches: Iterable[Batch], frozen: list[nn.Parameter], noise: Iterator[Tensor]
+    ) -> "_Means":
+        if isinstance(self.lr_scheduler, ReduceLROnPlateau):
+            raise ValueError(
+                "A plateau scheduler reads the private loss. Use one that follows the step count."
+            )
+        refuse_leaky_layers(self.model)
+        optimizer, means = self._require_optimizer(), _Means()
+        backward = PrivateBackward(self.model, optimizer, self._losses, self._metric_total)
+        self.free_gradients()
+        with training_only(self.model, optimizer, frozen), holding_state(self.model):
+            for batch in batches:
+                vector = next(noise)
+                if len(batch.y):
+                    means.add(*backward(batch), len(batch.y))
+                optimizer.step(vector)  # also for an empty batch, or its absence would show
+        return means
+
     def _forward(self, batch: Batch) -> tuple[Tensor, Tensor | float]:
         """The batch's mean loss, and its total of the metric."""
-        if self.criterion is None:
-            raise RuntimeError("This Learner has no criterion, so it cannot compute a loss.")
-        prediction, y = self.model(batch.x), batch.y
-        if self.is_binary_classification:
-            prediction, y = as_binary_columns(prediction, y)
-        losses = example_losses(self.criterion, prediction, y)
+        prediction = self.model(batch.x)
+        losses = self._losses(prediction, batch.y)
         if batch.weights is not None:
             losses = losses * batch.weights.to(losses.dtype)
-        metric = self._metric_reader.total(prediction, y) if self._metric_reader else math.nan
-        return widened(losses).mean(), metric
+        return widened(losses).mean(), self._metric_total(prediction, batch.y)
+
+    def _losses(self, prediction: Any, y: Tensor) -> Tensor:
+        if self.criterion is None:
+            raise RuntimeError("This Learner has no criterion, so it cannot compute a loss.")
+        return example_losses(self.criterion, *self._paired(prediction, y))
+
+    def _metric_total(self, prediction: Any, y: Tensor) -> Tensor | float:
+        reader = self._metric_reader
+        return reader.total(*self._paired(prediction, y)) if reader else math.nan
+
+    def _paired(self, prediction: Any, y: Tensor) -> tuple[Any, Tensor]:
+        return (
+            as_binary_columns(prediction, y) if self.is_binary_classification else (prediction, y)
+        )
 
     def _backward(self, batch: Batch, frozen: list[nn.Parameter]) -> tuple[Tensor, Tensor | float]:
         self.free_gradients()
@@ -202,7 +262,7 @@ class Learner:
             parameter.grad = None  # optimisers skip these, momentum and weight decay included
         return loss.detach(), metric
 
-    def _require_optimizer(self) -> Optimizer:
+    def _require_optimizer(self) -> Any:
         if self.optimizer is None:
             raise RuntimeError("This Learner has no optimizer, so it cannot step.")
         return self.optimizer
@@ -280,8 +340,8 @@ class Learner:
         return {key: part for key, part in parts.items() if part is not None}
 
 
-def _stepped_by(optimizer: Optimizer | None) -> list[Tensor]:
-    groups = optimizer.param_groups if optimizer is not None else []
+def _stepped_by(optimizer: object) -> list[Tensor]:
+    groups = getattr(optimizer, "param_groups", [])
     return [parameter for group in groups for parameter in group["params"]]
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
@@ -20,6 +21,13 @@ FORMAT = 1
 
 
 @dataclass(frozen=True)
+class SavedPrivacy:
+    state: dict[str, Any]
+    noise_multipliers: np.ndarray
+    steps: np.ndarray  # as the ledger had them
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     """A run as it stood after a round. Nothing in it changes as the run goes on."""
 
@@ -29,6 +37,7 @@ class Checkpoint:
     model: ModelState
     strategy: SavedStrategy
     rounds_trained: Indices  # by each client
+    privacy: SavedPrivacy | None
 
     def save(self, path: Path) -> None:
         tensors = {
@@ -37,7 +46,11 @@ class Checkpoint:
             **{f"buffers/{name}": b.contiguous() for name, b in self.model.buffers.items()},
             **{f"strategy/{name}": tensor for name, tensor in self.strategy.tensors.items()},
         }
+        if self.privacy:
+            tensors["privacy/noise_multipliers"] = torch.tensor(self.privacy.noise_multipliers)
+            tensors["privacy/steps"] = torch.tensor(self.privacy.steps)
         header = {
+            "privacy": self.privacy and self.privacy.state,
             "format": FORMAT,
             "identity": self.identity,
             "progress": self.progress,
@@ -55,6 +68,7 @@ class Checkpoint:
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
             if header["format"] > FORMAT:
                 raise InputError(f"{path} was written by a newer fedsim. Upgrade to resume it.")
+            arrays = {name: t.numpy() for name, t in _under("privacy/", tensors).items()}
             return cls(
                 header["identity"],
                 header["progress"],
@@ -62,6 +76,7 @@ class Checkpoint:
                 ModelState(tensors["parameters"], _under("buffers/", tensors)),
                 SavedStrategy(header["strategy"], _under("strategy/", tensors), header["unsaved"]),
                 tensors["rounds_trained"].numpy(),
+                SavedPrivacy(header["privacy"], **arrays) if arrays else None,
             )
         except (OSError, SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
             raise InputError(f"{path} is damaged, and cannot resume: {describe(error)}") from error

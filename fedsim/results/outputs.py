@@ -47,7 +47,11 @@ def write_classes(folder: Path, federation: Federation) -> None:
 
 
 def write_clients(
-    folder: Path, train: ClientData, rounds_trained: Indices, test: Scores | None
+    folder: Path,
+    train: ClientData,
+    rounds_trained: Indices,
+    test: Scores | None,
+    epsilons: np.ndarray | None,
 ) -> None:
     unmeasured = np.full(train.num_clients, np.nan)
     columns = {
@@ -57,7 +61,7 @@ def write_clients(
         "test_examples": test.data.sizes if test else np.zeros_like(rounds_trained),
         "test_loss": test.by_client(test.losses) if test else unmeasured,
         "test_accuracy": test.by_client(test.hits) if test else unmeasured,
-        "epsilon": unmeasured,
+        "epsilon": unmeasured if epsilons is None else np.broadcast_to(epsilons, train.num_clients),
     }
     listed = (columns["rounds"] > 0) | (columns["test_examples"] > 0)
     cells = (map(_finite_or_none, column[listed].tolist()) for column in columns.values())

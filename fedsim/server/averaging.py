@@ -16,7 +16,7 @@ class RunningMean:
         self._start = start
         self._clients: list[int] = []
         self._examples = 0
-        self._loss_sum = 0.0
+        self._losses: list[float] = []  # each times its examples
         self._update = torch.zeros_like(start.parameters)
         self._buffer_sums = {name: torch.zeros(()).double() for name in start.buffers}
 
@@ -26,12 +26,13 @@ class RunningMean:
         examples: Sequence[int],
         mean_update: Tensor,
         buffers: Buffers,
-        losses: Sequence[float],
+        losses: Sequence[float | None],
     ) -> None:
         """Add a group. `examples`, `losses` and each of `buffers` have a row for each member."""
         self._clients += clients
         self._examples += sum(examples)
-        self._loss_sum += sum(n * loss for n, loss in zip(examples, losses, strict=True))
+        pairs = zip(examples, losses, strict=True)
+        self._losses += [count * loss for count, loss in pairs if loss is not None]
         self._update.lerp_(mean_update, sum(examples) / self._examples)
         for name, stack in buffers.items():
             ends, start = stack.cpu(), self._start.buffers[name].cpu()
@@ -52,7 +53,8 @@ class RunningMean:
             for name, total in self._buffer_sums.items()
         }
         state = ModelState((self._start.parameters + self._update).cpu(), buffers)
-        return Reply(sorted(self._clients), state, self._examples, self._loss_sum / self._examples)
+        loss = sum(self._losses) / self._examples if self._losses else None
+        return Reply(sorted(self._clients), state, self._examples, loss)
 
 
 def _shifted(buffer: Tensor, change: Tensor) -> Tensor:

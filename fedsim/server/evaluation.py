@@ -1,5 +1,6 @@
 """Scoring a model on held-out rows: overall and for each client."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,6 +32,13 @@ class Scores:
         sizes, owners = self.data.sizes, self.data.owners
         totals = np.bincount(owners, values[: len(owners)], minlength=len(sizes))
         return np.divide(totals, sizes, out=np.full(len(sizes), np.nan), where=sizes > 0)
+
+    def accuracy_by_class(self, classes: Sequence[str]) -> dict[str, float | None]:
+        labels = self.data.y.cpu().numpy()[self.data.rows]
+        counts, hits = (np.bincount(labels, w, len(classes)).tolist() for w in (None, self.hits))
+        return {
+            name: h / n if n else None for name, h, n in zip(classes, hits, counts, strict=True)
+        }
 
 
 @torch.no_grad()

@@ -2,7 +2,7 @@
 
 A strategy sees one array, the flat trainable parameters. Buffers travel in a record of their own,
 which is taken out before the strategy sees a reply: no server optimiser may move them. A client
-that holds no rows replies with no records.
+that sits out replies with no records.
 """
 
 import math
@@ -23,10 +23,10 @@ class Reply:
     clients: list[int]  # several, if this is already their weighted mean
     state: ModelState
     examples: int
-    loss: float
+    loss: float | None  # none under privacy, which does not cover it
 
     def is_finite(self, start: ModelState) -> bool:
-        return math.isfinite(self.loss) and self.state.is_finite(start)
+        return math.isfinite(self.loss or 0) and self.state.is_finite(start)
 
 
 def pack_parameters(parameters: Tensor) -> ArrayRecord:
@@ -60,7 +60,9 @@ def unpack_state(content: RecordDict, like: ModelState) -> ModelState:
 def pack_reply(reply: Reply) -> RecordDict:
     content = RecordDict()
     content["arrays"] = pack_parameters(reply.state.parameters)
-    content["metrics"] = MetricRecord({"num-examples": reply.examples, "train_loss": reply.loss})
+    content["metrics"] = metrics = MetricRecord({"num-examples": reply.examples})
+    if reply.loss is not None:
+        metrics["train_loss"] = reply.loss
     if reply.state.buffers:
         content[BUFFERS] = pack_buffers(reply.state.buffers)
     if len(reply.clients) > 1:
@@ -71,7 +73,7 @@ def pack_reply(reply: Reply) -> RecordDict:
 def unpack_reply(content: RecordDict, sender: int, like: ModelState) -> Reply:
     metrics = next(iter(content.metric_records.values()), MetricRecord())
     examples, loss = metrics.get("num-examples"), metrics.get("train_loss")
-    if not (isinstance(examples, int) and examples > 0 and isinstance(loss, float)):
+    if not (isinstance(examples, int) and examples > 0 and isinstance(loss, float | None)):
         raise ValueError(f"num-examples is {examples!r} and train_loss is {loss!r}")
     merged = content.config_records.get("merged")
     clients = [sender] if merged is None else list(map(int, merged["clients"]))  # type: ignore[arg-type]

@@ -19,11 +19,12 @@ class Screened:
     mean: records.Reply | None
     failures: dict[int, str]  # the reason for each client
 
-    def describe_failures(self) -> str:
-        clients = defaultdict(list)
-        for client, reason in sorted(self.failures.items()):
-            clients[reason].append(client)
-        return "; ".join(f"{_names(group)}: {reason}" for reason, group in clients.items())
+
+def describe_failures(failures: dict[int, str]) -> str:
+    clients = defaultdict(list)
+    for client, reason in sorted(failures.items()):
+        clients[reason].append(client)
+    return "; ".join(f"{_names(group)}: {reason}" for reason, group in clients.items())
 
 
 def screen(replies: Iterable[Message], asked: Iterable[int], start: ModelState) -> Screened:

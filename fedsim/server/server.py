@@ -18,8 +18,9 @@ from fedsim.learning.learner import Learner
 from fedsim.learning.state import ModelState, copy_trainable
 from fedsim.randomness import seeded_globals, stream
 from fedsim.server import records
+from fedsim.server.cohorts import draw_cohort
 from fedsim.server.grids import CohortView
-from fedsim.server.screening import screen
+from fedsim.server.screening import describe_failures, screen
 from fedsim.server.strategies import needs_centring
 from fedsim.user_code import describe_located
 
@@ -75,10 +76,14 @@ class Server:
 
         self._expose_pseudo_gradient(mean.state if mean else self.state)
         if screened.failures:
-            logger.warning("Round %d goes on without %s.", round, screened.describe_failures())
+            logger.warning(
+                "Round %d goes on without %s.", round, describe_failures(screened.failures)
+            )
         if mean is None or parameters is None:
             self.load(self.state)
-            setback = "the strategy returned no model" if mean else screened.describe_failures()
+            setback = (
+                "the strategy returned no model" if mean else describe_failures(screened.failures)
+            )
             diverging = not mean and records.NOT_FINITE in screened.failures.values()
             return Outcome([], 0, None, len(screened.failures), setback or None, diverging)
 
@@ -91,9 +96,8 @@ class Server:
     def _cohort(self, round: int) -> list[int]:
         nodes = self._grid.get_node_ids()
         ordered: Sequence[int] = nodes if isinstance(nodes, range) else sorted(nodes)
-        generator = stream(self._seed, "cohort", round)
-        picked = generator.choice(len(ordered), self._cohort_size, replace=False)
-        return [ordered[index] for index in np.sort(picked).tolist()]
+        picked = draw_cohort(self._seed, len(ordered), self._cohort_size, round)
+        return [ordered[index] for index in picked]
 
     def _instructions(self, round: int) -> list[Message]:
         arrays, cohort = records.pack_parameters(self.state.parameters), self._cohort(round)
@@ -107,7 +111,11 @@ class Server:
                 raise ValueError("it must write only to the grid's nodes, and once to each")
         buffers = records.pack_buffers(self.state.buffers)
         for content in {id(message.content): message.content for message in messages}.values():
-            if not any("server-round" in record for record in content.config_records.values()):
+            # It keys the noise, so a strategy must not be able to have it drawn twice.
+            stamped = [each for each in content.config_records.values() if "server-round" in each]
+            for record in stamped:
+                record["server-round"] = round
+            if not stamped:
                 content["round"] = ConfigRecord({"server-round": round})
             if buffers:
                 content[records.BUFFERS] = buffers

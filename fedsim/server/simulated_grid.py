@@ -55,17 +55,24 @@ class SimulatedGrid(InProcessGrid):
                 keys[id(message.content)] = _identity(message.content)
             groups[keys[id(message.content)]][message.metadata.dst_node_id] = message
         ordered = sorted(groups.values(), key=min)
-        return [reply for group in ordered for reply in self._answer(group)]
+        tasks = [self._task(next(iter(group.values())).content) for group in ordered]
+        if tasks:
+            self._begin(tasks[0].round, [sorted(group) for group in ordered])
+        return [reply for pair in zip(tasks, ordered, strict=True) for reply in self._answer(*pair)]
 
-    def _answer(self, instructions: dict[int, Message]) -> Iterator[Message]:
-        task = self._task(next(iter(instructions.values())).content)
-        clients = sorted(instructions)
-        for reply in self._train(task, [c for c in clients if self._sizes[c]]):
+    def _begin(self, round: int, groups: list[list[int]]) -> None:
+        """Called before anyone trains. Under privacy, this is where the round is charged."""
+
+    def _answer(self, task: Task, instructions: dict[int, Message]) -> Iterator[Message]:
+        silent = set(instructions)
+        for reply in self._train(task, sorted(instructions)):
             if isinstance(reply, Failure):
+                silent.discard(reply.client)
                 yield Message(Error(0, reply.reason), reply_to=instructions[reply.client])
             else:
+                silent.difference_update(reply.clients)
                 yield Message(pack_reply(reply), reply_to=instructions[reply.clients[0]])
-        for client in (c for c in clients if not self._sizes[c]):
+        for client in sorted(silent):
             yield Message(RecordDict(), reply_to=instructions[client])
 
     def _task(self, content: RecordDict) -> Task:
@@ -84,7 +91,7 @@ class SimulatedGrid(InProcessGrid):
 
     def _train(self, task: Task, clients: list[int]) -> Iterator[Reply | Failure]:
         mean = RunningMean(task.start)
-        for outcome in self._engine.train(task, clients):
+        for outcome in self._outcomes(task, clients):
             if isinstance(outcome, Failure):
                 yield outcome
             elif self._merge:
@@ -94,6 +101,9 @@ class SimulatedGrid(InProcessGrid):
             del outcome  # frees this chunk before the next is trained
         if merged := mean.result():
             yield merged
+
+    def _outcomes(self, task: Task, clients: list[int]) -> Iterator[Updates | Failure]:
+        return self._engine.train(task, [client for client in clients if self._sizes[client]])
 
     def _replies(self, updates: Updates, start: ModelState) -> Iterator[Reply]:
         for index, loss in enumerate(updates.losses.tolist()):

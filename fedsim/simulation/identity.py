@@ -17,11 +17,13 @@ from fedsim.user_code import code_digest, split_reference
 logger = logging.getLogger(__name__)
 
 _CODE_KEYS = ("model.name", "server.strategy.name")
+_MAY_RISE = ("rounds", "privacy.epsilon")
+_NOT_IDENTITY: Any = {"compare": True, "privacy": {"calibrated_for"}}
 _PATH_KEYS = ("data.source", "data.folder")
 
 
 def identify(setup: Setup) -> dict[str, Any]:
-    settings = dict(_dotted(setup.experiment.model_dump(mode="json")))
+    settings = dict(_dotted(setup.experiment.model_dump(mode="json", exclude=_NOT_IDENTITY)))
     code = {key: code_digest(settings[key]) for key in _CODE_KEYS}
     # Files are known by their contents, so that a run can resume after they have moved.
     for key in (*_CODE_KEYS, *_PATH_KEYS):
@@ -52,7 +54,8 @@ def check_same_run(old: dict[str, Any], new: dict[str, Any], folder: Path) -> No
     changes = [
         f"{key} was {was.get(key)!r} and is now {now.get(key)!r}"
         for key in sorted(was.keys() | now.keys())
-        if was.get(key) != now.get(key) and not (key == "rounds" and now[key] > was[key])
+        if was.get(key) != now.get(key)
+        and not (key in _MAY_RISE and _rose(was.get(key), now.get(key)))
     ]
     # Other settings would explain other contents, so those are named only on their own.
     changes = changes or [
@@ -62,8 +65,8 @@ def check_same_run(old: dict[str, Any], new: dict[str, Any], folder: Path) -> No
     ]
     if changes:
         raise InputError(
-            f"{folder} cannot resume: {'; '.join(changes)}. Only rounds may change, upwards. "
-            "Put it back, or choose another --out."
+            f"{folder} cannot resume: {'; '.join(changes)}. Only rounds and privacy.epsilon may "
+            "change, upwards. Put it back, or choose another --out."
         )
     for what, before in old["arithmetic"].items():
         if (after := new["arithmetic"][what]) != before:
@@ -72,6 +75,10 @@ def check_same_run(old: dict[str, Any], new: dict[str, Any], folder: Path) -> No
                 "unbroken run's.",
                 *(what, before, after),
             )
+
+
+def _rose(before: float | None, after: float | None) -> bool:
+    return before is not None and after is not None and after > before
 
 
 def _dotted(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from fedsim.errors import InputError
-from fedsim.results.checkpoint import Checkpoint
+from fedsim.results.checkpoint import Checkpoint, SavedPrivacy
 from fedsim.results.folder import CHECKPOINT
 from fedsim.results.tables import GrowingTable
 from fedsim.server.strategy_state import CannotRestore, SavedStrategy
@@ -41,6 +41,9 @@ class Journal:
     def __init__(self, setup: Setup, folder: Path, resume: bool) -> None:
         """Begin at round 0, or put the server back where the folder's checkpoint left it."""
         self._server = setup.server
+        self._mechanism = setup.mechanism
+        self._rounds = setup.experiment.rounds
+        self._ledger_path = folder / "ledger.jsonl"
         self._path = folder / CHECKPOINT
         self._identity = identify(setup)
         self._saved_at = -np.inf
@@ -58,6 +61,17 @@ class Journal:
     def progress(self) -> Progress:
         return Progress(**self.latest.progress)
 
+    def begin(self) -> None:
+        self.settle()  # first, since a checkpoint is what marks the folder as a run's
+        if mechanism := self._mechanism:
+            header = {
+                "level": mechanism.level,
+                "secure": mechanism.terms.secure,
+                "sample_rates": mechanism.rates.tolist(),
+                "noise_multipliers": mechanism.noise_multipliers.tolist(),
+            }
+            mechanism.ledger.open(self._ledger_path, header)
+
     def commit(self, progress: Progress, clients: list[int], *rows: Mapping[str, Any]) -> None:
         """`rows` has one for each table."""
         for table, row in zip(self._tables.values(), rows, strict=True):
@@ -65,13 +79,17 @@ class Journal:
         rounds_trained = self.latest.rounds_trained.copy()
         rounds_trained[clients] += 1
         self.latest = self._checkpoint(progress, rounds_trained)
-        if time.monotonic() - self._saved_at >= SECONDS_BETWEEN_SAVES:
+        # With secure noise, a lost round would be paid for twice.
+        is_costly = self._mechanism is not None and self._mechanism.terms.secure
+        if is_costly or time.monotonic() - self._saved_at >= SECONDS_BETWEEN_SAVES:
             self.save()
 
     def save(self) -> None:
         if self.progress.round:  # a checkpoint must never be ahead of its tables
             for table in self._tables.values():
                 table.sync()
+            if self._mechanism:
+                self._mechanism.ledger.sync()
         self._path.parent.mkdir(exist_ok=True)
         self.latest.save(self._path)
         self._saved_at = time.monotonic()
@@ -90,8 +108,12 @@ class Journal:
             unsaved = ", ".join(strategy.unsaved)
             logger.warning("This run cannot resume, as %s cannot be saved. %s", unsaved, _CURE)
         marks = {name: table.mark for name, table in self._tables.items()}
-        model = self._server.state
-        return Checkpoint(self._identity, asdict(progress), marks, model, strategy, rounds_trained)
+        privacy = None
+        if mechanism := self._mechanism:
+            steps = mechanism.ledger.steps.copy()
+            privacy = SavedPrivacy(mechanism.state(), mechanism.noise_multipliers, steps)
+        state = self._server.state, strategy, rounds_trained, privacy
+        return Checkpoint(self._identity, asdict(progress), marks, *state)
 
     def _resume(self, saved: Checkpoint, folder: Path) -> None:
         check_same_run(saved.identity, self._identity, folder)
@@ -101,5 +123,10 @@ class Journal:
         except CannotRestore as error:
             raise InputError(f"{folder} cannot resume: {error} was not saved. {_CURE}") from error
         self._server.load(saved.model)
+        if self._mechanism and saved.privacy:
+            done = saved.progress["round"]
+            self._mechanism.restore(saved.privacy.state, saved.privacy.noise_multipliers)
+            self._mechanism.ledger.read(self._ledger_path, done, at_least=saved.privacy.steps)
+            self._mechanism.allow(range(done + 1, self._rounds + 1))
         self.latest = self._checkpoint(Progress(**saved.progress), saved.rounds_trained)
         logger.info("Resuming after round %d.", self.progress.round)

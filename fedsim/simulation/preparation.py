@@ -1,9 +1,7 @@
 """Turning an experiment into data, a model, an engine and a server. All bad input ends here."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,20 +15,21 @@ from fedsim.cohort.choice import choose_engine
 from fedsim.cohort.engine import Engine
 from fedsim.cohort.task import Recipe, Sgd
 from fedsim.data.federation import Federation
-from fedsim.data.sources import SOURCES, load_source
-from fedsim.data.split import federate, federate_datasets
 from fedsim.errors import InputError
 from fedsim.experiment.schema import FROM_PYTHON, ClientSettings, Experiment
 from fedsim.learning.learner import Learner
 from fedsim.learning.state import ModelState, copy_trainable
+from fedsim.privacy.mechanism import Mechanism
+from fedsim.privacy.sample_level import SampleLevel
 from fedsim.randomness import seeded_globals, stream
 from fedsim.server import strategies
+from fedsim.server.private_grids import private_grid
 from fedsim.server.server import Server
 from fedsim.server.simulated_grid import SimulatedGrid
+from fedsim.simulation.loading import load_federation, with_input_type
 from fedsim.simulation.modelling import build_model, input_type
+from fedsim.simulation.protection import build_mechanism, refuse_model, refuse_strategy
 from fedsim.user_code import load_function
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,19 @@ class Setup:
     federation: Federation
     engine: Engine
     server: Server
+    grid: SimulatedGrid
+    mechanism: Mechanism | None
+
+    def experiment_file(self) -> str:
+        """The settings that repeat this run, even if it was extended with its noise unchanged."""
+        experiment, privacy = (
+            self.experiment.model_copy(update={"compare": None}),
+            self.experiment.privacy,
+        )
+        if privacy and self.mechanism and (plan := self.mechanism.calibrated_for):
+            is_own = plan == {"rounds": experiment.rounds, "epsilon": privacy.epsilon}
+            experiment = experiment.updated({"privacy.calibrated_for": None if is_own else plan})
+        return experiment.to_toml()
 
     def describe(self) -> str:
         train, learner = self.federation.train, self.server.learner
@@ -81,9 +93,16 @@ def prepare(experiment: Experiment, objects: Objects) -> Setup:
         strategy, strategy_options = strategies.build_strategy(
             make_strategy, named_strategy.options, cohort_size, recipe.optimizer.lr
         )
-    federation = _load_federation(experiment, objects, device)
+    if experiment.privacy:
+        refuse_strategy(experiment.privacy.level, strategy)
+    federation = load_federation(experiment, objects.clients, objects.test, device)
     model, model_options = build_model(make_model, named_model.options, federation, seed)
-    federation = _with_input_type(federation, input_type(model, federation.train.x))
+    federation = with_input_type(federation, input_type(model, federation.train.x))
+
+    mechanism = None
+    if experiment.privacy:
+        refuse_model(experiment.privacy.level, model, federation.train)
+        mechanism = build_mechanism(experiment, federation.train.sizes, recipe, cohort_size)
 
     criterion = nn.CrossEntropyLoss(reduction="none")
     megabytes = experiment.chunk_megabytes or default_chunk_bytes(device) // 2**20
@@ -96,9 +115,11 @@ def prepare(experiment: Experiment, objects: Objects) -> Setup:
         recipe,
         cohort_size,
         megabytes * 2**20,
+        mechanism if isinstance(mechanism, SampleLevel) else None,
     )
     merge = strategies.needs_only_mean(strategy)
-    grid = SimulatedGrid(engine, train.sizes, ModelState.of(model), seed, recipe, merge)
+    nodes = engine, train.sizes, ModelState.of(model), seed, recipe, merge
+    grid = private_grid(mechanism, *nodes) if mechanism else SimulatedGrid(*nodes)
     server = Server(
         Learner(model, criterion, None, device, None), strategy, grid, cohort_size, seed
     )
@@ -115,7 +136,7 @@ def prepare(experiment: Experiment, objects: Objects) -> Setup:
             **strategy_options,
         },
     }
-    return Setup(experiment.updated(filled), federation, engine, server)
+    return Setup(experiment.updated(filled), federation, engine, server, grid, mechanism)
 
 
 def find_device(name: str) -> torch.device:
@@ -147,42 +168,3 @@ def _factory(given: Any, name: str, key: str, built_in: Mapping[str, Any]) -> Ca
             "The seed then fixes how it starts."
         )
     return given
-
-
-def _load_federation(experiment: Experiment, objects: Objects, device: torch.device) -> Federation:
-    data = experiment.data
-    shared: dict[str, Any] = data.model_dump(include={"test_fraction", "validation_fraction"})
-    shared |= {"seed": experiment.seed, "device": device}
-    if objects.clients is not None:
-        idle = ["folder", "normalize", "partition", "alpha", "shards_per_client"]
-        idle += ["clients"] * (data.clients != len(objects.clients))
-        _warn_idle(experiment, idle + ["test_fraction"] * (objects.test is not None))
-        return federate_datasets(objects.clients, objects.test, **shared)
-    if objects.test is not None:
-        raise InputError("A test set can be passed only together with clients.")
-    if data.source == FROM_PYTHON:
-        raise InputError("data.source: it was Python objects. Pass them to fedsim.simulate again.")
-    if data.source is None:
-        raise InputError(f"data.source: this key is required. Choose from: {', '.join(SOURCES)}.")
-
-    source = load_source(data.source, Path(data.folder) if data.folder else None)
-    used = {
-        "alpha": data.partition in ("dirichlet", "quantity"),
-        "shards_per_client": data.partition == "shards",
-        "test_fraction": not source.test_rows,
-    }
-    _warn_idle(experiment, [key for key, is_used in used.items() if not is_used])
-    division = {"clients", "partition", "alpha", "shards_per_client", "normalize"}
-    return federate(source, **data.model_dump(include=division), **shared)
-
-
-def _warn_idle(experiment: Experiment, keys: list[str]) -> None:
-    for key in keys:
-        if getattr(experiment.data, key) != type(experiment.data).model_fields[key].default:
-            logger.warning("data.%s has no effect with this source and partition.", key)
-
-
-def _with_input_type(federation: Federation, dtype: torch.dtype) -> Federation:
-    x = federation.train.x.to(dtype)
-    parts = {name: getattr(federation, name) for name in ("train", "test", "validation")}
-    return replace(federation, **{n: replace(part, x=x) for n, part in parts.items() if part})

@@ -22,9 +22,11 @@ from fedsim.results import outputs
 from fedsim.results.run import load_run
 from fedsim.server.evaluation import Scores, score
 from fedsim.server.flower_internals import standalone_flower
+from fedsim.server.private_grids import PrivateGrid
 from fedsim.server.server import Diverged, Outcome
 from fedsim.simulation.journal import Journal, Progress
 from fedsim.simulation.preparation import Setup
+from fedsim.simulation.summary import split_metrics, summarise
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +48,7 @@ class Runner:
     def __init__(self, setup: Setup, folder: Path, resume: bool) -> None:
         self._setup = setup
         self._server = setup.server
+        self._mechanism = setup.mechanism
         self._folder = folder
         self._journal = Journal(setup, folder, resume)
         self._clock = 0.0
@@ -58,7 +61,15 @@ class Runner:
         try:
             self._begin()
             self._train(observers)
-            self._conclude("finished")
+            if self.rounds_done == self._setup.experiment.rounds:
+                self._conclude("finished")
+            else:
+                message = (
+                    f"Stopped after round {self.rounds_done}, as another would pass the privacy "
+                    "budget. To go on, raise privacy.epsilon and add --resume."
+                )
+                logger.warning("%s", message)
+                self._conclude("budget spent", message)
         except KeyboardInterrupt as interrupt:
             self._salvage("interrupted")
             interrupt.add_note(f"Stopped after round {self.rounds_done}. {self._how_to_resume()}")
@@ -80,8 +91,8 @@ class Runner:
         return f"To continue, add: --out {shlex.quote(str(self._folder))} --resume"
 
     def _begin(self) -> None:
-        self._journal.settle()  # first, since a checkpoint is what marks the folder as a run's
-        write_atomically(self._folder / "experiment.toml", self._setup.experiment.to_toml())
+        self._journal.begin()
+        write_atomically(self._folder / "experiment.toml", self._setup.experiment_file())
         outputs.write_classes(self._folder, self._setup.federation)
         self._write_summary("running", None, {})
 
@@ -89,35 +100,47 @@ class Runner:
         self._clock = time.perf_counter()
         with standalone_flower():
             for number in range(self.rounds_done + 1, self._setup.experiment.rounds + 1):
+                if self._is_spent():
+                    return
                 round = self._play(number)
                 for observer in observers:
                     observer(round)
 
+    def _is_spent(self) -> bool:
+        return self._mechanism is not None and self._mechanism.is_spent
+
     def _play(self, number: int) -> Round:
-        experiment, before, learner = (
-            self._setup.experiment,
-            self._journal.progress,
-            self._server.learner,
-        )
+        experiment, mechanism = self._setup.experiment, self._mechanism
+        before, learner = self._journal.progress, self._server.learner
+        clip = mechanism.clip if mechanism else None
         outcome = self._server.run_round(number)
         setbacks = self._count_setbacks(number, outcome, before.setbacks)
+        if isinstance(self._setup.grid, PrivateGrid):  # whose replies tell none of this
+            seen = self._setup.grid.attendance
+            examples = sum(seen.sizes.values())
+            outcome = Outcome(sorted(seen.sizes), examples, seen.train_loss, len(seen.failures))
         statistics = round_statistics(learner.model)
-        is_scored = number % experiment.server.evaluate_every == 0 or number == experiment.rounds
+        is_last = number == experiment.rounds or self._is_spent()
+        is_scored = is_last or number % experiment.server.evaluate_every == 0
         scores = self._score(number) if is_scored else {}
-        if not all(math.isfinite(part.loss) for part in scores.values()):
+        # Under privacy, held-out rows may not decide which model is kept.
+        if not mechanism and not all(math.isfinite(part.loss) for part in scores.values()):
             raise Diverged.in_round(number, "the held-out loss is not finite")
 
         metrics = {
             "round": number,
             "clients": len(outcome.clients),
             "train_loss": outcome.train_loss,
-            **_metrics(scores, "test"),
-            "epsilon": None,
+            **split_metrics(scores, "test"),
+            "epsilon": mechanism.epsilon() if mechanism and is_scored else None,
             "seconds": None,
             "examples": outcome.examples,
             "failed": outcome.failed,
             "pseudo_gradient_norm": float(torch.linalg.vector_norm(learner.get_grad_tensor())),
-            **_metrics(scores, "validation"),
+            **split_metrics(scores, "validation"),
+            "clip": clip,
+            "clipped_share": mechanism.tally.clipped_share if mechanism else None,
+            "signal_to_noise": mechanism.tally.signal_to_noise if mechanism else None,
         }
         # From one row to the next, so that writing rows and checkpoints is counted too.
         started, self._clock = self._clock, time.perf_counter()
@@ -151,7 +174,10 @@ class Runner:
         scores = self._score(self.rounds_done)
         train, rounds_trained = self._setup.federation.train, self._journal.latest.rounds_trained
         outputs.write_model(self._folder, self._server.learner.model)
-        outputs.write_clients(self._folder, train, rounds_trained, scores.get("test"))
+        epsilons = None
+        if (mechanism := self._mechanism) and mechanism.has_noise:
+            epsilons = mechanism.accounts.each(mechanism.ledger.steps)
+        outputs.write_clients(self._folder, train, rounds_trained, scores.get("test"), epsilons)
         self._write_summary(status, message, scores)
         write_report(load_run(self._folder))
 
@@ -163,30 +189,5 @@ class Runner:
             self._write_summary(status, message, {})
 
     def _write_summary(self, status: str, message: str | None, scores: dict[str, Scores]) -> None:
-        federation, progress = self._setup.federation, self._journal.progress
-        facts = {
-            "status": status,
-            "message": message,
-            "rounds": progress.round,
-            "clients": federation.train.num_clients,
-            "train_examples": len(federation.train.rows),
-            "test_examples": len(federation.test.rows) if federation.test else 0,
-            "parameters": self._server.learner.model_dim,
-            "engine": self._setup.engine.name,
-            "device": str(self._server.learner.device),
-            "train_loss": progress.train_loss,
-            **_metrics(scores, "test"),
-            **_metrics(scores, "validation"),
-            "epsilon": None,
-            "delta": None,
-            "seconds": progress.seconds,
-        }
+        facts = summarise(self._setup, self._journal.progress, status, message, scores)
         outputs.write_summary(self._folder, facts)
-
-
-def _metrics(scores: dict[str, Scores], split: str) -> dict[str, float | None]:
-    part = scores.get(split)
-    return {
-        f"{split}_loss": part.loss if part else None,
-        f"{split}_accuracy": part.accuracy if part else None,
-    }

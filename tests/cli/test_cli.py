@@ -1,6 +1,7 @@
 """The command as a user meets it, with real processes where signals matter."""
 
 import gzip
+import json
 import signal
 import subprocess
 import sys
@@ -149,3 +150,26 @@ def test_ctrl_c_then_kill_then_resume(tmp_path):
     assert resumed.rounds["round"].tolist() == list(range(1, 401))
     for name in ("model.safetensors", "statistics.csv", "clients.csv"):
         assert (resumed.path / name).read_bytes() == (unbroken.path / name).read_bytes()
+
+
+def test_the_privacy_calculator_both_ways(capsys):
+    common = ["privacy", "--sample-rate=0.01", "--steps=120", "--delta=1e-5", "--json"]
+    assert (
+        status_of(*common, "--noise-multiplier=0.7") == status_of(*common, "--epsilon=2.4612") == 0
+    )
+    forward, backward = map(json.loads, capsys.readouterr().out.splitlines())
+    assert 2.4612 <= forward["epsilon"] <= 1.02 * 2.4612
+    assert 0.7 <= backward["noise_multiplier"] <= 0.71
+    for wrong in ([], ["--epsilon=1", "--noise-multiplier=1"], ["--epsilon=-1"], ["exp.toml"]):
+        assert status_of(*common, *wrong) == 2
+
+
+def test_privacy_of_an_experiment_trains_nothing_and_the_run_repeats_it(tmp_path, capsys):
+    assert status_of("privacy", "exp.toml") == 2
+    sets = ["--set=privacy.level=client", "--set=privacy.noise_multiplier=2"]
+    assert status_of("privacy", "exp.toml", *sets) == 0
+    assert not (tmp_path / "runs").exists()
+    forecast = capsys.readouterr().out
+    assert "Sample rate: 0.4\nSteps: 3\n" in forecast
+    assert status_of("run", "exp.toml", *sets) == 0
+    assert forecast[forecast.index("Guarantee: Epsilon") :] in capsys.readouterr().out

@@ -42,7 +42,7 @@ class BatchedEngine:
     def chunks(self, recipe: Recipe, clients: Sequence[int]) -> Iterator[list[int]]:
         """Clients of like size, longest first: padding stays small, and they finish last first."""
         fold = needs_two_rows(self.model)
-        sizes = {c: batch_sizes(len(self.data.rows_of(c)), recipe, fold) for c in clients}
+        sizes = {c: self._batch_sizes(recipe, c, fold) for c in clients}
         chunk: list[int] = []
         room = 0
         for client in sorted(clients, key=lambda c: (len(sizes[c]), sizes[c], -c), reverse=True):
@@ -50,11 +50,16 @@ class BatchedEngine:
                 yield chunk
                 chunk = []
             if not chunk:
-                each = client_bytes(self.model, self.trace, recipe, sizes[client])
-                room = max(1, self.chunk_bytes // each)
+                room = max(1, self.chunk_bytes // self._client_bytes(recipe, sizes[client]))
             chunk.append(client)
         if chunk:
             yield chunk
+
+    def _batch_sizes(self, recipe: Recipe, client: int, fold: bool) -> tuple[int, ...]:
+        return batch_sizes(len(self.data.rows_of(client)), recipe, fold)
+
+    def _client_bytes(self, recipe: Recipe, widths: Sequence[int]) -> int:
+        return client_bytes(self.model, self.trace, recipe, widths)
 
     def _alike(self, longest: tuple[int, ...], other: tuple[int, ...]) -> bool:
         if self.may_pad:

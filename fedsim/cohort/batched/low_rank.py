@@ -19,6 +19,7 @@ from torch import Tensor
 from fedsim.cohort.batched.linear import LinearWeight
 from fedsim.cohort.engine import Change
 from fedsim.cohort.task import Recipe
+from fedsim.privacy.norms import product_squared_norms, rounding_allowance
 
 
 def pays(shape: torch.Size, rows: int) -> bool:
@@ -99,6 +100,18 @@ class LowRankWeight(LinearWeight):
             if shrinkage:
                 total.addcmul_(self._start, weights[clients].sum(), value=shrinkage)
         return total.flatten()
+
+    def squared_norms(self) -> Tensor:
+        squares = []
+        for clients in self._peers():
+            shrinkage, inputs, gradients = self._terms(clients)
+            square = product_squared_norms(inputs, gradients)
+            if shrinkage:
+                base = self._start.norm() * shrinkage
+                overlap = ((inputs @ self._start.T) * gradients).sum(dim=(1, 2))
+                square += 2 * shrinkage * overlap + base.square() + 4 * rounding_allowance(base)
+            squares.append(square)
+        return torch.cat(squares)
 
     def _peers(self) -> Iterator[slice]:
         """Runs of clients that took the same number of steps."""

@@ -64,9 +64,7 @@ class ModelStack:
 
         inputs = [*leaves.values(), *self._own.values(), self._anchor]
         gradients = torch.autograd.grad((totals / step.sizes).sum(), inputs, allow_unused=True)
-        for name, stray in zip(self._own, gradients[len(leaves) :], strict=False):
-            if stray is not None:  # its gradient would be lost
-                raise RuntimeError(f"the model reaches {name} by a path that cannot be batched")
+        program.refuse_strays(self._own, gradients[len(leaves) : -1])
         for parameter, gradient in zip(self._dense.values(), gradients, strict=False):
             if gradient is not None:
                 parameter.step(gradient)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.cohort.batched.engine import BatchedEngine
+from fedsim.cohort.batched.private import PrivateBatchedEngine
 from fedsim.cohort.engine import Engine, Failure
 from fedsim.cohort.loop import LoopEngine
 from fedsim.cohort.task import Recipe, Sgd, Task
@@ -19,6 +20,7 @@ from fedsim.data.federation import ClientData
 from fedsim.lanes.probing import draws_random_numbers, probe_copy, without_dropout
 from fedsim.learning.flat import flatten
 from fedsim.learning.state import ModelState, trainable
+from fedsim.privacy.one_pass import Microbatches
 
 _SIZES = (8, 8, 7, 6)  # two that share a chunk in any case, and two that need padding
 _RECIPE = Recipe(Sgd(lr=0.01), batch_size=4)
@@ -37,6 +39,16 @@ def verified(engine: BatchedEngine) -> BatchedEngine:
             dtype = next(iter(trainable(engine.model).values())).dtype
             may_pad = _may_pad(engine, dtype, tolerance=5e-3)
     return replace(engine, may_pad=may_pad)
+
+
+def try_clipping(engine: PrivateBatchedEngine) -> None:
+    """Raises whatever keeps the model from running with a lane for each example."""
+    parameters = trainable(engine.model)
+    dtype = next(iter(parameters.values())).dtype
+    data = _few_rows(engine.data, dtype)
+    x, y = (tensor[:4].unflatten(0, (2, 2, 1)) for tensor in (data.x, data.y))
+    values = {name: p.expand(2, *p.shape) for name, p in parameters.items()}
+    engine.one_pass().clip(values, Microbatches(x, y, x.new_ones(2, 2, 1, dtype=dtype)), clip=1.0)
 
 
 def _may_pad(engine: BatchedEngine, dtype: torch.dtype, tolerance: float) -> bool:

@@ -1,0 +1,89 @@
+"""`fedsim privacy`."""
+
+import json
+import math
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fedsim.cli.common import Assignments, say, say_guarantee, working_on
+from fedsim.errors import InputError
+from fedsim.terminal import showing_notices
+
+
+def privacy(
+    file: Annotated[
+        Path | None, typer.Argument(metavar="[EXP.toml]", help="The experiment file.")
+    ] = None,
+    assignments: Assignments = None,
+    sample_rate: Annotated[float | None, typer.Option(help="Of the Poisson sampling.")] = None,
+    steps: Annotated[int | None, typer.Option(help="How many noised steps.")] = None,
+    delta: Annotated[float | None, typer.Option(help="The guarantee's delta.")] = None,
+    noise_multiplier: Annotated[float | None, typer.Option(help="Find its epsilon.")] = None,
+    epsilon: Annotated[float | None, typer.Option(help="Find the noise that it needs.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """What an experiment will spend or needs, without training. With no file, a calculator."""
+    numbers = sample_rate, steps, delta, noise_multiplier, epsilon
+    with showing_notices():
+        if file is None:
+            if assignments:
+                raise InputError("--set needs an experiment file.")
+            answer = _calculate(*numbers)
+        elif any(number is not None for number in numbers):
+            raise InputError("With a file, change a setting by its key: --set privacy.epsilon=3.")
+        else:
+            with working_on(file, assignments) as experiment:
+                from fedsim.simulation.forecast import forecast
+
+                answer = forecast(experiment)
+    if as_json:
+        say(json.dumps(answer))
+    else:
+        _print(answer)
+
+
+def _calculate(
+    rate: float | None,
+    steps: int | None,
+    delta: float | None,
+    sigma: float | None,
+    goal: float | None,
+) -> dict[str, Any]:
+    from fedsim.privacy import accounting
+
+    if rate is None or steps is None or delta is None or (sigma is None) == (goal is None):
+        raise InputError(
+            "Give an experiment file; or --sample-rate, --steps and --delta, with one of "
+            "--noise-multiplier and --epsilon."
+        )
+    if sigma is None:
+        assert goal is not None
+        sigma = accounting.calibrate(rate, steps, goal, delta)
+    spent = accounting.epsilon(rate, sigma, steps, delta)
+    if math.isinf(spent):
+        raise InputError(f"--noise-multiplier {sigma:g} gives no guarantee. Raise it.")
+    return {
+        "epsilon": spent,
+        "delta": delta,
+        "noise_multiplier": sigma,
+        "sample_rate": rate,
+        "steps": steps,
+    }
+
+
+def _print(answer: dict[str, Any]) -> None:
+    from fedsim.privacy.guarantee import rounded_up
+
+    for key in ("noise_multiplier", "sample_rate", "steps"):
+        low, high = answer.get("ranges", {}).get(key, [answer[key]] * 2)
+        show = str if key == "steps" else rounded_up
+        span = show(high) if low == high else f"{show(low)} to {show(high)}, by client"
+        say(f"{key.replace('_', ' ').capitalize()}: {span}")
+    if answer.get("stops_early"):
+        say("The budget will run out before the last round.")
+    if "guarantee" in answer:
+        say_guarantee(answer["guarantee"])
+    else:
+        say(f"Epsilon {rounded_up(answer['epsilon'])} at delta {answer['delta']:g}.")

@@ -1,0 +1,114 @@
+"""The batched engine under sample-level privacy. Noise has full rank, so all weights are dense."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsim.cohort.batched.dense import DenseParameter
+from fedsim.cohort.batched.engine import BatchedEngine
+from fedsim.cohort.engine import Updates
+from fedsim.cohort.task import Recipe, Task
+from fedsim.data.federation import ClientData
+from fedsim.learning.batches import example_losses
+from fedsim.learning.flat import unflatten
+from fedsim.learning.state import trainable
+from fedsim.privacy.clipping import PADDING, without_padding
+from fedsim.privacy.one_pass import Microbatches, OnePass
+from fedsim.privacy.sample_level import PrivateRound, SampleLevel
+from fedsim.privacy.tally import Tally
+from fedsim.randomness import seeded_torch, stream
+
+
+@dataclass(frozen=True)
+class PrivateBatchedEngine(BatchedEngine):
+    privacy: SampleLevel = field(kw_only=True)
+
+    def one_pass(self) -> OnePass:
+        return OnePass(self.model.train(), partial(example_losses, self.criterion), self.trace)
+
+    def _batch_sizes(self, recipe: Recipe, client: int, fold: bool) -> tuple[int, ...]:
+        expected = int(self.privacy.expected_batches[client])
+        return (expected,) * int(self.privacy.steps_per_round[client])
+
+    def _client_bytes(self, recipe: Recipe, widths: Sequence[int]) -> int:
+        parameters = sum(parameter.nbytes for parameter in trainable(self.model).values())
+        copies = DenseParameter.copies(recipe) + 1  # for the noise
+        return copies * parameters + 3 * self.trace.example_bytes * max(widths)
+
+    def _train_chunk(self, task: Task, chunk: list[int]) -> Updates:
+        start, own, one_pass = task.start.parameters, trainable(self.model), self.one_pass()
+        plans = [self.privacy.plan(task.round, c, self.data.rows_of(c)) for c in chunk]
+        clipping = plans[0].clipping  # but for the divisor, it is the same for all
+        divisors = start.new_tensor([[plan.clipping.divisor] for plan in plans])
+        stores = {
+            name: DenseParameter(value, len(chunk), task.recipe)
+            for name, value in zip(own, unflatten(start, list(own.values())), strict=True)
+        }
+        losses, tally = start.new_zeros(len(chunk)), Tally()
+        with seeded_torch(stream(task.seed, "model", task.round, chunk[0]), start.device):
+            for batch, units in _steps(plans, self.data, start.dtype):
+                active = len(batch.x)
+                values = {name: store.values[:active] for name, store in stores.items()}
+                clipped = one_pass.clip(values, batch, clipping.clip)
+                noised = torch.stack([plan.noise(start) for plan in plans[:active]])
+                pieces = noised.split([parameter.numel() for parameter in own.values()], dim=1)
+                for (name, store), piece in zip(stores.items(), pieces, strict=True):
+                    if name in clipped.sums:
+                        piece += clipped.sums[name].reshape(active, -1)
+                    store.step(piece.div_(divisors[:active]).view(values[name].shape))
+
+                is_real = batch.weights != 0
+                weighted = torch.where(is_real, clipped.losses * batch.weights, 0)
+                losses[:active] += weighted.sum(dim=(1, 2)) * clipping.microbatch_size
+                over = ~(clipped.norms <= clipping.clip) & is_real.any(dim=2)
+                lengths = [total.reshape(active, -1).norm(dim=1) for total in clipped.sums.values()]
+                tally.add(Tally(units, over.sum(), torch.stack(lengths).norm(dim=0).sum()))
+
+        for each in (tally, *(plan.expected_noise(len(start)) for plan in plans)):
+            self.privacy.tally.add(each)
+        drawn = start.new_tensor([sum(map(len, plan.batches)) for plan in plans])
+        buffers = {n: b.expand(len(chunk), *b.shape) for n, b in task.start.buffers.items()}
+        return Updates(
+            chunk, [store.finish() for store in stores.values()], buffers, losses / drawn
+        )
+
+
+def _steps(
+    plans: Sequence[PrivateRound], data: ClientData, dtype: torch.dtype
+) -> Iterator[tuple[Microbatches, int]]:
+    """Each step's padded microbatches, and how many are real. `plans` come longest first."""
+    tables = [[_row_table(plan, batch) for batch in plan.batches] for plan in plans]
+    shapes = np.zeros((len(tables[0]), len(plans), 2), dtype=np.int64)
+    for client, steps in enumerate(tables):
+        shapes[: len(steps), client] = [table.shape for table in steps]
+    layout = np.full((*shapes.shape[:2], *shapes.max(axis=(0, 1)).clip(1)), PADDING)
+    for client, steps in enumerate(tables):
+        for step, table in enumerate(steps):
+            layout[step, client, : table.shape[0], : table.shape[1]] = table
+
+    def sent(array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(data.x.device, non_blocking=data.x.is_cuda)
+
+    all_rows = sent(without_padding(layout))
+    all_weights = sent(layout != PADDING).to(dtype) / plans[0].clipping.microbatch_size
+    if data.weights is not None:
+        all_weights = torch.where(all_weights != 0, all_weights * data.weights[all_rows], 0).to(
+            dtype
+        )
+    for step, step_shapes in enumerate(shapes):
+        active = sum(len(plan.batches) > step for plan in plans)
+        count, width = step_shapes.max(axis=0).clip(1).tolist()
+        rows, weights = (t[step, :active, :count, :width] for t in (all_rows, all_weights))
+        x, y = (
+            t.index_select(0, rows.flatten()).unflatten(0, rows.shape) for t in (data.x, data.y)
+        )
+        yield Microbatches(x, y, weights), int(step_shapes[:, 0].sum())
+
+
+def _row_table(plan: PrivateRound, batch: np.ndarray) -> np.ndarray:
+    places = plan.clipping.microbatches(len(batch), plan.slots)
+    return np.where(places == PADDING, PADDING, batch[places])

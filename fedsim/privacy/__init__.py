@@ -1,0 +1,1 @@
+"""Clipping, noise, sampling and accounting, and the mechanisms that join them."""

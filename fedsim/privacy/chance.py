@@ -1,0 +1,80 @@
+"""The randomness that privacy rests on: seeded for simulation, or secure."""
+
+import math
+import os
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsim.randomness import torch_stream
+
+
+class Chance(ABC):
+    @abstractmethod
+    def uniform(self, count: int) -> np.ndarray:
+        """float64 values in [0, 1)."""
+
+    @abstractmethod
+    def normal(self, like: Tensor, deviation: float) -> Tensor:
+        """Gaussian noise with the shape, type and device of `like`."""
+
+    def integers(self, bound: int, count: int) -> np.ndarray:
+        return (self.uniform(count) * bound).astype(np.int64)
+
+    def poisson_sample(self, size: int, rate: float) -> np.ndarray:
+        """Each of `range(size)`, independently with probability `rate`."""
+        if rate >= 1:
+            return np.arange(size)
+        # The gaps between picks are geometric, so the cost follows the picks and not the size.
+        found, last = [np.empty(0)], -1.0
+        while last < size:
+            uniform = self.uniform(math.ceil(1.1 * rate * (size - last)) + 16)
+            found.append(last + np.cumsum(1 + np.floor(np.log1p(-uniform) / math.log1p(-rate))))
+            last = found[-1][-1]
+        picks = np.concatenate(found)
+        return picks[picks < size].astype(np.int64)
+
+
+class SeededChance(Chance):
+    """Whoever knows the seed can subtract this noise."""
+
+    def __init__(self, source: np.random.Generator) -> None:
+        self._source = source
+        self._generator: torch.Generator | None = None
+
+    def uniform(self, count: int) -> np.ndarray:
+        return self._source.random(count)
+
+    def normal(self, like: Tensor, deviation: float) -> Tensor:
+        self._generator = self._generator or torch_stream(self._source, like.device)
+        return like.new_empty(like.shape).normal_(0, deviation, generator=self._generator)
+
+
+class SecureChance(Chance):
+    """AES-256 in counter mode, with a key from the operating system that is never stored."""
+
+    # A sum of draws fills the gaps that one floating-point draw leaves, and that an attacker
+    # could otherwise read (Holohan and Braghin, arXiv 2107.10138).
+    _DRAWS = 4
+
+    @cached_property
+    def _stream(self) -> Any:
+        from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
+        return Cipher(algorithms.AES256(os.urandom(32)), modes.CTR(bytes(16))).encryptor()
+
+    def uniform(self, count: int) -> np.ndarray:
+        words = np.frombuffer(self._stream.update(bytes(8 * count)), dtype=np.uint64)
+        return ((words >> 12) + 0.5) / 2**52  # never 0 or 1, whose quantiles are infinite
+
+    def normal(self, like: Tensor, deviation: float) -> Tensor:
+        total = torch.zeros(like.shape, dtype=torch.float64)
+        for _ in range(self._DRAWS):
+            total += torch.special.ndtri(torch.from_numpy(self.uniform(like.numel()))).view_as(
+                total
+            )
+        return total.mul_(deviation / math.sqrt(self._DRAWS)).to(like.dtype).to(like.device)

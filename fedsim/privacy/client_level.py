@@ -1,0 +1,128 @@
+"""DP-FedAvg (McMahan et al., arXiv 1710.06963), with a fixed or an adaptive clip."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsim.errors import InputError
+from fedsim.privacy.mechanism import Mechanism, Terms
+from fedsim.privacy.norms import clip_scales
+from fedsim.privacy.tally import Tally
+
+
+class UpdateGroup(Protocol):
+    """Some clients' updates, which need not exist one by one."""
+
+    def norms(self) -> Tensor: ...
+
+    def of(self, index: int) -> Tensor: ...
+
+    def weighted_sum(self, weights: Tensor) -> Tensor: ...
+
+
+class ClientLevel(Mechanism):
+    """Who is in a cohort is secret, so every round charges everyone: one account serves all."""
+
+    level = "client"
+    unit = "One client's whole data, added or removed."
+    adversary = "Whoever sees the models. The server is trusted: it sees updates before the noise."
+    assumptions = (
+        "The number of clients is public, and who is in each cohort stays secret. Clients have "
+        "equal weight, and a person's data is all at one client."
+    )
+
+    def __init__(self, terms: Terms, clients: int, expected_cohort: int) -> None:
+        super().__init__(
+            terms, clients, np.array([expected_cohort / clients]), np.ones(1, np.int64)
+        )
+        self.expected_cohort = expected_cohort
+
+    def turns(self, rounds: range) -> np.ndarray:
+        return np.array([len(rounds)])
+
+    def begin(self, round: int) -> list[int]:
+        """Charge the round, and draw its cohort."""
+        if not self.admit(round, [0]):
+            raise RuntimeError(f"Round {round} is past the privacy budget.")
+        sampler = self._chance("secret cohort", round)
+        return sampler.poisson_sample(self.units, self.rates[0]).tolist()
+
+    def release(self, round: int, groups: Iterable[UpdateGroup], like: Tensor) -> Tensor:
+        """The noised mean update. Who came or failed changes neither noise nor divisor."""
+        total = torch.zeros_like(like)
+        for group in groups:
+            norms = group.norms()
+            scales = clip_scales(norms, self.clip)
+            self.tally.count(norms, self.clip)
+            if norms.isfinite().all():
+                total += group.weighted_sum(scales)
+            else:  # a scale of zero does not silence a NaN
+                for index in norms.isfinite().nonzero().flatten().tolist():
+                    total += scales[index] * group.of(index)
+            del group  # frees this chunk before the next is trained
+        deviation = self.update_multiplier * self.clip
+        self.tally.add(Tally(signal=total.norm(), noise=deviation * math.sqrt(len(total))))
+        return (
+            total + self._chance("noise", round).normal(total, deviation)
+        ) / self.expected_cohort
+
+    @property
+    def update_multiplier(self) -> float:
+        return float(self.noise_multipliers[0])
+
+
+class AdaptiveClientLevel(ClientLevel):
+    """The clip follows the median norm (Andrew et al., arXiv 1905.03871).
+
+    The noised count and the noised sum together cost what one release at the accounted multiplier
+    does, so the sum gets a little more noise than that.
+    """
+
+    INITIAL_CLIP, _QUANTILE, _RATE = 0.1, 0.5, 0.2
+
+    def __init__(
+        self, terms: Terms, clients: int, expected_cohort: int, count_noise: float | None
+    ) -> None:
+        super().__init__(terms, clients, expected_cohort)
+        self.count_noise = (count_noise or expected_cohort / 20) * self.has_noise
+        self._clip = terms.clip
+
+    @property
+    def clip(self) -> float:
+        return self._clip
+
+    @property
+    def update_multiplier(self) -> float:
+        accounted, count_noise = float(self.noise_multipliers[0]), self.count_noise
+        if not self.has_noise:
+            return 0.0
+        if 2 * count_noise <= accounted:
+            raise InputError(
+                f"privacy.count_noise: {count_noise:g} must be above half the noise multiplier, "
+                f"{accounted:.3g}. Set it to about {2 * accounted:.2g}, or take larger cohorts, or "
+                "give clip a number."
+            )
+        return (accounted**-2 - (2 * count_noise) ** -2) ** -0.5
+
+    def allow(self, rounds: range) -> None:
+        _ = self.update_multiplier  # refuses now what would fail in the first round
+        super().allow(rounds)
+
+    def release(self, round: int, groups: Iterable[UpdateGroup], like: Tensor) -> Tensor:
+        mean = super().release(round, groups, like)
+        # Each client counts 1/2 if it was not clipped and -1/2 if it was, so that adding or
+        # removing one moves the count by 1/2. A plain count would move by 1.
+        count = float(self.tally.units) / 2 - float(self.tally.clipped)
+        scalar = torch.zeros((), dtype=torch.float64)
+        count += float(self._chance("count noise", round).normal(scalar, self.count_noise))
+        share = 0.5 + count / self.expected_cohort
+        self._clip *= math.exp(-self._RATE * (share - self._QUANTILE))
+        return mean
+
+    def restore(self, state: dict[str, Any], noise_multipliers: np.ndarray) -> None:
+        super().restore(state, noise_multipliers)
+        self._clip = state["clip"]

@@ -1,0 +1,73 @@
+"""A parameter's gradient in each lane, in the cheapest form that gives its norm and clipped sum.
+
+Lanes run client by client: `scales` is `[clients, lanes per client]`, and a sum is one per client.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from fedsim.privacy.norms import finite, gram_squared_norms, product_squared_norms
+
+
+class LaneGradients(Protocol):
+    def squared_norms(self) -> Tensor:
+        """`[lanes]`."""
+
+    def weighted_sums(self, scales: Tensor) -> Tensor:
+        """`[clients, ...]`, with as many values for each client as the parameter has."""
+
+
+@dataclass(frozen=True)
+class Dense:
+    values: Tensor  # [lanes, ...]
+
+    def squared_norms(self) -> Tensor:
+        return torch.linalg.vector_norm(self.values.reshape(len(self.values), -1), dim=1).square()
+
+    def weighted_sums(self, scales: Tensor) -> Tensor:
+        return scales[:, None] @ finite(self.values).reshape(*scales.shape, -1)
+
+
+@dataclass(frozen=True)
+class Product:
+    """`G^T A`, never formed (Bu et al., arXiv 2210.00038)."""
+
+    inputs: Tensor  # A, [lanes, rows, in]
+    gradients: Tensor  # G, [lanes, rows, out]
+
+    def squared_norms(self) -> Tensor:
+        return product_squared_norms(self.inputs, self.gradients)
+
+    def weighted_sums(self, scales: Tensor) -> Tensor:
+        scaled = finite(self.gradients * scales.view(-1, 1, 1))
+        by_client = (t.reshape(len(scales), -1, t.shape[2]) for t in (scaled, finite(self.inputs)))
+        return next(by_client).mT @ next(by_client)
+
+
+def product(inputs: Tensor, gradients: Tensor) -> LaneGradients:
+    """With many rows, as in an early convolution, forming the gradient is the cheaper way."""
+    rows, width, height = inputs.shape[1], inputs.shape[2], gradients.shape[2]
+    if rows == 1 or rows * (width + height) < width * height:
+        return Product(inputs, gradients)
+    return Dense(gradients.mT @ inputs)
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """An embedding's: a product whose A has one-hot rows. Its size ignores the vocabulary."""
+
+    ids: Tensor  # [lanes, rows]
+    gradients: Tensor  # [lanes, rows, width]
+    vocabulary: int
+
+    def squared_norms(self) -> Tensor:
+        return gram_squared_norms(self.ids[:, :, None] == self.ids[:, None, :], self.gradients)
+
+    def weighted_sums(self, scales: Tensor) -> Tensor:
+        clients, width = len(scales), self.gradients.shape[2]
+        scaled = finite(self.gradients * scales.view(-1, 1, 1)).reshape(clients, -1, width)
+        places = self.ids.reshape(clients, -1, 1).expand_as(scaled)
+        return scaled.new_zeros(clients, self.vocabulary, width).scatter_add_(1, places, scaled)

@@ -1,0 +1,44 @@
+"""A run's guarantee, in plain words."""
+
+import math
+from decimal import ROUND_CEILING, Context
+
+from fedsim.privacy.mechanism import Mechanism
+
+_NOT_COVERED = (
+    "Training loss, per-client metrics and class counts, the share clipped, the signal-to-noise "
+    "ratio, cohort sizes, and scores on rows held out from clients: these are diagnostics. Nor "
+    "scaling or classes learnt from the data, or the tuning of settings."
+)
+_SEEDED = (
+    "The noise is seeded, and whoever knows the seed can subtract it. This run measures the cost "
+    "of privacy, and is not itself a private release. For one, set privacy.secure = true."
+)
+_SECURE = (
+    "The noise comes from a cryptographic generator keyed by the operating system. Release the "
+    "model, and keep the rest of the run folder private."
+)
+
+
+def guarantee(mechanism: Mechanism, epsilon: float | None) -> dict[str, str]:
+    """Sentences under headings, for a spend of `epsilon`."""
+    if epsilon is None or math.isinf(epsilon):
+        return {"Guarantee": f"None. This run clips at the {mechanism.level} level, with no noise."}
+    return {
+        "Guarantee": (
+            f"Epsilon {rounded_up(epsilon)} at delta {mechanism.terms.delta:g}, for every round's "
+            "model and whatever is computed from the models and public test data."
+        ),
+        "Protects": mechanism.unit,
+        "Against": mechanism.adversary,
+        "Assumes": mechanism.assumptions,
+        "Not covered": _NOT_COVERED,
+        "Randomness": _SECURE if mechanism.terms.secure else _SEEDED,
+    }
+
+
+def rounded_up(epsilon: float) -> str:
+    """To four digits, and still an upper bound."""
+    return (
+        f"{float(Context(prec=4, rounding=ROUND_CEILING).create_decimal(repr(float(epsilon)))):g}"
+    )

@@ -1,0 +1,71 @@
+"""The steps that each account has been charged, written down before they are taken."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedsim.errors import InputError, describe
+from fedsim.files import write_atomically
+
+FORMAT = 1
+
+
+class Ledger:
+    """On disk it is JSON Lines: a header, then a line for each round that was begun.
+
+    With seeded noise, a round that is played again releases nothing new, and is charged once.
+    With secure noise it is charged again.
+    """
+
+    def __init__(self, accounts: int, secure: bool) -> None:
+        self.steps = np.zeros(accounts, dtype=np.int64)
+        self._secure = secure
+        self._path: Path | None = None
+        self._written_through = 0  # the last round on disk
+        self._length = 0  # of the whole lines on disk
+
+    def read(self, path: Path, rounds_done: int, at_least: np.ndarray) -> None:
+        """Take up the spend of a resumed run. Its checkpoint knows of `at_least`."""
+        content = path.read_bytes() if path.exists() else b""
+        # A torn last line is a round whose updates never left.
+        self._length = content.rfind(b"\n") + 1
+        try:
+            header, *entries = [*map(json.loads, content[: self._length].splitlines())] or [{}]
+            if header.get("format", FORMAT) > FORMAT:
+                raise ValueError("it was written by a newer fedsim")
+            for entry in entries:
+                self._written_through = max(self._written_through, entry["round"])
+                if self._secure or entry["round"] <= rounds_done:
+                    self.steps[entry["accounts"]] += np.array(entry["steps"], dtype=np.int64)
+            if (self.steps < at_least).any():
+                raise ValueError("it lacks steps that the checkpoint has")
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise InputError(
+                f"{path} is damaged, so the spend is unknown: {describe(error)}"
+            ) from error
+
+    def open(self, path: Path, header: dict[str, Any]) -> None:
+        self._path = path
+        if self._length:
+            os.truncate(path, self._length)
+        else:
+            write_atomically(path, json.dumps({"format": FORMAT, **header}) + "\n")
+
+    def charge(self, round: int, accounts: Sequence[int], steps: Sequence[int]) -> None:
+        if self._path and (self._secure or round > self._written_through):
+            entry = {"round": round, "accounts": list(accounts), "steps": list(steps)}
+            with self._path.open("ab") as file:
+                file.write(json.dumps(entry).encode() + b"\n")
+                file.flush()
+                if self._secure:  # a seeded line that a power cut loses is written again
+                    os.fsync(file.fileno())
+        self.steps[list(accounts)] += np.array(steps, dtype=np.int64)
+
+    def sync(self) -> None:
+        if self._path:
+            with self._path.open("ab") as file:
+                os.fsync(file.fileno())

@@ -1,0 +1,35 @@
+"""Each client clips and noises its own update."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsim.privacy.mechanism import PerClientMechanism, Terms
+from fedsim.privacy.norms import clip_scales, finite
+from fedsim.privacy.tally import Tally
+
+
+class LocalLevel(PerClientMechanism):
+    level = "local"
+    unit = "One client's whole data, replaced by any other."
+    adversary = "Everyone, the server included: each client noises its update before it leaves."
+    assumptions = "The cohorts are public. Every picked client replies, with equal weight."
+
+    def __init__(self, terms: Terms, clients: int, cohort: Callable[[int], Sequence[int]]) -> None:
+        super().__init__(terms, clients, np.ones(clients), np.ones(clients, np.int64), cohort)
+
+    @property
+    def sensitivity(self) -> float:
+        """Other data can turn a clipped update right round."""
+        return 2 * self.clip
+
+    def release(self, round: int, client: int, update: Tensor) -> Tensor:
+        norm = torch.linalg.vector_norm(update)
+        clipped = finite(update) * clip_scales(norm, self.clip)
+        deviation = float(self.noise_multipliers[client]) * self.sensitivity
+        self.tally.count(norm, self.clip)
+        self.tally.add(Tally(signal=clipped.norm(), noise=deviation * math.sqrt(len(update))))
+        return clipped + self._chance("noise", round, client).normal(update, deviation)

@@ -1,0 +1,132 @@
+"""Clipping every microbatch's gradient with one forward and one backward pass.
+
+Each microbatch runs in a lane of its own, so no layer can carry one into another's gradient.
+Weights that only a tapped layer uses get their norms from factors. Every other parameter is a
+separate leaf in each lane, which is right for any use of it: tied, recurrent, or in no layer.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedsim.lanes import images, program
+from fedsim.lanes.rules import RULES
+from fedsim.lanes.trace import Trace
+from fedsim.privacy.gradients import Dense, LaneGradients
+from fedsim.privacy.norms import clip_scales
+from fedsim.privacy.taps import TAPS, Tap
+
+# (predictions, labels) -> a loss for each example
+Losses = Callable[[Tensor, Tensor], Tensor]
+
+_CPU_BYTES, _DEVICE_BYTES = 2**26, 2**31
+# Lanes here differ in their inputs and not in their weights, so vmap's own pooling is the best.
+_RULES = {function: rule for function, rule in RULES.items() if function not in images.POOLS}
+
+
+@dataclass(frozen=True)
+class Microbatches:
+    x: Tensor  # [clients, microbatches, rows, ...]
+    y: Tensor
+    weights: Tensor  # [clients, microbatches, rows]: of each row's loss, and zero for padding
+
+
+@dataclass(frozen=True)
+class Clipped:
+    sums: dict[str, Tensor]  # [clients, ...]; none for a parameter that the loss ignores
+    norms: Tensor  # [clients, microbatches], before clipping
+    losses: Tensor  # [clients, microbatches, rows]
+    predictions: Tensor  # [clients, microbatches, rows, ...]
+
+
+class OnePass:
+    def __init__(self, model: nn.Module, losses: Losses, trace: Trace) -> None:
+        self._model = model
+        self._losses = losses
+        self._example_bytes = trace.example_bytes
+        self._own = {name: p for name, p in model.named_parameters() if name in trace.uses}
+        self._tapped = {
+            name: kind
+            for name, uses in trace.uses.items()
+            for function, kind in TAPS.items()
+            if trace.only_as(name, function, position=1)
+            and all(kind.takes(*use.args, **use.kwargs) for use in uses)
+        }
+
+    def clip(self, values: Mapping[str, Tensor], batch: Microbatches, clip: float) -> Clipped:
+        """`values` has each client's trainable parameters, `[clients, ...]`."""
+        sums: dict[str, Tensor] = {}
+        parts = []
+        for piece in self._pieces(batch):
+            gradients, shapers, *seen = self._lane_gradients(values, piece)
+            squares = torch.stack([each.squared_norms() for each in gradients.values()]).sum(0)
+            norms = squares.sqrt_().view(piece.weights.shape[:2])
+            scales = clip_scales(norms, clip)
+            for name, each in gradients.items():
+                total = each.weighted_sums(scales)
+                total = (
+                    shapers[name].shaped(total) if name in shapers else total.view_as(values[name])
+                )
+                sums[name] = sums[name].add_(total) if name in sums else total
+            parts.append((norms, *seen))
+        return Clipped(sums, *(torch.cat(column, dim=1) for column in zip(*parts, strict=True)))
+
+    def _pieces(self, batch: Microbatches) -> Iterator[Microbatches]:
+        """Clipped sums add up, so a batch can be cut to fit in memory."""
+        clients, count, rows = batch.weights.shape
+        copies = sum(p.nbytes for name, p in self._own.items() if name not in self._tapped)
+        lane_bytes = 3 * (copies + rows * self._example_bytes)
+        room = (_CPU_BYTES if batch.x.is_cpu else _DEVICE_BYTES) // (clients * lane_bytes)
+        pieces = -(-count // max(1, room))
+        columns = (t.tensor_split(pieces, dim=1) for t in (batch.x, batch.y, batch.weights))
+        return (Microbatches(*piece) for piece in zip(*columns, strict=True))
+
+    def _lane_gradients(
+        self, values: Mapping[str, Tensor], batch: Microbatches
+    ) -> tuple[dict[str, LaneGradients], dict[str, Tap], Tensor, Tensor]:
+        shape = batch.weights.shape
+        taps = {name: kind(values[name].detach()) for name, kind in self._tapped.items()}
+        leaves = {
+            name: _for_each_lane(value.detach(), shape[1]).requires_grad_()
+            for name, value in values.items()
+            if name not in taps
+        }
+        by_id = {id(self._own[name]): tap for name, tap in taps.items()}
+        rules = _RULES | {f: partial(_route, by_id, _RULES.get(f)) for f in TAPS}
+        predictions = program.forward(self._model, leaves, {}, batch.x.flatten(0, 1), rules)
+        losses = self._losses(predictions.flatten(0, 1), batch.y.flatten(0, 2)).view(shape)
+
+        handles = [handle for tap in taps.values() for handle in tap.handles]
+        wanted = [*leaves.values(), *handles, *self._own.values()]
+        found = iter(torch.autograd.grad((losses * batch.weights).sum(), wanted, allow_unused=True))
+        gradients: dict[str, LaneGradients | None] = {
+            name: None if (gradient := next(found)) is None else Dense(gradient) for name in leaves
+        }
+        for name, tap in taps.items():
+            gradients[name] = tap.lane_gradients(list(islice(found, len(tap.handles))))
+        program.refuse_strays(self._own, list(found))
+        present = {name: each for name, each in gradients.items() if each is not None}
+        return present, taps, losses.detach(), predictions.detach().unflatten(0, shape[:2])
+
+
+def _for_each_lane(values: Tensor, count: int) -> Tensor:
+    """`[clients, ...]` as `[clients * count, ...]`. For one client, nothing is copied."""
+    return values.unsqueeze(1).expand(-1, count, *values.shape[1:]).flatten(0, 1)
+
+
+def _route(
+    taps: Mapping[int, Tap],
+    usual: program.Rule | None,
+    lanes: program.Lanes,
+    input: Tensor,
+    weight: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    rule = taps.get(id(weight), usual)
+    return NotImplemented if rule is None else rule(lanes, input, weight, *args, **kwargs)

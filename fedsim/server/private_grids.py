@@ -1,0 +1,148 @@
+"""The simulated Grid at each level of privacy.
+
+A reply holds only what the mechanism covers, so no strategy can leak. What a simulation knows
+beyond that is kept beside the messages, as diagnostics.
+"""
+
+import logging
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedsim.cohort.engine import Failure, Updates
+from fedsim.cohort.task import Task
+from fedsim.learning.state import ModelState
+from fedsim.privacy.client_level import ClientLevel
+from fedsim.privacy.local_level import LocalLevel
+from fedsim.privacy.mechanism import Mechanism
+from fedsim.server.averaging import RunningMean
+from fedsim.server.records import NOT_FINITE, Reply
+from fedsim.server.screening import describe_failures
+from fedsim.server.simulated_grid import SimulatedGrid
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Attendance:
+    """Who really trained in the last round."""
+
+    losses: dict[int, float] = field(default_factory=dict)
+    sizes: dict[int, int] = field(default_factory=dict)
+    failures: dict[int, str] = field(default_factory=dict)
+
+    @property
+    def train_loss(self) -> float | None:
+        known = [client for client in sorted(self.losses) if math.isfinite(self.losses[client])]
+        total = sum(self.sizes[client] for client in known)
+        return sum(self.sizes[c] * self.losses[c] for c in known) / total if total else None
+
+
+class PrivateGrid(SimulatedGrid):
+    def __init__(self, mechanism: Any, *args: Any) -> None:
+        super().__init__(*args)
+        self._mechanism = mechanism
+        self._admitted: set[int] = set()
+        self._has_warned = False
+        self.attendance = Attendance()
+
+    def _begin(self, round: int, groups: list[list[int]]) -> None:
+        self.attendance = Attendance()
+        asked = sorted(client for group in groups for client in group)
+        self._admitted = set(self._mechanism.admit(round, asked))
+        if not self._has_warned and any(self._sizes[c] and c not in self._admitted for c in asked):
+            self._has_warned = True
+            logger.warning("From round %d, clients that have spent their budget sit out.", round)
+
+    def _outcomes(self, task: Task, clients: list[int]) -> Iterator[Updates | Failure]:
+        for outcome in super()._outcomes(task, [c for c in clients if c in self._admitted]):
+            if isinstance(outcome, Failure):
+                self.attendance.failures[outcome.client] = outcome.reason
+            else:
+                self.attendance.losses |= zip(outcome.clients, outcome.losses.tolist(), strict=True)
+                self.attendance.sizes |= {c: int(self._sizes[c]) for c in outcome.clients}
+                # Buffers are not covered, so they leave as they came. Nor is the loss.
+                count, buffers = len(outcome.clients), task.start.buffers
+                unchanged = {name: b.expand(count, *b.shape) for name, b in buffers.items()}
+                outcome = replace(outcome, buffers=unchanged, losses=torch.zeros(count))
+            yield outcome
+            del outcome
+
+    def _warn_of_zeros(self, round: int) -> None:
+        attendance = self.attendance
+        spoilt = {c: NOT_FINITE for c, loss in attendance.losses.items() if not math.isfinite(loss)}
+        if failures := attendance.failures | spoilt:
+            logger.warning("Round %d had trouble with %s.", round, describe_failures(failures))
+
+
+class SampleLevelGrid(PrivateGrid):
+    """The engine has done the clipping and noising."""
+
+    def _train(self, task: Task, clients: list[int]) -> Iterator[Reply | Failure]:
+        for reply in super()._train(task, clients):
+            yield replace(reply, loss=None) if isinstance(reply, Reply) else reply
+
+
+class LocalLevelGrid(PrivateGrid):
+    _mechanism: LocalLevel
+
+    def _train(self, task: Task, clients: list[int]) -> Iterator[Reply]:
+        start, mean = task.start, RunningMean(task.start)
+        for client, update in self._updates(task, clients):
+            released = start.parameters + self._mechanism.release(task.round, client, update)
+            reply = Reply([client], ModelState(released, start.buffers), examples=1, loss=None)
+            if self._merge:
+                mean.add_reply(reply)
+            else:
+                yield reply
+        if merged := mean.result():
+            yield merged
+        self._warn_of_zeros(task.round)
+
+    def _updates(self, task: Task, clients: list[int]) -> Iterator[tuple[int, Tensor]]:
+        """A client that is empty or fails has an update of zero. Its silence would tell."""
+        silent = self._admitted.intersection(clients)
+        for outcome in self._outcomes(task, clients):
+            if isinstance(outcome, Updates):
+                silent -= set(outcome.clients)
+                yield from ((c, outcome.of(index)) for index, c in enumerate(outcome.clients))
+        for client in sorted(silent):
+            yield client, torch.zeros_like(task.start.parameters)
+
+
+class ClientLevelGrid(PrivateGrid):
+    """The cohort is secret. So the nodes are stand-ins, as many as a cohort is expected to hold,
+    and they answer with one reply: the noised mean of the real cohort.
+    """
+
+    _mechanism: ClientLevel
+
+    def get_node_ids(self) -> Iterable[int]:
+        return range(self._mechanism.expected_cohort)
+
+    def _begin(self, round: int, groups: list[list[int]]) -> None:
+        if groups != [list(self.get_node_ids())]:
+            raise ValueError(
+                "client-level privacy draws the cohort itself, so a strategy must send every node "
+                "the same message. Set the cohort with server.clients_per_round"
+            )
+        self.attendance = Attendance()
+        self._admitted = set(self._mechanism.begin(round))
+
+    def _train(self, task: Task, clients: list[int]) -> Iterator[Reply]:
+        outcomes = self._outcomes(task, sorted(self._admitted))
+        groups: Any = filter(lambda outcome: isinstance(outcome, Updates), outcomes)
+        start = task.start
+        mean = self._mechanism.release(task.round, groups, like=start.parameters)
+        yield Reply(clients, ModelState(start.parameters + mean, start.buffers), len(clients), None)
+        self._warn_of_zeros(task.round)
+
+
+def private_grid(mechanism: Mechanism, *args: Any) -> PrivateGrid:
+    """`args` are those of a SimulatedGrid."""
+    kinds = {"sample": SampleLevelGrid, "local": LocalLevelGrid, "client": ClientLevelGrid}
+    return kinds[mechanism.level](mechanism, *args)

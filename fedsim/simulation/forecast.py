@@ -1,0 +1,35 @@
+"""What an experiment will spend, from the mechanism that would run it."""
+
+from typing import Any
+
+from fedsim.errors import InputError
+from fedsim.experiment import Experiment
+from fedsim.privacy.guarantee import guarantee
+from fedsim.simulation.preparation import Objects, prepare
+
+
+def forecast(experiment: Experiment) -> dict[str, Any]:
+    """Where clients differ, the plain keys hold the largest value, and `ranges` the span."""
+    # Neither the device nor the engine bears on the spend.
+    experiment = experiment.updated({"device": "cpu", "engine": "loop"})
+    if experiment.privacy is None or not (mechanism := prepare(experiment, Objects()).mechanism):
+        raise InputError("There is no [privacy] table. Add one, with a level and an epsilon.")
+    allowed = mechanism.allowed_steps
+    steps = allowed - allowed % mechanism.steps_per_round.clip(1)  # only whole rounds are taken
+    charged = steps > 0 if steps.any() else slice(None)
+    epsilon = mechanism.accounts.largest(steps) if mechanism.has_noise else None
+    columns = {
+        "noise_multiplier": mechanism.noise_multipliers,
+        "sample_rate": mechanism.rates,
+        "steps": steps,
+    }
+    ranges = {k: [v[charged].min().item(), v[charged].max().item()] for k, v in columns.items()}
+    return {
+        "epsilon": epsilon,
+        "delta": mechanism.terms.delta if mechanism.has_noise else None,
+        **{key: high for key, (_, high) in ranges.items()},
+        "ranges": ranges,
+        "level": mechanism.level,
+        "stops_early": mechanism.falls_short,
+        "guarantee": guarantee(mechanism, epsilon),
+    }

@@ -1,0 +1,109 @@
+"""From the `[privacy]` table to a mechanism, refusing whatever it would not cover."""
+
+import logging
+from functools import partial
+
+import numpy as np
+import torch
+from flwr.serverapp import strategy as flower
+from flwr.serverapp.strategy import Strategy
+from torch import nn
+
+from fedsim.cohort.task import Recipe
+from fedsim.data.federation import ClientData
+from fedsim.errors import InputError
+from fedsim.experiment.schema import Experiment
+from fedsim.privacy import refusals
+from fedsim.privacy.client_level import AdaptiveClientLevel, ClientLevel
+from fedsim.privacy.local_level import LocalLevel
+from fedsim.privacy.mechanism import Mechanism, Terms
+from fedsim.privacy.sample_level import SampleLevel
+from fedsim.randomness import seeded_globals, stream
+from fedsim.server.cohorts import draw_cohort
+
+logger = logging.getLogger(__name__)
+
+_LOOKS_AT_SINGLE_UPDATES = (
+    *(flower.FedMedian, flower.FedTrimmedAvg, flower.QFedAvg),
+    *(flower.MultiKrum, flower.Bulyan),  # Krum is a MultiKrum
+)
+
+
+def refuse_strategy(level: str, strategy: Strategy) -> None:
+    name = type(strategy).__name__
+    if any(kind.__name__.startswith("DifferentialPrivacy") for kind in type(strategy).__mro__):
+        raise InputError(
+            f"server.strategy: {name} would clip and noise outside the account. Pass the strategy "
+            "that it wraps, and leave the rest to [privacy]."
+        )
+    if level == "client" and isinstance(strategy, _LOOKS_AT_SINGLE_UPDATES):
+        other = "" if isinstance(strategy, flower.QFedAvg) else ', or level = "local" or "sample"'
+        raise InputError(
+            f"server.strategy: {name} looks at single updates, and client-level privacy releases "
+            f"only their noised mean. Use FedAvg, FedAvgM, FedAdam or another that averages{other}."
+        )
+    if isinstance(strategy, flower.QFedAvg):
+        raise InputError(
+            f"server.strategy: {name} needs each client's loss, a second message that privacy "
+            "does not cover. Use FedAvg, or any strategy that needs only the updates."
+        )
+
+
+def refuse_model(level: str, model: nn.Module, data: ClientData) -> None:
+    x = data.x[torch.from_numpy(np.resize(data.rows[:4], 4)).to(data.x.device)]
+    with seeded_globals(stream(0, "trial"), x.device):
+        if level == "sample":
+            refusals.refuse_leaky_layers(model)
+        refusals.refuse_changing_buffers(model, x)
+        if level == "sample":
+            refusals.refuse_mixing(model, x)
+
+
+def build_mechanism(
+    experiment: Experiment, sizes: np.ndarray, recipe: Recipe, cohort_size: int
+) -> Mechanism:
+    """Calibrated, and ready for the experiment's rounds."""
+    settings = experiment.privacy
+    assert settings is not None
+    clip = AdaptiveClientLevel.INITIAL_CLIP if isinstance(settings.clip, str) else settings.clip
+    budget = settings.delta, settings.epsilon, settings.noise_multiplier
+    terms = Terms(clip, *budget, settings.secure, experiment.seed)
+    cohort = partial(draw_cohort, experiment.seed, len(sizes), cohort_size)
+
+    mechanism: Mechanism
+    if settings.level == "sample":
+        mechanism = SampleLevel(
+            terms,
+            sizes,
+            cohort,
+            batch_size=recipe.batch_size,
+            epochs=recipe.epochs,
+            steps=recipe.steps,
+            microbatch_size=settings.microbatch_size,
+        )
+    elif settings.level == "local":
+        mechanism = LocalLevel(terms, len(sizes), cohort)
+    elif settings.clip == "adaptive":
+        mechanism = AdaptiveClientLevel(terms, len(sizes), cohort_size, settings.count_noise)
+    else:
+        mechanism = ClientLevel(terms, len(sizes), cohort_size)
+
+    if mechanism.has_noise and settings.delta > 1 / mechanism.units:
+        logger.warning(
+            "privacy.delta is %g, above one over the %d %s. Publishing one of them whole could "
+            "meet such a guarantee. Lower it.",
+            *(settings.delta, mechanism.units),
+            "examples" if settings.level == "sample" else "clients",
+        )
+    if settings.epsilon is not None and settings.noise_multiplier is None:
+        plan = settings.calibrated_for
+        mechanism.calibrate(
+            plan.rounds if plan else experiment.rounds, plan.epsilon if plan else settings.epsilon
+        )
+    mechanism.allow(range(1, experiment.rounds + 1))
+    if mechanism.is_spent:
+        raise InputError(
+            f"privacy.epsilon: {settings.epsilon:g} does not pay for one round at this noise. "
+            "Raise it or noise_multiplier, or remove noise_multiplier to have it calibrated."
+        )
+    return mechanism

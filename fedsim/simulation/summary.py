@@ -1,0 +1,60 @@
+"""What summary.json says about a run."""
+
+from typing import Any
+
+from fedsim.privacy.guarantee import guarantee
+from fedsim.privacy.mechanism import Mechanism
+from fedsim.server.evaluation import Scores
+from fedsim.simulation.journal import Progress
+from fedsim.simulation.preparation import Setup
+
+
+def summarise(
+    setup: Setup, progress: Progress, status: str, message: str | None, scores: dict[str, Scores]
+) -> dict[str, Any]:
+    federation = setup.federation
+    test = scores.get("test")
+    return {
+        "status": status,
+        "message": message,
+        "rounds": progress.round,
+        "clients": federation.train.num_clients,
+        "train_examples": len(federation.train.rows),
+        "test_examples": len(federation.test.rows) if federation.test else 0,
+        "parameters": setup.server.learner.model_dim,
+        "engine": setup.engine.name,
+        "device": str(setup.server.learner.device),
+        "train_loss": progress.train_loss,
+        **split_metrics(scores, "test"),
+        **split_metrics(scores, "validation"),
+        "class_accuracy": test.accuracy_by_class(federation.classes) if test else None,
+        **_privacy_facts(setup.mechanism, is_running=status == "running"),
+        "seconds": progress.seconds,
+    }
+
+
+def _privacy_facts(mechanism: Mechanism | None, is_running: bool) -> dict[str, Any]:
+    """A running run states none: a kill would leave its figure too low."""
+    if mechanism is None:
+        return {"epsilon": None, "delta": None, "privacy": None}
+    epsilon = None if is_running else mechanism.epsilon()
+    charged = mechanism.noise_multipliers[mechanism.ledger.steps > 0]
+    unknown = {"Guarantee": "Not stated until the run ends. ledger.jsonl has the spend so far."}
+    return {
+        "epsilon": epsilon,
+        "delta": None if epsilon is None else mechanism.terms.delta,
+        "privacy": {
+            "level": mechanism.level,
+            "noise_multiplier": float(max(charged, default=mechanism.noise_multipliers.max())),
+            "secure": mechanism.terms.secure,
+            "guarantee": unknown if is_running else guarantee(mechanism, epsilon),
+        },
+    }
+
+
+def split_metrics(scores: dict[str, Scores], split: str) -> dict[str, float | None]:
+    part = scores.get(split)
+    return {
+        f"{split}_loss": part.loss if part else None,
+        f"{split}_accuracy": part.accuracy if part else None,
+    }

@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+from fedsim.privacy.chance import SecureChance, SeededChance
+from fedsim.privacy.clipping import PADDING, Clipping
+from fedsim.randomness import torch_stream
+
+KINDS = [lambda: SeededChance(np.random.default_rng(0)), SecureChance]
+UNLIKELY = 1e-7  # secure draws cannot be seeded, so a false alarm has to be this rare
+
+
+@pytest.mark.parametrize("make", KINDS)
+def test_noise_is_gaussian_and_fresh(make):
+    chance, like = make(), torch.empty(50_000)
+    first, second = chance.normal(like, 3.0), chance.normal(like, 3.0)
+    assert first.dtype == torch.float32
+    assert stats.kstest(first, "norm", (0, 3)).pvalue > UNLIKELY
+    assert stats.pearsonr(first, second).pvalue > UNLIKELY
+
+
+@pytest.mark.parametrize("make", KINDS)
+@pytest.mark.parametrize("rate", [0.02, 0.5, 0.9])
+def test_each_unit_is_picked_on_its_own(make, rate):
+    chance, picked = make(), np.zeros((4000, 30), dtype=bool)
+    for row in picked:
+        row[chance.poisson_sample(30, rate)] = True
+    events = [(picked[:, 0], rate), (picked[:, -1], rate), (picked[:, 3] & picked[:, 4], rate**2)]
+    for event, probability in events:
+        assert stats.binomtest(int(event.sum()), len(event), probability).pvalue > UNLIKELY
+
+
+def test_secure_sources_ignore_every_seed():
+    def draw():
+        torch.manual_seed(0), np.random.seed(0)
+        return SecureChance().uniform(4).tolist()
+
+    assert draw() != draw()
+
+
+def test_torch_streams_use_more_than_32_bits_of_their_key():
+    class SameSeed:
+        def __init__(self, seed):
+            self.source = np.random.default_rng(seed)
+
+        def integers(self, bound, size=None):
+            return 7 if size is None else self.source.integers(bound, size=size)
+
+    def draw(seed):
+        return torch.rand(4, generator=torch_stream(SameSeed(seed), torch.device("cpu"))).tolist()
+
+    assert draw(1) == draw(1) != draw(2)
+
+
+def test_examples_fall_into_slots_independently():
+    clipping, chance = Clipping(1.0, batch_size=10, microbatch_size=4), KINDS[0]()
+    assert (clipping.divisor, clipping.sensitivity) == (3, 2.0)
+    tables = [clipping.microbatches(12, chance) for _ in range(1500)]
+    assert all(sorted(table[table != PADDING]) == list(range(12)) for table in tables)
+    together = sum(any({0, 1} <= set(slot) for slot in table) for table in tables)
+    assert stats.binomtest(together, len(tables), 1 / 3).pvalue > 1e-3
