@@ -24,6 +24,7 @@ steps = 2
 # Dies without any cleaning up, in the middle of the second run.
 KILLED = """
 import os, signal, sys
+import fedsim.results.report
 from fedsim.cli import main
 from fedsim.simulation.runner import Runner
 play = Runner._play
@@ -32,6 +33,7 @@ def play_or_die(runner, number):
         os.kill(os.getpid(), signal.SIGKILL)
     return play(runner, number)
 Runner._play = play_or_die
+fedsim.results.report.write_report = lambda run: None
 main(sys.argv[1:])
 """
 
@@ -100,6 +102,7 @@ def test_a_killed_comparison_resumes_to_the_same_table(tmp_path, capsys):
     assert killed.returncode == -signal.SIGKILL
     assert status_of(*command, "--resume") == 0
     assert "FedAvg, seed 0: already finished" in capsys.readouterr().err
+    assert len(list(tmp_path.rglob("seed-0/report.html"))) == 2
     assert status_of(*command) == 0
     resumed, unbroken = (file.read_text() for file in tmp_path.glob("runs/*/comparison.csv"))
     assert resumed == unbroken
