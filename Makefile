@@ -36,3 +36,4 @@ format: $(READY)
 bench: $(READY)
 	$(BIN)/python experiments/benchmarks/engines.py
 	$(BIN)/python experiments/benchmarks/memory.py
+	$(BIN)/python experiments/benchmarks/privacy.py

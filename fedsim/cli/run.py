@@ -25,6 +25,8 @@ def run(
     rounds = f"{summary['rounds']:,} round{'s' * (summary['rounds'] != 1)}"
     verb = "Finished" if summary["status"] == "finished" else "Spent the privacy budget on"
     say(f"{verb} {rounds} in {summary['seconds']:.1f} s.")
+    if summary["status"] == "budget spent":
+        say("To go on, raise privacy.epsilon and add --resume.")
     for split in ("validation", "test"):
         if (accuracy := summary[f"{split}_accuracy"]) is not None:
             loss = summary[f"{split}_loss"]

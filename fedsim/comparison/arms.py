@@ -67,7 +67,7 @@ def design(
 
     designed = []
     for arm in arms:
-        overrides = {k: reading._anchored(k, v, Path.cwd()) for k, v in arm.variant.items()}
+        overrides = {k: reading.anchored(k, v, Path.cwd()) for k, v in arm.variant.items()}
         for name in selectors[arm.name]:
             overrides |= _overrides(arm, name, tables.get(name, {}))
         try:

@@ -31,16 +31,16 @@ def _problem(details: Any, schema: type[BaseModel]) -> str:
     if details["type"] != "extra_forbidden":
         return f"{key}: {cause(details)}"
     table, _, name = key.rpartition(".")
-    known = [dotted.rpartition(".") for dotted in _dotted_keys(schema)]
+    known = [dotted.rpartition(".") for dotted in dotted_keys(schema)]
     if elsewhere := ["".join(parts) for parts in known if parts[2] == name]:
         return f"{key}: unknown key. Did you mean {' or '.join(map(repr, elsewhere))}?"
     siblings = [own for parent, _, own in known if parent == table]
     return f"{key}: unknown key. {suggestion(name, siblings)}"
 
 
-def _dotted_keys(schema: type[BaseModel], prefix: str = "") -> Iterator[str]:
+def dotted_keys(schema: type[BaseModel], prefix: str = "") -> Iterator[str]:
     for name, field in schema.model_fields.items():
         yield prefix + name
         for kind in (field.annotation, *get_args(field.annotation)):
             if isinstance(kind, type) and issubclass(kind, BaseModel):
-                yield from _dotted_keys(kind, f"{prefix}{name}.")
+                yield from dotted_keys(kind, f"{prefix}{name}.")

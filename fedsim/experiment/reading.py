@@ -27,7 +27,7 @@ def read(path: Path) -> Settings:
         raise InputError(f"{path}: this is not a text file. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path}: not valid TOML: {error}.") from None
-    return _anchored("", settings, path.absolute().parent)
+    return anchored("", settings, path.absolute().parent)
 
 
 def _decoded(content: bytes) -> str:
@@ -46,7 +46,7 @@ def parse_assignments(assignments: Iterable[str]) -> Settings:
         key, equals, text = (part.strip() for part in assignment.partition("="))
         if not (key and equals and text):
             raise InputError(f"--set {assignment}: write KEY=VALUE, as in --set rounds=20.")
-        overrides[key] = _anchored(key, parse_value(text), Path.cwd())
+        overrides[key] = anchored(key, parse_value(text), Path.cwd())
     return overrides
 
 
@@ -81,10 +81,10 @@ def overridden(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
     return settings
 
 
-def _anchored(key: str, value: Any, base: Path) -> Any:
+def anchored(key: str, value: Any, base: Path) -> Any:
     """`value`, with each path in it taken as relative to `base`."""
     if isinstance(value, dict):
-        return {k: _anchored(f"{key}.{k}" if key else k, v, base) for k, v in value.items()}
+        return {k: anchored(f"{key}.{k}" if key else k, v, base) for k, v in value.items()}
     if not isinstance(value, str):
         return value
     if key in _CODE_KEYS and (reference := split_reference(value)):

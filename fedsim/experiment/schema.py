@@ -212,7 +212,7 @@ class Experiment(Section):
         settings = reading.read(Path(path))
         if isinstance(arms := settings.get("compare"), dict):
             folder = Path(path).absolute().parent
-            settings["compare"] = {arm: reading._anchored("", arms[arm], folder) for arm in arms}
+            settings["compare"] = {arm: reading.anchored("", arms[arm], folder) for arm in arms}
         try:
             return cls(**reading.overridden(settings, overrides or {}))
         except InputError as error:

@@ -64,10 +64,8 @@ class Runner:
             if self.rounds_done == self._setup.experiment.rounds:
                 self._conclude("finished")
             else:
-                message = (
-                    f"Stopped after round {self.rounds_done}, as another would pass the privacy "
-                    "budget. To go on, raise privacy.epsilon and add --resume."
-                )
+                done = self.rounds_done
+                message = f"Stopped after round {done}, as another would pass the privacy budget."
                 logger.warning("%s", message)
                 self._conclude("budget spent", message)
         except KeyboardInterrupt as interrupt:

@@ -104,7 +104,7 @@ def test_more_rounds_need_more_epsilon_and_never_change_the_noise(quick, level):
     noise = quick(settings).summary["privacy"]["noise_multiplier"]
     stopped = quick(settings | {"rounds": 5}, resume=True).summary
     assert (stopped["status"], stopped["rounds"]) == ("budget spent", 3)
-    assert "raise privacy.epsilon" in stopped["message"]
+    assert "would pass the privacy budget" in stopped["message"]
     with pytest.raises(InputError, match=r"privacy\.epsilon was 2\.0 and is now 1\.0"):
         quick(settings | {"rounds": 5, "privacy.epsilon": 1}, resume=True)
 
