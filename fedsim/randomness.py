@@ -56,7 +56,7 @@ def seeded_torch(source: np.random.Generator, device: torch.device) -> Iterator[
     generators = torch_generators(device)
     states = [generator.get_state() for generator in generators]
     for generator in generators:
-        generator.manual_seed(int(source.integers(2**63)))
+        generator.set_state(torch_stream(source, generator.device).get_state())
     try:
         yield
     finally:
@@ -68,8 +68,8 @@ def seeded_torch(source: np.random.Generator, device: torch.device) -> Iterator[
 def seeded_globals(source: np.random.Generator, device: torch.device) -> Iterator[None]:
     """The same for Python's and numpy's too: Flower and users' code draw from them."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    random.seed(int(source.integers(2**63)))
-    np.random.seed(int(source.integers(2**32)))
+    random.seed(source.bytes(32))
+    np.random.seed(source.integers(2**32, size=8))
     try:
         with seeded_torch(source, device):
             yield

@@ -1,5 +1,6 @@
 """A client: a Learner, and the rows that it may train on."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -15,9 +16,11 @@ from fedsim.data.federation import ClientData, Indices
 from fedsim.learning.flat import unflatten
 from fedsim.learning.learner import Learner
 from fedsim.learning.state import ModelState, trainable
-from fedsim.privacy.optimizer import PrivateOptimizer
+from fedsim.privacy.optimizer import PrivateOptimizer, clipped_sum_of
 from fedsim.privacy.sample_level import SampleLevel
 from fedsim.randomness import seeded_torch, stream
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -57,12 +60,18 @@ class Client:
     def _fit_privately(self, task: Task, optimizer: Optimizer, privacy: SampleLevel) -> float:
         plan, start = privacy.plan(task.round, self.id, self.data.rows_of(self.id)), task.start
         self.learner.optimizer = private = PrivateOptimizer(optimizer, **asdict(plan.clipping))
-        private._chance = plan.slots
+        total = clipped_sum_of(private)
+        total.slots, total.errors = plan.slots, []
         loader = self._loader(np.concatenate(plan.batches), [len(rows) for rows in plan.batches])
         noise = partial(plan.noise, like=start.parameters)
         loss, _ = self.learner.fit_epoch(loader, self.data.weights, dp_noise=noise)
-        privacy.tally.add(private._tally)
+        privacy.tally.add(total.tally)
         privacy.tally.add(plan.expected_noise(len(start.parameters)))
+        if total.errors:
+            logger.warning(
+                "Round %d, client %d: %d microbatches raised, and count as zero. The first: %s.",
+                *(task.round, self.id, len(total.errors), total.errors[0]),
+            )
         return loss
 
     def _loader(self, rows: Indices, sizes: Sequence[int]) -> Iterator[tuple[Tensor, ...]]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fedsim.cohort.task import Task
 from fedsim.learning.state import Buffers
+from fedsim.privacy.norms import squared_norms
 
 
 class Change(Protocol):
@@ -35,7 +36,7 @@ class DenseChange:
         return weights @ self.values
 
     def squared_norms(self) -> Tensor:
-        return torch.linalg.vector_norm(self.values, dim=1).square()
+        return squared_norms(self.values)
 
 
 @dataclass(frozen=True)

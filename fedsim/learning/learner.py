@@ -20,6 +20,7 @@ from fedsim.learning.batches import (
     MetricReader,
     as_binary_columns,
     example_losses,
+    map_tensors,
     read_batch,
     widened,
 )
@@ -33,7 +34,7 @@ from fedsim.learning.private import (
     training_only,
 )
 from fedsim.privacy.optimizer import PrivateOptimizer
-from fedsim.privacy.refusals import holding_state, refuse_leaky_layers
+from fedsim.privacy.refusals import holding_state, refuse_leaky_layers, refuse_writing
 
 RawBatch = Sequence[Any]
 Modules = Iterable[nn.Module | str] | None
@@ -88,6 +89,7 @@ class Learner:
         self.model_name = model_name or DEFAULT_MODEL_NAME
         self.lr_scheduler = lr_scheduler
         self.is_binary_classification = is_binary_classification
+        self._is_vetted = False  # whether its forward pass is known to leave the parameters alone
         self.n_modules = sum(1 for _ in model.modules())
         self.model_dim = sum(parameter.numel() for parameter in model.parameters())
 
@@ -222,12 +224,17 @@ class Learner:
             )
         refuse_leaky_layers(self.model)
         optimizer, means = self._require_optimizer(), _Means()
-        backward = PrivateBackward(self.model, optimizer, self._losses, self._metric_total)
+        backward = PrivateBackward(
+            self.model, optimizer, self.criterion, self._losses, self._metric_total
+        )
         self.free_gradients()
         with training_only(self.model, optimizer, frozen), holding_state(self.model):
             for batch in batches:
                 vector = next(noise)
                 if len(batch.y):
+                    if not self._is_vetted:
+                        refuse_writing(self.model, map_tensors(torch.clone, batch.x))
+                        self._is_vetted = True
                     means.add(*backward(batch), len(batch.y))
                 optimizer.step(vector)  # also for an empty batch, or its absence would show
         return means

@@ -1,8 +1,11 @@
 """The Learner's private path: a batch's microbatches, clipped into its private optimiser."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -13,10 +16,10 @@ from fedsim.errors import describe
 from fedsim.lanes.trace import trace
 from fedsim.learning.batches import Batch, map_tensors
 from fedsim.learning.state import trainable
-from fedsim.privacy.chance import SecureChance
+from fedsim.privacy.clipped_sum import ClippedSum
 from fedsim.privacy.clipping import PADDING, Clipping, without_padding
 from fedsim.privacy.one_pass import Microbatches, OnePass
-from fedsim.privacy.optimizer import PrivateOptimizer
+from fedsim.privacy.optimizer import PrivateOptimizer, clipped_sum_of
 
 logger = logging.getLogger(__name__)
 
@@ -73,41 +76,36 @@ def training_only(model: nn.Module, optimizer: Any, frozen: list[nn.Parameter]) 
 class PrivateBackward:
     """Serves one epoch, so what it finds out about the model holds while it lives."""
 
-    def __init__(self, model: nn.Module, optimizer: Any, losses: Measure, metric: Measure) -> None:
+    def __init__(
+        self, model: nn.Module, optimizer: Any, criterion: object, losses: Measure, metric: Measure
+    ) -> None:
         self._model = model
         self._optimizer = optimizer
+        self._criterion = criterion
         self._losses = losses
         self._metric = metric
         self._one_pass: OnePass | None = None
+        is_ours = isinstance(optimizer, PrivateOptimizer)
+        self._sum = clipped_sum_of(optimizer) if is_ours else ClippedSum(_slots_of(optimizer))
 
     def __call__(self, batch: Batch) -> tuple[Tensor, Tensor | float]:
         """Clip and accumulate a batch. Returns its mean loss, and its total of the metric."""
-        optimizer, size = self._optimizer, len(batch.y)
-        is_ours = isinstance(optimizer, PrivateOptimizer)
-        if is_ours:
-            optimizer.zero_grad()
-            table = optimizer._microbatches(size)
-        elif optimizer.microbatch_size == 1:
-            table = np.arange(size)[:, None]
-        else:
-            clipping = Clipping(1.0, optimizer.batch_size, optimizer.microbatch_size)
-            table = clipping.microbatches(size, SecureChance())
-
-        if type(optimizer) is PrivateOptimizer and optimizer.one_pass:
-            try:
-                return self._in_one_pass(batch, table)
-            except (MemoryError, torch.OutOfMemoryError):
-                raise
-            except Exception as error:
-                cause = describe(error)
-            optimizer.zero_grad()
-            result = self._one_by_one(batch, table)  # raises if the fault was in the batch
-            optimizer.one_pass = False
-            if cause not in _explained:
-                _explained.add(cause)
-                logger.warning("Clipping one microbatch at a time, which is slow: %s.", cause)
-            return result
-        return self._one_by_one(batch, table)
+        table = self._sum.clipping.microbatches(len(batch.y), self._sum.slots)
+        self._sum.clear()
+        # A subclass may have changed how a microbatch is clipped, so it gets the loop.
+        if type(self._optimizer) is not PrivateOptimizer or not self._optimizer.one_pass:
+            return self._one_by_one(batch, table)
+        try:
+            return self._in_one_pass(batch, table)
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            cause = describe(error)
+        result = self._one_by_one(batch, table)
+        if not self._sum.errors:  # so the fault lay with vmap, and not with the batch
+            self._optimizer.one_pass = False
+            _warn_of_slow_path(cause)
+        return result
 
     def _one_by_one(self, batch: Batch, table: np.ndarray) -> tuple[Tensor, Tensor | float]:
         """The reference."""
@@ -115,12 +113,20 @@ class PrivateBackward:
         metric: Tensor | float = 0.0
         for places in table:
             rows = torch.from_numpy(places[places != PADDING]).to(batch.y.device)
-            x, y = map_tensors(lambda t, rows=rows: t[rows], batch.x), batch.y[rows]  # type: ignore[misc]
+            x, y = map_tensors(itemgetter(rows), batch.x), batch.y[rows]
             self._optimizer.zero_microbatch_grad()
-            prediction = self._model(x)
-            losses = self._losses(prediction, y)
-            loss = (losses if batch.weights is None else losses * batch.weights[rows]).sum()
-            (loss / self._optimizer.microbatch_size).backward()
+            try:
+                prediction = self._model(x)
+                losses = self._losses(prediction, y)
+                loss = (losses if batch.weights is None else losses * batch.weights[rows]).sum()
+                (loss / self._optimizer.microbatch_size).backward()
+            except Exception as error:
+                if self._sum.errors is None or isinstance(
+                    error, MemoryError | torch.OutOfMemoryError
+                ):
+                    raise
+                self._sum.errors.append(describe(error))
+                continue
             self._optimizer.microbatch_step()
             total, metric = total + loss.detach(), metric + self._metric(prediction, y)
         return total / len(batch.y), metric
@@ -129,10 +135,12 @@ class PrivateBackward:
         optimizer, parameters = self._optimizer, trainable(self._model)
         if not isinstance(batch.x, Tensor):
             raise NotImplementedError("the input is not one tensor")
-        if sum(p.requires_grad for p in optimizer._parameters()) != len(parameters):
+        stepped = (p for group in optimizer.param_groups for p in group["params"])
+        if sum(p.requires_grad for p in stepped) != len(parameters):
             raise NotImplementedError("the optimizer trains parameters outside the model")
         if self._one_pass is None:
-            self._one_pass = OnePass(self._model, self._losses, trace(self._model, batch.x[:1]))
+            found = trace(self._model, batch.x[:1])
+            self._one_pass = OnePass(self._model, self._losses, self._criterion, found)
 
         def sent(array: np.ndarray) -> Tensor:
             return torch.from_numpy(array).to(batch.y.device, non_blocking=batch.y.is_cuda)
@@ -146,14 +154,24 @@ class PrivateBackward:
             x[None], batch.y[rows][None], weights[None] / optimizer.microbatch_size
         )
         values = {name: parameter[None] for name, parameter in parameters.items()}
-        clipped = self._one_pass.clip(values, pieces, optimizer._clipping.clip)
+        clipped = self._one_pass.clip(values, pieces, self._sum.clipping.clip)
 
         real = sent(np.flatnonzero(is_real))
         metric = self._metric(clipped.predictions.flatten(0, 2)[real], pieces.y.flatten(0, 2)[real])
-        optimizer._add(
-            ((parameters[n], total[0]) for n, total in clipped.sums.items()), clipped.norms
-        )
+        self._sum.add({parameters[n]: total[0] for n, total in clipped.sums.items()}, clipped.norms)
         return (clipped.losses * weights).sum() / len(batch.y), metric
 
 
-_explained: set[str] = set()
+def _slots_of(optimizer: Any) -> Clipping:
+    """How to cut batches for a user's own private optimiser, which does its own clipping."""
+    if optimizer.microbatch_size != 1 and not hasattr(optimizer, "batch_size"):
+        raise ValueError(
+            "With a microbatch_size above 1, the optimizer also needs batch_size, as expected. "
+            "The number of slots must not depend on the batch that was drawn."
+        )
+    return Clipping(math.inf, getattr(optimizer, "batch_size", 1), optimizer.microbatch_size)
+
+
+@cache  # once, and not for each client in each round
+def _warn_of_slow_path(cause: str) -> None:
+    logger.warning("Clipping one microbatch at a time, which is slow: %s.", cause)

@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from fedsim.privacy.norms import finite, gram_squared_norms, product_squared_norms
+from fedsim.privacy.norms import finite, product_squared_norms, squared_norms
 
 
 class LaneGradients(Protocol):
@@ -25,7 +25,7 @@ class Dense:
     values: Tensor  # [lanes, ...]
 
     def squared_norms(self) -> Tensor:
-        return torch.linalg.vector_norm(self.values.reshape(len(self.values), -1), dim=1).square()
+        return squared_norms(self.values)
 
     def weighted_sums(self, scales: Tensor) -> Tensor:
         return scales[:, None] @ finite(self.values).reshape(*scales.shape, -1)
@@ -64,7 +64,11 @@ class Lookup:
     vocabulary: int
 
     def squared_norms(self) -> Tensor:
-        return gram_squared_norms(self.ids[:, :, None] == self.ids[:, None, :], self.gradients)
+        # Add up the rows of each repeated token, at the place where it first sorts.
+        places = torch.searchsorted(self.ids.sort(dim=1).values, self.ids.contiguous())
+        merged = self.gradients.new_zeros(self.gradients.shape)
+        merged.scatter_add_(1, places[..., None].expand_as(merged), self.gradients)
+        return squared_norms(merged)
 
     def weighted_sums(self, scales: Tensor) -> Tensor:
         clients, width = len(scales), self.gradients.shape[2]

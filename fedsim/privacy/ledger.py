@@ -25,22 +25,22 @@ class Ledger:
         self.steps = np.zeros(accounts, dtype=np.int64)
         self._secure = secure
         self._path: Path | None = None
-        self._written_through = 0  # the last round on disk
-        self._length = 0  # of the whole lines on disk
+        self._length = 0  # of the lines on disk that stand
 
     def read(self, path: Path, rounds_done: int, at_least: np.ndarray) -> None:
         """Take up the spend of a resumed run. Its checkpoint knows of `at_least`."""
         content = path.read_bytes() if path.exists() else b""
-        # A torn last line is a round whose updates never left.
-        self._length = content.rfind(b"\n") + 1
+        lines = content.split(b"\n")[:-1]  # a torn last line is a round whose updates never left
         try:
-            header, *entries = [*map(json.loads, content[: self._length].splitlines())] or [{}]
-            if header.get("format", FORMAT) > FORMAT:
+            if lines and json.loads(lines[0])["format"] > FORMAT:
                 raise ValueError("it was written by a newer fedsim")
-            for entry in entries:
-                self._written_through = max(self._written_through, entry["round"])
-                if self._secure or entry["round"] <= rounds_done:
-                    self.steps[entry["accounts"]] += np.array(entry["steps"], dtype=np.int64)
+            self._length = len(lines[0]) + 1 if lines else 0
+            for line in lines[1:]:
+                entry = json.loads(line)
+                if entry["round"] > rounds_done and not self._secure:
+                    break  # it is written again as it is played again
+                self.steps[entry["accounts"]] += np.array(entry["steps"], dtype=np.int64)
+                self._length += len(line) + 1
             if (self.steps < at_least).any():
                 raise ValueError("it lacks steps that the checkpoint has")
         except (ValueError, LookupError, TypeError, AttributeError) as error:
@@ -56,7 +56,7 @@ class Ledger:
             write_atomically(path, json.dumps({"format": FORMAT, **header}) + "\n")
 
     def charge(self, round: int, accounts: Sequence[int], steps: Sequence[int]) -> None:
-        if self._path and (self._secure or round > self._written_through):
+        if self._path:
             entry = {"round": round, "accounts": list(accounts), "steps": list(steps)}
             with self._path.open("ab") as file:
                 file.write(json.dumps(entry).encode() + b"\n")

@@ -4,11 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fedsim.privacy.mechanism import PerClientMechanism, Terms
-from fedsim.privacy.norms import clip_scales, finite
+from fedsim.privacy.norms import clip_scales, finite, joint_norm
 from fedsim.privacy.tally import Tally
 
 
@@ -27,7 +26,7 @@ class LocalLevel(PerClientMechanism):
         return 2 * self.clip
 
     def release(self, round: int, client: int, update: Tensor) -> Tensor:
-        norm = torch.linalg.vector_norm(update)
+        norm = joint_norm([update])
         clipped = finite(update) * clip_scales(norm, self.clip)
         deviation = float(self.noise_multipliers[client]) * self.sensitivity
         self.tally.count(norm, self.clip)

@@ -1,20 +1,34 @@
 """Norms of gradients that are held as factors, and the scales that clip them."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
+
+_BLOCK = 4096
+
+
+def squared_norms(rows: Tensor) -> Tensor:
+    """Of each `rows[i]`. In blocks, since over millions of floats torch's norm comes out low."""
+    rows = rows.reshape(len(rows), -1)
+    whole = rows.shape[1] // _BLOCK * _BLOCK
+    squares = torch.linalg.vector_norm(rows[:, whole:], dim=1).square_()
+    if whole:
+        blocks = rows[:, :whole].unflatten(1, (-1, _BLOCK))
+        squares += torch.linalg.vector_norm(blocks, dim=2).square_().sum(dim=1)
+    return squares
+
+
+def joint_norm(tensors: Iterable[Tensor]) -> Tensor:
+    """Of all of them, as one vector."""
+    return torch.cat([squared_norms(tensor[None]) for tensor in tensors]).sum().sqrt()
 
 
 def product_squared_norms(inputs: Tensor, gradients: Tensor) -> Tensor:
     """`|G^T A|^2` for each of `[N, rows, in]` and `[N, rows, out]`, never too small."""
     if inputs.shape[1] == 1:
-        lengths = (torch.linalg.vector_norm(t, dim=(1, 2)) for t in (inputs, gradients))
-        return (next(lengths) * next(lengths)).square()
-    return gram_squared_norms(inputs @ inputs.mT, gradients)
-
-
-def gram_squared_norms(input_gram: Tensor, gradients: Tensor) -> Tensor:
-    """The same, from `A A^T`."""
-    terms = (gradients @ gradients.mT).mul_(input_gram)
+        return squared_norms(inputs) * squared_norms(gradients)
+    terms = (gradients @ gradients.mT).mul_(inputs @ inputs.mT)
     return terms.sum(dim=(1, 2)) + rounding_allowance(terms.diagonal(dim1=1, dim2=2).sqrt().sum(1))
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import vmap
 
 from fedsim.lanes import images, program
 from fedsim.lanes.rules import RULES
@@ -45,9 +46,11 @@ class Clipped:
 
 
 class OnePass:
-    def __init__(self, model: nn.Module, losses: Losses, trace: Trace) -> None:
+    def __init__(self, model: nn.Module, losses: Losses, criterion: object, trace: Trace) -> None:
+        """`losses` applies `criterion`, which is known to keep rows apart only if it is torch's."""
         self._model = model
-        self._losses = losses
+        is_stock = type(criterion).__module__ == "torch.nn.modules.loss"
+        self._losses = partial(_all_at_once, losses) if is_stock else vmap(losses)
         self._example_bytes = trace.example_bytes
         self._own = {name: p for name, p in model.named_parameters() if name in trace.uses}
         self._tapped = {
@@ -99,7 +102,7 @@ class OnePass:
         by_id = {id(self._own[name]): tap for name, tap in taps.items()}
         rules = _RULES | {f: partial(_route, by_id, _RULES.get(f)) for f in TAPS}
         predictions = program.forward(self._model, leaves, {}, batch.x.flatten(0, 1), rules)
-        losses = self._losses(predictions.flatten(0, 1), batch.y.flatten(0, 2)).view(shape)
+        losses = self._losses(predictions, batch.y.flatten(0, 1)).reshape(shape)
 
         handles = [handle for tap in taps.values() for handle in tap.handles]
         wanted = [*leaves.values(), *handles, *self._own.values()]
@@ -112,6 +115,10 @@ class OnePass:
         program.refuse_strays(self._own, list(found))
         present = {name: each for name, each in gradients.items() if each is not None}
         return present, taps, losses.detach(), predictions.detach().unflatten(0, shape[:2])
+
+
+def _all_at_once(losses: Losses, predictions: Tensor, y: Tensor) -> Tensor:
+    return losses(predictions.flatten(0, 1), y.flatten(0, 1))
 
 
 def _for_each_lane(values: Tensor, count: int) -> Tensor:

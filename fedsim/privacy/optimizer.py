@@ -1,17 +1,13 @@
 """The private optimiser: any torch optimiser, stepping on clipped and noised gradients."""
 
-from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fedsim.privacy.chance import Chance, SecureChance
+from fedsim.privacy.clipped_sum import ClippedSum
 from fedsim.privacy.clipping import Clipping
-from fedsim.privacy.norms import clip_scales, finite
-from fedsim.privacy.tally import Tally
 
 
 class PrivateOptimizer:
@@ -40,19 +36,16 @@ class PrivateOptimizer:
     ) -> None:
         self.optimizer = optimizer
         self.one_pass = one_pass
-        self._clipping = Clipping(clip, batch_size, microbatch_size)
-        self._chance: Chance = SecureChance()  # of the slots; a simulation sets its own
-        self._sums: dict[Tensor, Tensor] = {}
-        self._tally = Tally()
+        self._sum = ClippedSum(Clipping(clip, batch_size, microbatch_size))
 
     @property
     def microbatch_size(self) -> int:
-        return self._clipping.microbatch_size
+        return self._sum.clipping.microbatch_size
 
     @property
     def sensitivity(self) -> float:
         """How far one example, added or removed, can move the clipped sum."""
-        return self._clipping.sensitivity
+        return self._sum.clipping.sensitivity
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -64,20 +57,13 @@ class PrivateOptimizer:
     def zero_grad(self) -> None:
         """Also forget the microbatches since the last step."""
         self.zero_microbatch_grad()
-        self._sums = {}
+        self._sum.clear()
 
     @torch.no_grad()
     def microbatch_step(self) -> None:
         """Clip what is in `.grad` as one vector, and add it to the sum. Not finite counts as 0."""
-        gradients = {
-            p: p.grad.to_dense()
-            for p in self._parameters()
-            if p.requires_grad and p.grad is not None
-        }
-        if gradients:
-            norm = torch.stack([torch.linalg.vector_norm(g) for g in gradients.values()]).norm()
-            scale = clip_scales(norm, self._clipping.clip)
-            self._add(((p, finite(g) * scale) for p, g in gradients.items()), norm)
+        trained = (parameter for parameter in self._parameters() if parameter.requires_grad)
+        self._sum.clip_and_add({p: p.grad.to_dense() for p in trained if p.grad is not None})
 
     @torch.no_grad()
     def step(self, dp_noise: Tensor | None = None) -> None:
@@ -91,16 +77,10 @@ class PrivateOptimizer:
                 f"dp_noise must be a flat tensor of {sum(sizes)} values, one for each that the "
                 f"optimizer holds, not shape {tuple(dp_noise.shape)}."
             )
-        sums, self._sums = self._sums, {}
-        if sums:
-            lengths = [torch.linalg.vector_norm(total) for total in sums.values()]
-            self._tally.add(Tally(signal=torch.stack(lengths).norm()))
-        for parameter, noise in zip(parameters, dp_noise.split(sizes), strict=True):
-            parameter.grad = None
-            if parameter.requires_grad:
-                total = sums[parameter] if parameter in sums else torch.zeros_like(parameter)
-                total.add_(noise.view(parameter.shape).to(total)).div_(self._clipping.divisor)
-                parameter.grad = total
+        pieces = zip(parameters, dp_noise.split(sizes), strict=True)
+        means = self._sum.release({p: noise for p, noise in pieces if p.requires_grad})
+        for parameter in parameters:
+            parameter.grad = means.get(parameter)
         self.optimizer.step()
 
     def state_dict(self) -> dict[str, Any]:
@@ -112,11 +92,7 @@ class PrivateOptimizer:
     def _parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
-    def _microbatches(self, drawn: int) -> np.ndarray:
-        return self._clipping.microbatches(drawn, self._chance)
 
-    def _add(self, clipped: Iterable[tuple[Tensor, Tensor]], norms: Tensor) -> None:
-        for parameter, total in clipped:
-            before = self._sums.get(parameter)
-            self._sums[parameter] = total.contiguous() if before is None else before.add_(total)
-        self._tally.count(norms, self._clipping.clip)
+def clipped_sum_of(optimizer: PrivateOptimizer) -> ClippedSum:
+    """The package's own way in, for one-pass clipping and for a simulation's seeded slots."""
+    return optimizer._sum

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedsim.errors import InputError
 from fedsim.lanes.probing import draws_random_numbers, probe_copy, without_dropout
+from fedsim.randomness import seeded_torch, stream
 
 _SWAP = "Use nn.GroupNorm or nn.LayerNorm in its place"
 
@@ -26,28 +28,38 @@ def refuse_leaky_layers(model: nn.Module) -> None:
                 f"Sample-level privacy cannot cover {layer}: it keeps running statistics. "
                 f"{_SWAP}, or set track_running_stats=False."
             )
+    refuse_max_norm(model)
+
+
+def refuse_max_norm(model: nn.Module) -> None:
+    for name, module in model.named_modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             raise InputError(
-                f"Sample-level privacy cannot cover {layer}: with max_norm it rewrites the rows "
+                f"Privacy cannot cover the embedding {name!r}: with max_norm it rewrites the rows "
                 "that it looks up. Remove max_norm."
             )
 
 
 @contextmanager
-def holding_state(model: nn.Module) -> Iterator[None]:
-    """Refuse, and undo, whatever a forward pass writes into the model's buffers."""
-    before = {name: buffer.clone() for name, buffer in model.named_buffers()}
+def holding_state(model: nn.Module, parameters_too: bool = False) -> Iterator[None]:
+    """Refuse, and undo, whatever a forward pass writes into the model."""
+
+    def state() -> dict[str, Tensor]:
+        return dict([*model.named_buffers(), *(model.named_parameters() if parameters_too else ())])
+
+    before = {name: tensor.detach().clone() for name, tensor in state().items()}
     try:
         yield
     finally:
-        changed = [n for n, b in model.named_buffers() if n not in before or _differ(b, before[n])]
-        for name in changed:
-            owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, before.get(name))
-    if changed:
+        changed = {n: t for n, t in state().items() if n not in before or _differ(t, before[n])}
+        for name, tensor in changed.items():
+            if name in before:
+                tensor.data = before[name]
+    for name, tensor in changed.items():
+        kind = "parameter" if isinstance(tensor, nn.Parameter) else "buffer"
         raise InputError(
-            f"Privacy cannot cover the buffer {changed[0]!r}, which changes in training and is "
-            f"neither clipped nor noised. {_SWAP}, or set track_running_stats=False, or remove it."
+            f"Privacy cannot cover the {kind} {name!r}: the forward pass writes to it, with no "
+            f"clipping or noise. {_SWAP}, or set track_running_stats=False, or remove it."
         )
 
 
@@ -56,10 +68,11 @@ def _differ(a: Tensor, b: Tensor) -> bool:
 
 
 @torch.no_grad()
-def refuse_changing_buffers(model: nn.Module, x: Tensor) -> None:
-    probe = probe_copy(model, dtype=None)
-    with holding_state(probe):
-        probe(x.clone())
+def refuse_writing(model: nn.Module, x: Any) -> None:
+    """Try a forward pass in the model's present mode. It leaves no trace."""
+    device = next(model.parameters()).device
+    with seeded_torch(stream(0, "trial"), device), holding_state(model, parameters_too=True):
+        model(x)
 
 
 @torch.no_grad()

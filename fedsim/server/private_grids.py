@@ -6,11 +6,13 @@ beyond that is kept beside the messages, as diagnostics.
 
 import logging
 import math
+import secrets
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from flwr.app import Message
 from torch import Tensor
 
 from fedsim.cohort.engine import Failure, Updates
@@ -19,6 +21,7 @@ from fedsim.learning.state import ModelState
 from fedsim.privacy.client_level import ClientLevel
 from fedsim.privacy.local_level import LocalLevel
 from fedsim.privacy.mechanism import Mechanism
+from fedsim.randomness import seeded_globals, stream
 from fedsim.server.averaging import RunningMean
 from fedsim.server.records import NOT_FINITE, Reply
 from fedsim.server.screening import describe_failures
@@ -49,6 +52,17 @@ class PrivateGrid(SimulatedGrid):
         self._admitted: set[int] = set()
         self._has_warned = False
         self.attendance = Attendance()
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterable[Message]:
+        if not self._mechanism.terms.secure:
+            return super().send_and_receive(messages)
+        # Dropout masks are dealt out in order, so one more example changes everyone else's.
+        # That is harmless only while the masks are secret.
+        self._seed = secrets.randbits(256)
+        with seeded_globals(stream(self._seed, "globals"), self._like.parameters.device):
+            return super().send_and_receive(messages)
 
     def _begin(self, round: int, groups: list[list[int]]) -> None:
         self.attendance = Attendance()

@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
-from fedsim.results.folder import claiming, default_folder
+from fedsim.results.folder import CHECKPOINT, claiming, default_folder
 from fedsim.results.run import Run, load_run
 from fedsim.simulation.preparation import Objects, prepare
 from fedsim.simulation.progress import progress_bar
@@ -63,7 +63,7 @@ def simulate(
     objects = Objects(model, clients, test, strategy)
 
     with showing_notices() if verbose else nullcontext():
-        setup = prepare(experiment, objects)
+        setup = prepare(experiment, objects, is_resumed=resume and (folder / CHECKPOINT).exists())
         with claiming(folder, resume):
             runner = Runner(setup, folder, resume)
             logger.info("%s", setup.describe())

@@ -9,7 +9,7 @@ from fedsim.simulation.preparation import Objects, prepare
 
 
 def forecast(experiment: Experiment) -> dict[str, Any]:
-    """Where clients differ, the plain keys hold the largest value, and `ranges` the span."""
+    """Where clients differ, the plain keys are those of the one that spends most."""
     # Neither the device nor the engine bears on the spend.
     experiment = experiment.updated({"device": "cpu", "engine": "loop"})
     if experiment.privacy is None or not (mechanism := prepare(experiment, Objects()).mechanism):
@@ -24,10 +24,11 @@ def forecast(experiment: Experiment) -> dict[str, Any]:
         "steps": steps,
     }
     ranges = {k: [v[charged].min().item(), v[charged].max().item()] for k, v in columns.items()}
+    worst = mechanism.accounts.each(steps).argmax() if mechanism.has_noise else steps.argmax()
     return {
         "epsilon": epsilon,
         "delta": mechanism.terms.delta if mechanism.has_noise else None,
-        **{key: high for key, (_, high) in ranges.items()},
+        **{key: column[worst].item() for key, column in columns.items()},
         "ranges": ranges,
         "level": mechanism.level,
         "stops_early": mechanism.falls_short,

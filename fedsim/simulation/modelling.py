@@ -1,7 +1,9 @@
 """Making the model, and finding out before any training whether it fits the data."""
 
+import copy
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ from torch import Tensor, nn
 
 from fedsim.data.federation import Federation
 from fedsim.errors import InputError
-from fedsim.learning.state import copy_trainable, trainable
+from fedsim.learning.state import trainable
 from fedsim.randomness import seeded_globals, stream
 from fedsim.user_code import complete_options, describe_located
 
@@ -60,11 +62,9 @@ def _check_types(model: nn.Module) -> None:
 def _check_fit(model: nn.Module, x: Tensor, classes: int) -> None:
     unfit = f"model: it does not fit the data, whose inputs are {tuple(x.shape[1:])} of {x.dtype}"
     try:
-        with torch.no_grad():  # this also gives lazy layers their shapes
-            output = model.eval()(x.clone())
-        _check_output(output, len(x), classes, unfit)
-        output = copy_trainable(model).train()(x.clone())
-        _check_output(output, len(x), classes, unfit)
+        for is_training in (False, True):
+            output = _scratch_copy(model, x).train(is_training)(x.clone())
+            _check_output(output, len(x), classes, unfit)
     except InputError:
         raise
     except Exception as error:
@@ -79,6 +79,17 @@ def _check_fit(model: nn.Module, x: Tensor, classes: int) -> None:
     for name, parameter in trainable(model).items():
         if not parameter.isfinite().all():
             raise InputError(f"model: the initial {name} is not finite.")
+
+
+def _scratch_copy(model: nn.Module, x: Tensor) -> nn.Module:
+    """Clients' rows never pass through the model itself here: a layer might keep them."""
+    if not any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        with suppress(RuntimeError):
+            return copy.deepcopy(model)
+    # Lazy layers need a pass to get their shapes, and the old weight_norm needs one to be copied.
+    with torch.no_grad():
+        model.eval()(torch.zeros_like(x))
+    return copy.deepcopy(model)
 
 
 def _check_output(output: Any, rows: int, classes: int, unfit: str) -> None:

@@ -28,7 +28,7 @@ from fedsim.server.server import Server
 from fedsim.server.simulated_grid import SimulatedGrid
 from fedsim.simulation.loading import load_federation, with_input_type
 from fedsim.simulation.modelling import build_model, input_type
-from fedsim.simulation.protection import build_mechanism, refuse_model, refuse_strategy
+from fedsim.simulation.protection import build_mechanism, plan_budget, refuse_model, refuse_strategy
 from fedsim.user_code import load_function
 
 
@@ -72,7 +72,7 @@ class Setup:
         )
 
 
-def prepare(experiment: Experiment, objects: Objects) -> Setup:
+def prepare(experiment: Experiment, objects: Objects, is_resumed: bool = False) -> Setup:
     device = find_device(experiment.device)
     seed, recipe = experiment.seed, _recipe(experiment.client)
     clients = experiment.data.clients if objects.clients is None else len(objects.clients)
@@ -103,6 +103,8 @@ def prepare(experiment: Experiment, objects: Objects) -> Setup:
     if experiment.privacy:
         refuse_model(experiment.privacy.level, model, federation.train)
         mechanism = build_mechanism(experiment, federation.train.sizes, recipe, cohort_size)
+        if not is_resumed:
+            plan_budget(mechanism, experiment)
 
     criterion = nn.CrossEntropyLoss(reduction="none")
     megabytes = experiment.chunk_megabytes or default_chunk_bytes(device) // 2**20

@@ -13,6 +13,7 @@ from fedsim.cohort.task import Recipe
 from fedsim.data.federation import ClientData
 from fedsim.errors import InputError
 from fedsim.experiment.schema import Experiment
+from fedsim.lanes.probing import probe_copy
 from fedsim.privacy import refusals
 from fedsim.privacy.client_level import AdaptiveClientLevel, ClientLevel
 from fedsim.privacy.local_level import LocalLevel
@@ -54,7 +55,9 @@ def refuse_model(level: str, model: nn.Module, data: ClientData) -> None:
     with seeded_globals(stream(0, "trial"), x.device):
         if level == "sample":
             refusals.refuse_leaky_layers(model)
-        refusals.refuse_changing_buffers(model, x)
+        refusals.refuse_max_norm(model)
+        for is_training in (True, False):
+            refusals.refuse_writing(probe_copy(model, dtype=None).train(is_training), x.clone())
         if level == "sample":
             refusals.refuse_mixing(model, x)
 
@@ -62,7 +65,6 @@ def refuse_model(level: str, model: nn.Module, data: ClientData) -> None:
 def build_mechanism(
     experiment: Experiment, sizes: np.ndarray, recipe: Recipe, cohort_size: int
 ) -> Mechanism:
-    """Calibrated, and ready for the experiment's rounds."""
     settings = experiment.privacy
     assert settings is not None
     clip = AdaptiveClientLevel.INITIAL_CLIP if isinstance(settings.clip, str) else settings.clip
@@ -95,6 +97,13 @@ def build_mechanism(
             *(settings.delta, mechanism.units),
             "examples" if settings.level == "sample" else "clients",
         )
+    return mechanism
+
+
+def plan_budget(mechanism: Mechanism, experiment: Experiment) -> None:
+    """For a new run. A resumed one takes its noise from the checkpoint."""
+    settings = experiment.privacy
+    assert settings is not None
     if settings.epsilon is not None and settings.noise_multiplier is None:
         plan = settings.calibrated_for
         mechanism.calibrate(
@@ -106,4 +115,3 @@ def build_mechanism(
             f"privacy.epsilon: {settings.epsilon:g} does not pay for one round at this noise. "
             "Raise it or noise_multiplier, or remove noise_multiplier to have it calibrated."
         )
-    return mechanism

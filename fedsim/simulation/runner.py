@@ -90,6 +90,8 @@ class Runner:
 
     def _begin(self) -> None:
         self._journal.begin()
+        for name in ("clients.csv", "report.html"):  # an earlier stop's would understate epsilon
+            (self._folder / name).unlink(missing_ok=True)
         write_atomically(self._folder / "experiment.toml", self._setup.experiment_file())
         outputs.write_classes(self._folder, self._setup.federation)
         self._write_summary("running", None, {})

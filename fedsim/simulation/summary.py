@@ -46,6 +46,9 @@ def _privacy_facts(mechanism: Mechanism | None, is_running: bool) -> dict[str, A
         "privacy": {
             "level": mechanism.level,
             "noise_multiplier": float(max(charged, default=mechanism.noise_multipliers.max())),
+            "least_noise_multiplier": float(
+                min(charged, default=mechanism.noise_multipliers.min())
+            ),
             "secure": mechanism.terms.secure,
             "guarantee": unknown if is_running else guarantee(mechanism, epsilon),
         },

@@ -89,6 +89,20 @@ class Counting(nn.Module):
         return self.head((x + self.mask).softmax(dim=1))
 
 
+class Remembering(nn.Module):
+    """Sets itself up from the first batch that it sees, in any mode, as ActNorm does."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(6, CLASSES)
+        self.first = nn.Parameter(torch.zeros(6), requires_grad=False)
+
+    def forward(self, x):
+        if not self.first.any():
+            self.first.data.copy_(x.mean(dim=0))
+        return self.head(x - self.first)
+
+
 class Attention(nn.Module):
     """Sequence first, with a padding token, and an output layer tied to the embedding."""
 

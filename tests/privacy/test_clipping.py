@@ -12,7 +12,8 @@ from fedsim import Learner
 from fedsim.optim import PrivateOptimizer
 from fedsim.privacy import one_pass
 from fedsim.privacy.chance import SeededChance
-from fedsim.privacy.norms import product_squared_norms
+from fedsim.privacy.norms import joint_norm, product_squared_norms
+from fedsim.privacy.optimizer import clipped_sum_of
 from tests.cohort import zoo
 from tests.support import CLASSES, CRITERION, small_mlp
 
@@ -21,7 +22,7 @@ def private_learner(model, clip=0.5, batch_size=8, microbatch_size=1, one_pass=T
     model = copy.deepcopy(model)
     inner = torch.optim.SGD(model.parameters(), **{"lr": 1.0} | sgd)
     optimizer = PrivateOptimizer(inner, clip, batch_size, microbatch_size, one_pass=one_pass)
-    optimizer._chance = SeededChance(np.random.default_rng(0))
+    clipped_sum_of(optimizer).slots = SeededChance(np.random.default_rng(0))
     return Learner(model, CRITERION, lambda p, y: p.argmax(1) == y, "cpu", optimizer)
 
 
@@ -74,7 +75,11 @@ def test_one_pass_equals_the_loop_over_microbatches(
     noise = 0.1 * torch.randn(3, fast.model_dim, dtype=torch.float64)
     results = [each.fit_epoch(batches, weights, dp_noise=iter(noise)) for each in (fast, slow)]
     assert fast.optimizer.one_pass  # it did not fall back
-    assert fast.optimizer._tally.clipped == slow.optimizer._tally.clipped > 0
+    assert (
+        clipped_sum_of(fast.optimizer).tally.clipped
+        == clipped_sum_of(slow.optimizer).tally.clipped
+        > 0
+    )
     assert results[0] == pytest.approx(results[1], abs=1e-10)
     torch.testing.assert_close(fast.get_param_tensor(), slow.get_param_tensor(), atol=1e-10, rtol=0)
 
@@ -224,3 +229,30 @@ def test_norms_from_factors_are_not_understated_when_rows_cancel():
     gradients = torch.randn(200, 1, 20) * torch.tensor([[1.0], [-1.0]])
     exact = (gradients.double().mT @ inputs.double()).square().sum(dim=(1, 2))
     assert (product_squared_norms(inputs, gradients) >= exact).all()
+
+
+def test_the_norm_of_a_large_tensor_is_not_understated():
+    assert joint_norm([torch.full((30_000_001,), 0.1)]) == pytest.approx(
+        0.1 * 30_000_001**0.5, 1e-5
+    )
+
+
+def test_a_criterion_that_looks_across_its_batch_sees_only_its_own_microbatch():
+    def relative(scores, y):
+        losses = CRITERION(scores, y)
+        return losses / losses.detach().mean()
+
+    model, batch = small_mlp().double(), batch_of(9)
+    fast, slow = (private_learner(model, 100, one_pass=one_pass) for one_pass in (True, False))
+    for learner in (fast, slow):
+        learner.criterion = relative
+        learner.fit_batch(batch, dp_noise=silence(learner))
+    assert fast.optimizer.one_pass
+    torch.testing.assert_close(fast.get_param_tensor(), slow.get_param_tensor())
+
+
+def test_a_parameter_that_the_forward_pass_writes_is_refused_and_put_back():
+    learner = private_learner(zoo.Remembering().double())
+    with pytest.raises(ValueError, match="cannot cover the parameter 'first'"):
+        learner.fit_batch(batch_of(3), dp_noise=silence(learner))
+    assert not learner.model.first.any()

@@ -16,6 +16,7 @@ from fedsim.simulation.preparation import Objects, prepare
 from tests.cohort.zoo import IMAGE, Reused, Tutorial
 from tests.support import CLASSES, datasets, small_mlp
 
+LEVELS = ["sample", "client", "local"]
 engines = pytest.mark.parametrize("engine", ["loop", "batched"])
 
 
@@ -189,7 +190,11 @@ def test_one_extreme_unit_moves_the_sum_by_no_more_than_the_sensitivity(
         object.__setattr__(train, "weights", weights)
         return next(steps_of(setup)) * divisor
 
-    moved = (clipped_sum(extreme) - clipped_sum(None)).norm() / 0.01
+    # Both signs, since one of them may happen to be classified rightly, with no gradient.
+    without = clipped_sum(None)
+    moved = (
+        torch.stack([clipped_sum(s * extreme) - without for s in (1, -1)]).norm(dim=1).max() / 0.01
+    )
     assert moved <= sensitivity * (1 + 1e-9)
     assert moved >= 0.5 or extreme != 1e3
 
@@ -289,3 +294,45 @@ def test_clipping_on_cuda_equals_the_cpus(engine, level):
         for d in ("cpu", "cuda")
     )
     torch.testing.assert_close(cuda, cpu, atol=1e-4, rtol=0)
+
+
+def dropping():
+    return nn.Sequential(nn.Dropout(0.5), nn.Linear(6, CLASSES))
+
+
+@engines
+@pytest.mark.parametrize(
+    ("privacy", "model", "settings"),
+    [
+        *(({"level": level, "noise_multiplier": 1.0}, Silent, {}) for level in LEVELS),
+        *(({"level": level}, dropping, {}) for level in LEVELS),
+        ({"level": "sample"}, small_mlp, {"client.batch_size": 2}),
+        ({"level": "client"}, small_mlp, {"server.clients_per_round": 20}),
+    ],
+    ids=[*(f"noise-{n}" for n in LEVELS), *(f"dropout-{n}" for n in LEVELS), "batches", "cohorts"],
+)
+def test_no_seed_reproduces_a_secure_draw(engine, privacy, model, settings):
+    clients = datasets([4] * (40 if settings else 3))
+
+    def repeats(secure):
+        terms = privacy | {"secure": secure}
+        first, second = (
+            next(steps_of(set_up(terms, model, clients, engine, settings))) for _ in "ab"
+        )
+        return torch.allclose(first, second, atol=1e-5)
+
+    assert repeats(secure=False)
+    assert not repeats(secure=True)
+
+
+@engines
+def test_an_example_that_raises_counts_as_zero_and_its_client_still_replies(engine, caplog):
+    def updates(spoil):
+        setup = set_up({"level": "sample"}, wide, datasets([6, 6]), engine, strategy=Spy)
+        spoil(setup.federation.train, setup.federation.train.rows_of(0)[2])
+        next(steps_of(setup))
+        return setup.server.strategy.updates
+
+    raising = updates(lambda train, row: train.y[row].fill_(99))
+    torch.testing.assert_close(raising, updates(lambda train, row: train.x[row].fill_(torch.nan)))
+    assert "client 0: 1 microbatches raised" in caplog.text

@@ -7,13 +7,14 @@ import pytest
 import torch
 from flwr.serverapp import strategy as flower
 from torch import nn
+from torch.utils.data import TensorDataset
 
 import fedsim
 from fedsim.errors import InputError, RunError
 from fedsim.privacy import accounting
 from fedsim.privacy.guarantee import rounded_up
 from fedsim.simulation.forecast import forecast
-from tests.cohort.zoo import Centring, Counting
+from tests.cohort.zoo import Centring, Counting, Remembering
 from tests.simulation.test_resume import assert_same_run, stop_after
 from tests.support import CLASSES, datasets
 
@@ -147,6 +148,7 @@ def running_instance_norm():
         ("sample", around(nn.BatchNorm1d(6, affine=False, track_running_stats=False)), "GroupNorm"),
         ("sample", running_instance_norm, "running statistics. Use nn.GroupNorm"),
         ("sample", lambda: Centring(), "rest of its batch. Normalise within each example"),
+        *((level, lambda: Remembering(), "parameter 'first'.*remove it") for level in LEVELS),
         *((level, lambda: Counting(), "buffer 'rows'.*remove it") for level in LEVELS),
         *((level, around(nn.BatchNorm1d(6)), "running_mean.*GroupNorm") for level in LEVELS[1:]),
     ],
@@ -216,3 +218,41 @@ def test_the_forecast_is_what_the_run_spends(tmp_path, no_report):
 
 def test_a_printed_epsilon_is_rounded_up():
     assert [rounded_up(e) for e in (2.99901, 3.0, 0.123401, 12341)] == ["3", "3", "0.1235", "12350"]
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_an_embedding_that_rewrites_its_rows_is_refused(quick, level):
+    def model():
+        table = nn.Embedding.from_pretrained(torch.zeros(5, 6), max_norm=1)
+        return around(table, nn.Flatten())()
+
+    clients = [TensorDataset(torch.arange(3)[:, None], torch.arange(3))]
+    with pytest.raises(InputError, match="Remove max_norm"):
+        quick({"privacy": {"level": level, "epsilon": 1}}, model=model, clients=clients)
+
+
+def test_an_interrupted_extension_leaves_no_older_epsilon(quick):
+    settings = {"privacy": {"level": "client", "noise_multiplier": 2}}
+    first = quick(settings | {"rounds": 2})
+    with pytest.raises(KeyboardInterrupt):
+        quick(settings, resume=True, on_round=stop_after(4))
+    assert fedsim.load_run(first.path).summary["epsilon"] > first.summary["epsilon"]
+    assert not (first.path / "clients.csv").exists()
+
+
+def test_a_replay_under_a_raised_budget_is_recorded_as_it_ran(quick, tmp_path):
+    privacy = {"level": "sample", "noise_multiplier": 2, "epsilon": 3.5}
+    settings, clients = {"privacy": privacy, "data.test_fraction": 0}, datasets([4, 60])
+    checkpoint = quick(settings | {"rounds": 2}, clients=clients).path / "checkpoint"
+    shutil.copytree(checkpoint, tmp_path / "early")
+    quick(settings, clients=clients, resume=True)
+    shutil.copytree(tmp_path / "early", checkpoint, dirs_exist_ok=True)
+    run = quick(settings | {"privacy.epsilon": 9}, clients=clients, resume=True)
+    assert [entry["accounts"] for entry in ledger_of(run)[1]] == [[0, 1]] * 6
+
+
+def test_an_extension_is_not_judged_by_noise_that_it_will_not_use(quick):
+    privacy = {"level": "client", "epsilon": 3, "clip": "adaptive", "count_noise": 1.2}
+    quick({"privacy": privacy, "rounds": 1})
+    longer = {"privacy": privacy | {"epsilon": 3.1}, "rounds": 40}
+    assert quick(longer, resume=True).summary["status"] == "budget spent"

@@ -78,10 +78,13 @@ class BatchedEngine:
             yield updates
             return
         if len(chunk) == 1:
-            yield Failure(chunk[0], reason)
+            yield from self._last_resort(task, chunk[0], reason)
         else:
             yield from self._train_or_split(task, chunk[: len(chunk) // 2])
             yield from self._train_or_split(task, chunk[len(chunk) // 2 :])
+
+    def _last_resort(self, task: Task, client: int, reason: str) -> Iterator[Updates | Failure]:
+        yield Failure(client, reason)
 
     def _train_chunk(self, task: Task, chunk: list[int]) -> Updates:
         fold, start = needs_two_rows(self.model), task.start.parameters

@@ -19,7 +19,7 @@ from torch import Tensor
 from fedsim.cohort.batched.linear import LinearWeight
 from fedsim.cohort.engine import Change
 from fedsim.cohort.task import Recipe
-from fedsim.privacy.norms import product_squared_norms, rounding_allowance
+from fedsim.privacy.norms import joint_norm, product_squared_norms, rounding_allowance
 
 
 def pays(shape: torch.Size, rows: int) -> bool:
@@ -107,7 +107,7 @@ class LowRankWeight(LinearWeight):
             shrinkage, inputs, gradients = self._terms(clients)
             square = product_squared_norms(inputs, gradients)
             if shrinkage:
-                base = self._start.norm() * shrinkage
+                base = joint_norm([self._start]) * shrinkage
                 overlap = ((inputs @ self._start.T) * gradients).sum(dim=(1, 2))
                 square += 2 * shrinkage * overlap + base.square() + 4 * rounding_allowance(base)
             squares.append(square)

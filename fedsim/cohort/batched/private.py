@@ -10,7 +10,8 @@ from torch import Tensor
 
 from fedsim.cohort.batched.dense import DenseParameter
 from fedsim.cohort.batched.engine import BatchedEngine
-from fedsim.cohort.engine import Updates
+from fedsim.cohort.engine import Failure, Updates
+from fedsim.cohort.loop import LoopEngine
 from fedsim.cohort.task import Recipe, Task
 from fedsim.data.federation import ClientData
 from fedsim.learning.batches import example_losses
@@ -28,7 +29,8 @@ class PrivateBatchedEngine(BatchedEngine):
     privacy: SampleLevel = field(kw_only=True)
 
     def one_pass(self) -> OnePass:
-        return OnePass(self.model.train(), partial(example_losses, self.criterion), self.trace)
+        losses = partial(example_losses, self.criterion)
+        return OnePass(self.model.train(), losses, self.criterion, self.trace)
 
     def _batch_sizes(self, recipe: Recipe, client: int, fold: bool) -> tuple[int, ...]:
         expected = int(self.privacy.expected_batches[client])
@@ -38,6 +40,10 @@ class PrivateBatchedEngine(BatchedEngine):
         parameters = sum(parameter.nbytes for parameter in trainable(self.model).values())
         copies = DenseParameter.copies(recipe) + 1  # for the noise
         return copies * parameters + 3 * self.trace.example_bytes * max(widths)
+
+    def _last_resort(self, task: Task, client: int, reason: str) -> Iterator[Updates | Failure]:
+        """The loop can leave out just the examples that raise."""
+        return LoopEngine(self.model, self.criterion, self.data, self.privacy).train(task, [client])
 
     def _train_chunk(self, task: Task, chunk: list[int]) -> Updates:
         start, own, one_pass = task.start.parameters, trainable(self.model), self.one_pass()
