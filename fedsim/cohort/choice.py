@@ -78,6 +78,8 @@ def _batched(
 def _why_slower(engine: BatchedEngine, recipe: Recipe, cohort_size: int) -> str | None:
     if engine.trace.functions.intersection(LANE_BY_LANE):
         return "recurrent layers run one client at a time in any case"
+    if isinstance(engine, PrivateBatchedEngine):
+        return None  # it runs the loop's own clipping, with less to do around it
     holders = np.flatnonzero(engine.data.sizes)
     cohort = stream(0, "trial").choice(holders, min(cohort_size, len(holders)), replace=False)
     if len(cohort) == 1:

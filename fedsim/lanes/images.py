@@ -63,7 +63,9 @@ def view(lanes: Lanes, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 def _side_by_side(x: Tensor) -> Tensor:
     """`[lanes, B, C, H, W]` as channels-last `[B, lanes * C, H, W]`."""
-    return x.permute(1, 3, 4, 0, 2).flatten(3).contiguous().permute(0, 3, 1, 2)
+    x = x.permute(1, 3, 4, 0, 2)
+    # Flattened first, so that even a single channel gets the strides that mean channels-last.
+    return x.flatten().view(*x.shape[:3], -1).permute(0, 3, 1, 2)
 
 
 def _apart(x: Tensor, count: int) -> Tensor:

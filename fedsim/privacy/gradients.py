@@ -50,7 +50,7 @@ class Product:
 def product(inputs: Tensor, gradients: Tensor) -> LaneGradients:
     """With many rows, as in an early convolution, forming the gradient is the cheaper way."""
     rows, width, height = inputs.shape[1], inputs.shape[2], gradients.shape[2]
-    if rows == 1 or rows * (width + height) < width * height:
+    if rows == 1 or 2 * rows * (width + height) < width * height:
         return Product(inputs, gradients)
     return Dense(gradients.mT @ inputs)
 

@@ -103,11 +103,19 @@ class Conv2dTap(Tap):
         geometry = _pair(stride), _pair(padding), _pair(dilation)
 
         def all_lanes(x: Tensor, bias: Tensor | None) -> Tensor:
-            by_client = x.reshape(len(self.weights), -1, *x.shape[2:])
-            y = images.convolve(by_client, self.weights, None, geometry, 1)
-            y = y.movedim(2, -1).reshape(*x.shape[:2], *y.shape[3:], -1)
-            patches = _patches(x.detach(), self.weights.shape[3:], *geometry)
-            return self._record(patches, y, bias).movedim(-1, 2)
+            clients, kernel = len(self.weights), self.weights.shape[3:]
+            patches = _patches(x.detach(), kernel, *geometry)
+            rows = patches.reshape(len(x), -1, patches.shape[4:].numel())
+            if x.requires_grad:
+                by_client = x.reshape(clients, -1, *x.shape[2:])
+                y = images.convolve(by_client, self.weights, None, geometry, 1).movedim(2, -1)
+            else:  # a first layer, with no gradient to pass back
+                y = (
+                    rows.reshape(clients, -1, rows.shape[2])
+                    @ self.weights.movedim(2, -1).flatten(2).mT
+                )
+            y = y.reshape(*patches.shape[:4], -1)
+            return self._record(rows, y, bias).movedim(-1, 2)
 
         return lanes.stacked(all_lanes, input, bias)
 
@@ -144,13 +152,13 @@ def _pair(value: int | Sequence[int]) -> tuple[int, int]:
 
 
 def _patches(x: Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any) -> Tensor:
-    """`[lanes, B, C, H, W]` as `[lanes, patches, kernel * C]`. Channels last copies fastest."""
+    """`[lanes, B, C, H, W]` as a view `[lanes, B, H', W', *kernel, C]`, which copies fastest."""
     x = x.movedim(2, -1)
     if any(padding):
         x = F.pad(x, (0, 0, padding[1], padding[1], padding[0], padding[0]))
     for dim, size, step, gap in zip((2, 3), kernel, stride, dilation, strict=True):
         x = x.unfold(dim, gap * (size - 1) + 1, step)[..., ::gap]
-    return x.movedim(4, -1).reshape(len(x), -1, x.shape[4:].numel())
+    return x.movedim(4, -1)
 
 
 class EmbeddingTap(Tap):

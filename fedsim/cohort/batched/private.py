@@ -23,6 +23,8 @@ from fedsim.privacy.sample_level import PrivateRound, SampleLevel
 from fedsim.privacy.tally import Tally
 from fedsim.randomness import seeded_torch, stream
 
+_FILLS_CACHE = 2**24  # bytes
+
 
 @dataclass(frozen=True)
 class PrivateBatchedEngine(BatchedEngine):
@@ -39,7 +41,10 @@ class PrivateBatchedEngine(BatchedEngine):
     def _client_bytes(self, recipe: Recipe, widths: Sequence[int]) -> int:
         parameters = sum(parameter.nbytes for parameter in trainable(self.model).values())
         copies = DenseParameter.copies(recipe) + 1  # for the noise
-        return copies * parameters + 3 * self.trace.example_bytes * max(widths)
+        activations = 3 * self.trace.example_bytes * max(widths)
+        if self.data.x.is_cpu and activations > _FILLS_CACHE:
+            return self.chunk_bytes  # company would only add padding and copying
+        return copies * parameters + activations
 
     def _last_resort(self, task: Task, client: int, reason: str) -> Iterator[Updates | Failure]:
         """The loop can leave out just the examples that raise."""
@@ -91,6 +96,9 @@ def _steps(
     shapes = np.zeros((len(tables[0]), len(plans), 2), dtype=np.int64)
     for client, steps in enumerate(tables):
         shapes[: len(steps), client] = [table.shape for table in steps]
+    units = shapes[..., 0].sum(axis=1)
+    # Each new shape costs a convolution library some set-up, so large counts are rounded up.
+    shapes[..., 0] += np.where(shapes[..., 0] > 128, -shapes[..., 0] % 8, 0)
     layout = np.full((*shapes.shape[:2], *shapes.max(axis=(0, 1)).clip(1)), PADDING)
     for client, steps in enumerate(tables):
         for step, table in enumerate(steps):
@@ -112,7 +120,7 @@ def _steps(
         x, y = (
             t.index_select(0, rows.flatten()).unflatten(0, rows.shape) for t in (data.x, data.y)
         )
-        yield Microbatches(x, y, weights), int(step_shapes[:, 0].sum())
+        yield Microbatches(x, y, weights), int(units[step])
 
 
 def _row_table(plan: PrivateRound, batch: np.ndarray) -> np.ndarray:
