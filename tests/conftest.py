@@ -33,6 +33,13 @@ def fashion_mnist():
     return folder
 
 
+@pytest.fixture(scope="session")
+def shared_data():
+    if not (folder := os.environ.get("FEDSIM_TEST_DATA")):
+        pytest.skip("needs FEDSIM_TEST_DATA, the folder with heart/, penguins/ and leaf/")
+    return Path(folder).resolve()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -10,6 +10,7 @@ from torch.utils.data import TensorDataset
 from fedsim.cohort.choice import choose_engine
 from fedsim.cohort.engine import Failure
 from fedsim.cohort.task import Task
+from fedsim.data.examples import Resident
 from fedsim.data.federation import ClientData
 from fedsim.learning.state import ModelState
 
@@ -21,8 +22,7 @@ def client_data(sizes, shape=(6,), *, dtype=torch.float64, weighted=False, vocab
     total = sum(sizes)
     x = torch.randint(vocabulary, (total, *shape)) if vocabulary else torch.randn(total, *shape)
     return ClientData(
-        x=x if vocabulary else x.to(dtype),
-        y=torch.randint(CLASSES, (total,)),
+        Resident(x if vocabulary else x.to(dtype), torch.randint(CLASSES, (total,))),
         rows=torch.randperm(total).numpy(),
         offsets=np.cumsum([0, *sizes]),
         weights=2 * torch.rand(total, dtype=dtype) if weighted else None,

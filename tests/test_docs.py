@@ -35,7 +35,7 @@ def test_toml_examples_are_valid(code):
 
 
 def test_every_key_is_documented():
-    keys, manual = list(dotted_keys(Experiment)), PAGES["experiment.md"] + PAGES["privacy.md"]
+    keys, manual = list(dotted_keys(Experiment)), "".join(PAGES.values())
     leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
     named = [key for key in leaves if "calibrated_for" not in key]
     assert len(named) > 30

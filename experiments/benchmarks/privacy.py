@@ -112,7 +112,9 @@ def main() -> None:
         calibration()
     if "silos" in options.parts:
         source = load_source("fashion-mnist")
-        data = TensorDataset(source.x[: source.train_rows], source.y[: source.train_rows])
+        data = TensorDataset(
+            source.examples.x[: source.train_rows], source.examples.y[: source.train_rows]
+        )
         for name in ("mlp", "tanh-cnn"):
             silos(name, data, options.repeats)
     if "clients" in options.parts:

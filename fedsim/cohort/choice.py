@@ -3,7 +3,6 @@
 import logging
 
 import numpy as np
-import torch
 from torch import nn
 
 from fedsim.cohort.batched.engine import BatchedEngine
@@ -37,7 +36,7 @@ def choose_engine(
     if setting == "loop":
         return LoopEngine(model, criterion, data, privacy)
     try:
-        with seeded_globals(stream(0, "trial"), data.x.device):
+        with seeded_globals(stream(0, "trial"), data.device):
             engine = _batched(model, criterion, data, chunk_bytes, privacy)
     except CannotBatch as cause:
         reason = f"the batched engine cannot train this model: {cause}"
@@ -59,7 +58,7 @@ def _batched(
     chunk_bytes: int,
     privacy: SampleLevel | None,
 ) -> BatchedEngine:
-    sample = data.x[torch.from_numpy(np.resize(data.rows[:4], 4)).to(data.x.device)]
+    sample, _ = data.sample(4)
     try:
         found = trace(model.train(), sample)
         engine = verified(BatchedEngine(model, criterion, data, found, False, chunk_bytes))

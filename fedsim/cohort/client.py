@@ -14,7 +14,7 @@ from fedsim.cohort.schedule import draw_schedule, needs_two_rows
 from fedsim.cohort.task import Task
 from fedsim.data.federation import ClientData, Indices
 from fedsim.learning.flat import unflatten
-from fedsim.learning.learner import Learner
+from fedsim.learning.learner import Learner, RawBatch
 from fedsim.learning.state import ModelState, trainable
 from fedsim.privacy.optimizer import PrivateOptimizer, clipped_sum_of
 from fedsim.privacy.sample_level import SampleLevel
@@ -54,7 +54,7 @@ class Client:
         fold = needs_two_rows(self.learner.model)
         plan = draw_schedule(task, self.id, self.data.rows_of(self.id), fold)
         self.learner.optimizer = optimizer
-        loader = self._loader(plan.rows, plan.batch_sizes)
+        loader = self._loader(task, plan.rows, plan.batch_sizes)
         return self.learner.fit_epoch(loader, self.data.weights)[0]
 
     def _fit_privately(self, task: Task, optimizer: Optimizer, privacy: SampleLevel) -> float:
@@ -62,7 +62,9 @@ class Client:
         self.learner.optimizer = private = PrivateOptimizer(optimizer, **asdict(plan.clipping))
         total = clipped_sum_of(private)
         total.slots, total.errors = plan.slots, []
-        loader = self._loader(np.concatenate(plan.batches), [len(rows) for rows in plan.batches])
+        loader = self._loader(
+            task, np.concatenate(plan.batches), [len(rows) for rows in plan.batches]
+        )
         noise = partial(plan.noise, like=start.parameters)
         loss, _ = self.learner.fit_epoch(loader, self.data.weights, dp_noise=noise)
         privacy.tally.add(total.tally)
@@ -74,9 +76,10 @@ class Client:
             )
         return loss
 
-    def _loader(self, rows: Indices, sizes: Sequence[int]) -> Iterator[tuple[Tensor, ...]]:
-        for batch in torch.from_numpy(rows).to(self.learner.device).split(list(sizes)):
-            yield self.data.x.index_select(0, batch), self.data.y[batch], batch
+    def _loader(self, task: Task, rows: Indices, sizes: Sequence[int]) -> Iterator[RawBatch]:
+        batches = torch.from_numpy(rows).to(self.learner.device).split(list(sizes))
+        for step, batch in enumerate(batches):
+            yield *self.data.batch(batch, (task.seed, task.round, step)), batch
 
 
 @torch.no_grad()

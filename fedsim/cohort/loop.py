@@ -24,7 +24,7 @@ class LoopEngine:
         data: ClientData,
         privacy: SampleLevel | None = None,
     ) -> None:
-        self._learner = Learner(model, criterion, None, data.x.device, None)
+        self._learner = Learner(model, criterion, None, data.device, None)
         self._data = data
         self._privacy = privacy
 

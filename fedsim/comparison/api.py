@@ -21,7 +21,7 @@ from fedsim.errors import InputError, RunError, describe
 from fedsim.experiment import Experiment
 from fedsim.results.folder import default_folder
 from fedsim.results.report.numbers import count
-from fedsim.simulation.preparation import Objects
+from fedsim.simulation.objects import Objects
 
 logger = logging.getLogger(__name__)
 

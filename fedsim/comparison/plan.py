@@ -14,7 +14,8 @@ from fedsim.comparison.arms import Arm
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.simulation.identity import identify
-from fedsim.simulation.preparation import Objects, Setup, prepare
+from fedsim.simulation.objects import Objects
+from fedsim.simulation.preparation import Setup, prepare
 
 _LONGEST_FOLDER = 80
 

@@ -12,7 +12,7 @@ from fedsim.experiment import Experiment
 from fedsim.results.report import write_report
 from fedsim.results.report.numbers import percent
 from fedsim.simulation import simulate
-from fedsim.simulation.preparation import Objects
+from fedsim.simulation.objects import Objects
 from fedsim.simulation.progress import progress_bar
 from fedsim.terminal import console, showing_notices
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
-from fedsim.data.federation import Indices
-from fedsim.data.sources import Source, numbered_classes
+from fedsim.data.examples import Resident
+from fedsim.data.source import Source, numbered_classes
 from fedsim.errors import InputError, describe
 from fedsim.randomness import seeded_globals, stream
 
@@ -17,10 +17,7 @@ from fedsim.randomness import seeded_globals, stream
 MAX_CLASSES = 1_000_000
 
 
-def stack_datasets(
-    clients: Sequence[Dataset], test: Dataset | None, seed: int
-) -> tuple[Source, Indices]:
-    """All the rows, with the test set's last, and the owner of each of the others."""
+def stack_datasets(clients: Sequence[Dataset], test: Dataset | None, seed: int) -> Source:
     if isinstance(clients, Dataset):
         raise InputError("The clients are a single data set. Pass a list, with one per client.")
     stack = _Stack()
@@ -37,7 +34,8 @@ def stack_datasets(
         if not test_rows:
             raise InputError("The test set has no rows. Pass None to hold out clients' rows.")
     x, y = torch.cat(stack.inputs), torch.cat(stack.labels)
-    return Source(x, y, numbered_classes(y), test_rows), np.repeat(np.arange(len(sizes)), sizes)
+    names, owners = tuple(map(str, range(len(sizes)))), np.repeat(np.arange(len(sizes)), sizes)
+    return Source(Resident(x, y), numbered_classes(y), test_rows, client_names=names, owners=owners)
 
 
 class _Stack:

@@ -1,33 +1,47 @@
-"""A data set as the engines and the server see it: resident tensors, and who owns which rows."""
+"""A data set as the engines and the server see it: its examples, and who owns which rows."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedsim.data.examples import Examples
+from fedsim.inputs import Inputs, each_input
+
 Indices = NDArray[np.int64]
+# (inputs, their rows, (seed, round, step)) -> inputs. A row's result depends on nothing else, so
+# it is the same in any batch and either engine.
+Augmentation = Callable[[Inputs, Tensor, tuple[int, int, int]], Inputs]
 
 
 @dataclass(frozen=True)
 class ClientData:
-    """Rows of `x` and `y`, divided among clients without being copied.
+    """Examples, divided among clients without being copied.
 
     Client c owns `rows[offsets[c]:offsets[c + 1]]`. Rows past `offsets[-1]` belong to nobody: a
     shared test set has such rows when no client holds their class.
     """
 
-    x: Tensor
-    y: Tensor
+    examples: Examples
     rows: Indices
     offsets: Indices  # [clients + 1]
-    weights: Tensor | None = None  # a sample weight for each row of x
+    weights: Tensor | None = None  # a sample weight for each of the examples
+    augment: Augmentation | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.examples.device
 
     @property
     def num_clients(self) -> int:
         return len(self.offsets) - 1
 
-    @property
+    @cached_property
     def sizes(self) -> Indices:
         return np.diff(self.offsets)
 
@@ -39,15 +53,59 @@ class ClientData:
     def rows_of(self, client: int) -> Indices:
         return self.rows[self.offsets[client] : self.offsets[client + 1]]
 
+    def read(self, rows: Indices) -> tuple[Inputs, Tensor]:
+        """As they are stored."""
+        return self.examples.take(torch.from_numpy(rows).to(self.device))
+
+    def sample(self, count: int) -> tuple[Inputs, Tensor]:
+        """The first rows, repeated if there are too few: enough to try a model on."""
+        return self.read(np.resize(self.rows[:count], count))
+
+    def batch(self, rows: Tensor, moment: tuple[int, int, int]) -> tuple[Inputs, Tensor]:
+        """For training, with the shape of `rows` in front. `moment` is seed, round and step."""
+        x, y = self.examples.take(rows.flatten())
+        if self.augment:
+            x = self.augment(x, rows.flatten(), moment)
+        if rows.ndim == 1:
+            return x, y
+        return each_input(lambda t: t.unflatten(0, rows.shape), x), y.unflatten(0, rows.shape)
+
+
+@dataclass(frozen=True)
+class Target:
+    """What is predicted: a class, one or more numbers, or a class at each place of a sequence."""
+
+    kind: Literal["class", "number", "tokens"]
+    outputs: int  # the width of a model's last layer
+    classes: tuple[str, ...] = ()  # the name of each label; of two, the second is the positive
+    # Stored numbers are `(original - shift) / scale`. Metrics are in the original units.
+    shift: float = 0.0
+    scale: float = 1.0
+
+    @classmethod
+    def of_classes(cls, classes: tuple[str, ...]) -> "Target":
+        return cls("class", len(classes), classes)
+
 
 @dataclass(frozen=True)
 class Federation:
     train: ClientData
     test: ClientData | None
     validation: ClientData | None
-    classes: tuple[str, ...]  # the name of each label
+    target: Target
     fingerprint: str  # of the values and their division, so that resume notices other data
+    client_names: tuple[str, ...] | None = None  # else, they go by their numbers
+    separate: frozenset[str] = frozenset()  # the splits that were not held out from clients
+    schema: dict[str, Any] | None = None  # how files became examples, as schema.json holds it
 
     @property
-    def input_shape(self) -> tuple[int, ...]:
-        return tuple(self.train.x.shape[1:])
+    def input_shape(self) -> tuple[int, ...] | dict[str, tuple[int, ...]]:
+        x, _ = self.train.sample(1)
+        if isinstance(x, Tensor):
+            return tuple(x.shape[1:])
+        return {key: tuple(tensor.shape[1:]) for key, tensor in x.items()}
+
+    def widened(self) -> "Federation":
+        examples = self.train.examples.widened()
+        parts = {name: getattr(self, name) for name in ("train", "test", "validation")}
+        return replace(self, **{n: replace(p, examples=examples) for n, p in parts.items() if p})

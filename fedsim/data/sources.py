@@ -9,25 +9,15 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from fedsim.data import idx
+from fedsim.data.examples import Resident
+from fedsim.data.federation import Target
 from fedsim.data.published import FASHION_MNIST, MNIST, Published, obtain
+from fedsim.data.source import Source, numbered_classes
 from fedsim.errors import InputError, suggestion
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Source:
-    x: Tensor  # [rows, ...], on the CPU
-    y: Tensor  # [rows], int64
-    classes: tuple[str, ...]  # the name of each label
-    test_rows: int = 0  # so many rows at the end are a shared test set
-
-    @property
-    def train_rows(self) -> int:
-        return len(self.y) - self.test_rows
 
 
 def load_source(source: str, folder: Path | None = None) -> Source:
@@ -45,10 +35,6 @@ def load_source(source: str, folder: Path | None = None) -> Source:
     return _load_own_folder(path, expected=None)
 
 
-def numbered_classes(y: Tensor) -> tuple[str, ...]:
-    return tuple(str(label) for label in range(int(y.max()) + 1))
-
-
 def _load_digits(folder: Path | None) -> Source:
     from sklearn.datasets import load_digits
 
@@ -57,7 +43,7 @@ def _load_digits(folder: Path | None) -> Source:
     pixels, labels = load_digits(return_X_y=True)
     x = torch.tensor(pixels, dtype=torch.float32).reshape(-1, 1, 8, 8) / 16
     y = torch.tensor(labels, dtype=torch.int64)
-    return Source(x, y, numbered_classes(y))
+    return Source(Resident(x, y), numbered_classes(y))
 
 
 def _load_published(published: Published, folder: Path | None) -> Source:
@@ -127,7 +113,8 @@ def _join(files: list[_File], classes: tuple[str, ...] | None, cure: str) -> Sou
     pixels = np.concatenate([train_images.values, test_images.values], dtype=np.float32)
     x = torch.from_numpy(pixels).unsqueeze(1).div_(255)
     y = torch.from_numpy(np.concatenate([train_labels.values, test_labels.values], dtype=np.int64))
-    return Source(x, y, classes or numbered_classes(y), test_rows=len(test_labels.values))
+    target = Target.of_classes(classes) if classes else numbered_classes(y)
+    return Source(Resident(x, y), target, test_rows=len(test_labels.values))
 
 
 SOURCES: dict[str, Callable[[Path | None], Source]] = {

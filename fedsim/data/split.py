@@ -2,23 +2,24 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from numpy.random import Generator
 from torch import Tensor
-from torch.utils.data import Dataset
 
-from fedsim.data.datasets import stack_datasets
+from fedsim.data.examples import Resident
 from fedsim.data.federation import ClientData, Federation, Indices
 from fedsim.data.partitions import PARTITIONS, Division, deal, rows_by_class, shuffled_ranks
-from fedsim.data.sources import Source
+from fedsim.data.source import Source
 from fedsim.errors import InputError, suggestion
 from fedsim.randomness import stream
 
 logger = logging.getLogger(__name__)
+
+NATURAL = "natural"
+_QUANTILES = 10
 
 
 def federate(
@@ -34,36 +35,48 @@ def federate(
     device: torch.device,
     normalize: bool = False,
 ) -> Federation:
-    """Divide `source` among clients. `test_fraction` applies if it has no shared test set."""
+    """Divide `source` among clients. A fraction applies if it has no separate set of that kind."""
+    if partition != NATURAL:
+        division = Division(clients, alpha, shards_per_client)
+        source = replace(
+            source, client_names=None, owners=_partition(source, partition, division, seed)
+        )
+    elif source.client_names is None:
+        raise InputError(
+            f"data.partition: this source has no clients of its own. {suggestion('', PARTITIONS)}"
+        )
+    else:
+        clients = len(source.client_names)
+    split = _split(source, clients, test_fraction, validation_fraction, seed)
+    if source.fit:
+        source = replace(source.fit(split.train), client_names=source.client_names)
+    return _place(source, split, device, normalize)
+
+
+def _partition(source: Source, partition: str, division: Division, seed: int) -> Indices:
     if partition not in PARTITIONS:
         raise InputError(
             f"data.partition {partition!r} is unknown. {suggestion(partition, PARTITIONS)}"
         )
-    if clients > source.train_rows:
+    if division.clients > source.train_rows:
         raise InputError(
-            f"data.clients is {clients:,}, but there are only {source.train_rows:,} rows to "
-            "divide among them. Lower data.clients."
+            f"data.clients is {division.clients:,}, but there are only {source.train_rows:,} rows "
+            "to divide among them. Lower data.clients."
         )
-    labels = source.y[: source.train_rows].numpy()
-    division = Division(clients, alpha, shards_per_client)
-    owners = PARTITIONS[partition](labels, division, stream(seed, "partition"))
-    split = _split(source, owners, clients, test_fraction, validation_fraction, seed)
-    return _place(source, split, device, normalize)
+    strata = _strata(source)[: source.train_rows]
+    return PARTITIONS[partition](strata, division, stream(seed, "partition"))
 
 
-def federate_datasets(
-    clients: Sequence[Dataset],
-    test: Dataset | None,
-    *,
-    test_fraction: float,
-    validation_fraction: float,
-    seed: int,
-    device: torch.device,
-) -> Federation:
-    """A client for each data set of (input, label) pairs. `test_fraction` applies if no `test`."""
-    source, owners = stack_datasets(clients, test, seed)
-    split = _split(source, owners, len(clients), test_fraction, validation_fraction, seed)
-    return _place(source, split, device, normalize=False)
+def _strata(source: Source) -> Indices:
+    """What rows are skewed and dealt by: their class, or the tenth in which their number falls."""
+    labels = source.examples.labels
+    if labels is None or source.target.kind == "tokens":
+        return np.zeros(len(source.examples), dtype=np.int64)
+    if source.target.kind == "class":
+        return labels.numpy()
+    values = labels.reshape(len(labels), -1)[:, 0].numpy()
+    edges = np.quantile(values[: source.train_rows], np.arange(1, _QUANTILES) / _QUANTILES)
+    return np.searchsorted(edges, values)
 
 
 @dataclass(frozen=True)
@@ -76,39 +89,38 @@ class _Split:
 
 
 def _split(
-    source: Source,
-    owners: Indices,
-    clients: int,
-    test_fraction: float,
-    validation_fraction: float,
-    seed: int,
+    source: Source, clients: int, test_fraction: float, validation_fraction: float, seed: int
 ) -> _Split:
-    train, test = np.split(np.arange(len(source.y)), [source.train_rows])
-    if source.test_rows:
-        test_owners = _deal_test_set(source, owners, clients, stream(seed, "deal test set"))
-        owners = np.concatenate([owners, test_owners])
-    else:
+    assert source.owners is not None
+    owners, ends = source.owners, np.cumsum([source.train_rows, source.validation_rows])
+    train, validation, test = np.split(np.arange(len(source.examples)), ends)
+    if len(owners) < len(source.examples):
+        dealt = _deal_separate(_strata(source), owners, clients, stream(seed, "deal test set"))
+        owners = np.concatenate([owners, dealt])
+    if not source.test_rows:
         train, test = _hold_out(train, owners, test_fraction, "test_fraction", seed)
-    train, validation = _hold_out(train, owners, validation_fraction, "validation_fraction", seed)
+    if not source.validation_rows:
+        key = "validation_fraction"
+        train, validation = _hold_out(train, owners, validation_fraction, key, seed)
     if empty := clients - len(np.unique(owners[train])):
         logger.info("%d of the %d clients have no rows to train on.", empty, clients)
     return _Split(clients, owners, train, test, validation)
 
 
-def _deal_test_set(source: Source, owners: Indices, clients: int, rng: Generator) -> Indices:
-    """Owners for the shared test rows: a client's part of a class is its part in training."""
-    train_labels, test_labels = np.split(source.y.numpy(), [source.train_rows])
+def _deal_separate(strata: Indices, owners: Indices, clients: int, rng: Generator) -> Indices:
+    """Owners for the shared rows: a client's part of a class is its part in training."""
+    train_labels, labels = np.split(strata, [len(owners)])
     train_rows = rows_by_class(train_labels)
-    test_owners = np.full(source.test_rows, clients)
-    for label, rows in rows_by_class(test_labels).items():
+    dealt = np.full(len(labels), clients)
+    for label, rows in rows_by_class(labels).items():
         if label in train_rows:
-            test_owners[rows] = deal(len(rows), np.bincount(owners[train_rows[label]]), rng)
-    if unowned := np.count_nonzero(test_owners == clients):
+            dealt[rows] = deal(len(rows), np.bincount(owners[train_rows[label]]), rng)
+    if unowned := np.count_nonzero(dealt == clients):
         logger.warning(
             "%d test rows are of classes that no client holds. They count in the overall score.",
             unowned,
         )
-    return test_owners
+    return dealt
 
 
 def _hold_out(
@@ -128,20 +140,29 @@ def _hold_out(
 
 
 def _place(source: Source, split: _Split, device: torch.device, normalize: bool) -> Federation:
-    x = _standardize(source.x, split.train) if normalize else source.x
-    x, y = x.to(device), source.y.to(device)
+    examples = source.examples
+    if normalize:
+        if not (isinstance(examples, Resident) and isinstance(examples.x, Tensor)):
+            raise InputError("data.normalize needs inputs that are one tensor, held in memory.")
+        examples = Resident(_standardize(examples.x, split.train), examples.y)
+    examples = examples.to(device)
 
     def by_client(rows: Indices) -> ClientData:
         rows = rows[np.argsort(split.owners[rows], kind="stable")]
         offsets = np.searchsorted(split.owners[rows], np.arange(split.clients + 1))
-        return ClientData(x, y, rows, offsets)
+        return ClientData(examples, rows, offsets)
 
+    weights = None if source.weights is None else source.weights.to(device)
+    separate = {"test": source.test_rows, "validation": source.validation_rows}
     return Federation(
-        train=by_client(split.train),
+        train=replace(by_client(split.train), weights=weights),
         test=by_client(split.test) if len(split.test) else None,
         validation=by_client(split.validation) if len(split.validation) else None,
-        classes=source.classes,
+        target=source.target,
         fingerprint=_fingerprint(source, split, normalize),
+        client_names=source.client_names,
+        separate=frozenset(name for name, rows in separate.items() if rows),
+        schema=source.schema,
     )
 
 
@@ -157,10 +178,11 @@ def _standardize(x: Tensor, train: Indices) -> Tensor:
 
 
 def _fingerprint(source: Source, split: _Split, normalize: bool) -> str:
-    arrays = source.y.numpy(), split.owners, split.train, split.test, split.validation
-    layout = tuple(source.x.shape), source.x.dtype, split.clients, normalize, *map(len, arrays)
-    digest = hashlib.sha256(repr(layout).encode())
-    # As bytes, since numpy lacks some of torch's types.
-    for array in (source.x.flatten().view(torch.uint8).numpy(), *arrays):
+    arrays = [split.owners, split.train, split.test, split.validation]
+    if source.weights is not None:
+        arrays.append(source.weights.numpy())
+    digest = hashlib.sha256(repr((split.clients, normalize, *map(len, arrays))).encode())
+    digest.update(source.examples.digest())
+    for array in arrays:
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.errors import InputError
-from fedsim.user_code import split_reference
+from fedsim.experiment.paths import anchored
 
 Settings = dict[str, Any]
 
-_CODE_KEYS = ("model", "model.name", "server.strategy", "server.strategy.name")
-_NAMED_TABLES = ("model", "server.strategy", "client.optimizer")
+_NAMED_TABLES = (
+    *("model", "client.optimizer", "client.schedule", "client.method"),
+    *("server.strategy", "server.optimizer", "server.schedule"),
+)
 # Overriding one of a pair unsets the other, unless both were set: TOML cannot say "none".
 _ALTERNATIVES = ({"client.epochs", "client.steps"}, {"privacy.epsilon", "privacy.noise_multiplier"})
 
@@ -79,26 +81,3 @@ def overridden(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
                 table.pop(next(iter(pair - {key})).rpartition(".")[2], None)
         table[name] = copy.deepcopy(value)
     return settings
-
-
-def anchored(key: str, value: Any, base: Path) -> Any:
-    """`value`, with each path in it taken as relative to `base`."""
-    if isinstance(value, dict):
-        return {k: anchored(f"{key}.{k}" if key else k, v, base) for k, v in value.items()}
-    if not isinstance(value, str):
-        return value
-    if key in _CODE_KEYS and (reference := split_reference(value)):
-        return f"{_absolute(reference[0], base)}:{reference[1]}"
-    if key == "data.folder" or (key == "data.source" and _is_path(value, base)):
-        return str(_absolute(Path(value), base))
-    return value
-
-
-def _is_path(source: str, base: Path) -> bool:
-    from fedsim.data.sources import SOURCES  # imports torch
-
-    return source not in SOURCES and ("/" in source or (base / source).exists())
-
-
-def _absolute(path: Path, base: Path) -> Path:
-    return (base / path.expanduser()).resolve()

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from fedsim.inputs import Inputs, cloned, first_input
 from fedsim.randomness import torch_generators
 
 _DROPOUTS = {
@@ -38,8 +39,8 @@ def probe_copy(model: nn.Module, dtype: torch.dtype | None) -> nn.Module:
 
 
 @torch.no_grad()
-def draws_random_numbers(model: nn.Module, x: Tensor) -> bool:
-    generators = torch_generators(x.device)
+def draws_random_numbers(model: nn.Module, x: Inputs) -> bool:
+    generators = torch_generators(first_input(x).device)
     before = [generator.get_state() for generator in generators]
-    model(x.clone())
+    model(cloned(x))
     return any(not g.get_state().equal(state) for g, state in zip(generators, before, strict=True))

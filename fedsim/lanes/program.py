@@ -14,6 +14,7 @@ from torch.func import vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from fedsim.inputs import Inputs, first_input
 from fedsim.lanes.swapping import swapped
 
 # rule(lanes, *arguments of the torch function) -> its result, or NotImplemented to leave it to vmap
@@ -25,7 +26,7 @@ def forward(
     model: nn.Module,
     parameters: Mapping[str, Tensor],
     buffers: Mapping[str, Tensor],
-    x: Tensor,
+    x: Inputs,
     rules: Rules,
 ) -> Tensor:
     """`model(x[lane])` for every lane, stacked. Autograd works on the result as usual.
@@ -35,14 +36,14 @@ def forward(
     """
 
     def one_lane(
-        parameters: dict[str, Tensor], buffers: dict[str, Tensor], x: Tensor
+        parameters: dict[str, Tensor], buffers: dict[str, Tensor], x: Inputs
     ) -> tuple[Tensor, dict[str, Tensor]]:
         state = parameters | buffers
         with swapped(model, state), Lanes(count, rules):
             output = model(x)
         return output, {name: state[name] for name in buffers if state[name] is not buffers[name]}
 
-    count = len(x)
+    count = len(first_input(x))
     # vmap has no rule for the fused attention kernels, and warns of each such function.
     with sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "There is a performance drop")

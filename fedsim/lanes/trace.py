@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from fedsim.inputs import Inputs, cloned, first_input, input_tensors
 from fedsim.lanes.swapping import swapped
 
 
@@ -36,13 +37,13 @@ class Trace:
         return bool(uses) and all((u.function, u.position) == (function, position) for u in uses)
 
 
-def trace(model: nn.Module, x: Tensor) -> Trace:
+def trace(model: nn.Module, x: Inputs) -> Trace:
     """Run `model(x)` in its present mode, leaving its buffers as they are."""
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    recorder = _Recorder(model, examples=len(x))
+    recorder = _Recorder(model, examples=len(first_input(x)))
     with torch.no_grad(), swapped(model, buffers), recorder:
-        model(x.clone())
-    recorder.trace.example_bytes += x[0].nbytes
+        model(cloned(x))
+    recorder.trace.example_bytes += sum(tensor[0].nbytes for tensor in input_tensors(x))
     return recorder.trace
 
 

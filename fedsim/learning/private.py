@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.errors import describe
+from fedsim.inputs import pick
 from fedsim.lanes.trace import trace
 from fedsim.learning.batches import Batch, map_tensors
 from fedsim.learning.state import trainable
@@ -133,13 +134,13 @@ class PrivateBackward:
 
     def _in_one_pass(self, batch: Batch, table: np.ndarray) -> tuple[Tensor, Tensor | float]:
         optimizer, parameters = self._optimizer, trainable(self._model)
-        if not isinstance(batch.x, Tensor):
-            raise NotImplementedError("the input is not one tensor")
+        if not all(map(torch.is_tensor, batch.x.values() if type(batch.x) is dict else [batch.x])):
+            raise NotImplementedError("the input is neither a tensor nor a dict of them")
         stepped = (p for group in optimizer.param_groups for p in group["params"])
         if sum(p.requires_grad for p in stepped) != len(parameters):
             raise NotImplementedError("the optimizer trains parameters outside the model")
         if self._one_pass is None:
-            found = trace(self._model, batch.x[:1])
+            found = trace(self._model, map_tensors(itemgetter(slice(1)), batch.x))
             self._one_pass = OnePass(self._model, self._losses, self._criterion, found)
 
         def sent(array: np.ndarray) -> Tensor:
@@ -149,9 +150,10 @@ class PrivateBackward:
         weights = sent(is_real).to(next(iter(parameters.values())).dtype)
         if batch.weights is not None:
             weights *= batch.weights[rows]
-        x = batch.x.index_select(0, rows.flatten()).unflatten(0, rows.shape)
         pieces = Microbatches(
-            x[None], batch.y[rows][None], weights[None] / optimizer.microbatch_size
+            pick(batch.x, rows[None]),
+            batch.y[rows][None],
+            weights[None] / optimizer.microbatch_size,
         )
         values = {name: parameter[None] for name, parameter in parameters.items()}
         clipped = self._one_pass.clip(values, pieces, self._sum.clipping.clip)

@@ -8,13 +8,14 @@ separate leaf in each lane, which is right for any use of it: tied, recurrent, o
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.func import vmap
 
+from fedsim.inputs import Inputs, each_input
 from fedsim.lanes import images, program
 from fedsim.lanes.rules import RULES
 from fedsim.lanes.trace import Trace
@@ -32,9 +33,13 @@ _RULES = {function: rule for function, rule in RULES.items() if function not in 
 
 @dataclass(frozen=True)
 class Microbatches:
-    x: Tensor  # [clients, microbatches, rows, ...]
+    x: Inputs  # [clients, microbatches, rows, ...]
     y: Tensor
     weights: Tensor  # [clients, microbatches, rows]: of each row's loss, and zero for padding
+
+    def part(self, first: int, last: int) -> "Microbatches":
+        x = each_input(lambda tensor: tensor[:, first:last], self.x)
+        return Microbatches(x, self.y[:, first:last], self.weights[:, first:last])
 
 
 @dataclass(frozen=True)
@@ -84,10 +89,10 @@ class OnePass:
         clients, count, rows = batch.weights.shape
         copies = sum(p.nbytes for name, p in self._own.items() if name not in self._tapped)
         lane_bytes = 3 * (copies + rows * self._example_bytes)
-        room = (_CPU_BYTES if batch.x.is_cpu else _DEVICE_BYTES) // (clients * lane_bytes)
+        room = (_CPU_BYTES if batch.y.is_cpu else _DEVICE_BYTES) // (clients * lane_bytes)
         pieces = -(-count // max(1, room))
-        columns = (t.tensor_split(pieces, dim=1) for t in (batch.x, batch.y, batch.weights))
-        return (Microbatches(*piece) for piece in zip(*columns, strict=True))
+        ends = [count * piece // pieces for piece in range(pieces + 1)]
+        return (batch.part(first, last) for first, last in pairwise(ends))
 
     def _lane_gradients(
         self, values: Mapping[str, Tensor], batch: Microbatches
@@ -101,7 +106,8 @@ class OnePass:
         }
         by_id = {id(self._own[name]): tap for name, tap in taps.items()}
         rules = _RULES | {f: partial(_route, by_id, _RULES.get(f)) for f in TAPS}
-        predictions = program.forward(self._model, leaves, {}, batch.x.flatten(0, 1), rules)
+        x = each_input(lambda tensor: tensor.flatten(0, 1), batch.x)
+        predictions = program.forward(self._model, leaves, {}, x, rules)
         losses = self._losses(predictions, batch.y.flatten(0, 1)).reshape(shape)
 
         handles = [handle for tap in taps.values() for handle in tap.handles]

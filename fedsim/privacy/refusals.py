@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedsim.errors import InputError
+from fedsim.inputs import Inputs, cloned, pick
 from fedsim.lanes.probing import draws_random_numbers, probe_copy, without_dropout
 from fedsim.randomness import seeded_torch, stream
 
@@ -76,14 +77,15 @@ def refuse_writing(model: nn.Module, x: Any) -> None:
 
 
 @torch.no_grad()
-def refuse_mixing(model: nn.Module, x: Tensor) -> None:
+def refuse_mixing(model: nn.Module, x: Inputs) -> None:
     """Private training runs each example alone, so such a model would not be the one it tests."""
     probe = probe_copy(model, dtype=None)
     with without_dropout():
         if draws_random_numbers(probe, x):
             return
-        together = probe(x.clone())
-        alone = torch.cat([probe(row.clone()) for row in x.split(1)])
+        together = probe(cloned(x))
+        rows = torch.arange(len(together), device=together.device)
+        alone = torch.cat([probe(pick(x, row)) for row in rows.split(1)])
     if not (together - alone).norm() <= 5e-3 * together.norm():
         raise InputError(
             "Sample-level privacy cannot cover this model: an example's output depends on the "

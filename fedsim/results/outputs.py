@@ -12,7 +12,7 @@ import safetensors.torch
 from torch import nn
 
 import fedsim
-from fedsim.data.federation import ClientData, Federation, Indices
+from fedsim.data.federation import Federation
 from fedsim.files import write_atomically
 from fedsim.results.run import FORMAT
 from fedsim.results.tables import csv_bytes
@@ -36,32 +36,35 @@ def write_model(folder: Path, model: nn.Module) -> None:
     write_atomically(folder / "model.safetensors", safetensors.torch.save(state))
 
 
-def write_classes(folder: Path, federation: Federation) -> None:
-    train = federation.train
-    counts = np.zeros((train.num_clients, len(federation.classes)), dtype=np.int64)
-    np.add.at(counts, (train.owners, train.y.cpu().numpy()[train.rows]), 1)
+def write_data_files(folder: Path, federation: Federation) -> None:
+    if federation.schema:
+        write_atomically(folder / "schema.json", json.dumps(federation.schema, indent=2) + "\n")
+    train, classes = federation.train, federation.target.classes
+    counts = np.zeros((train.num_clients, len(classes)), dtype=np.int64)
+    if classes and (labels := train.examples.labels) is not None:
+        np.add.at(counts, (train.owners, labels.cpu().numpy()[train.rows]), 1)
     # The prefix also keeps a spreadsheet from reading a class's name as a formula.
-    header = ["client", *(f"class/{name}" for name in federation.classes)]
+    header = ["client", *(f"class/{name}" for name in classes)]
     rows = ([client, *row] for client, row in enumerate(counts.tolist()))
     write_atomically(folder / "classes.csv", csv_bytes([header, *rows]))
 
 
 def write_clients(
-    folder: Path,
-    train: ClientData,
-    rounds_trained: Indices,
-    test: Scores | None,
-    epsilons: np.ndarray | None,
+    folder: Path, federation: Federation, test: Scores | None, facts: dict[str, np.ndarray | None]
 ) -> None:
-    unmeasured = np.full(train.num_clients, np.nan)
-    columns = {
+    """`facts` are further columns, with `rounds` among them. One value stands for every client."""
+    train = federation.train
+    metrics = test.by_client() if test else {"loss": None, "accuracy": None}
+    given = {
         "client": np.arange(train.num_clients),
         "examples": train.sizes,
-        "rounds": rounds_trained,
-        "test_examples": test.data.sizes if test else np.zeros_like(rounds_trained),
-        "test_loss": test.by_client(test.losses) if test else unmeasured,
-        "test_accuracy": test.by_client(test.hits) if test else unmeasured,
-        "epsilon": unmeasured if epsilons is None else np.broadcast_to(epsilons, train.num_clients),
+        "rounds": None,  # for its place in the order
+        "test_examples": test.data.sizes if test else np.zeros_like(train.sizes),
+        **{f"test_{name}": values for name, values in metrics.items()},
+    } | facts
+    columns = {
+        name: np.broadcast_to(np.nan if values is None else values, train.num_clients)
+        for name, values in given.items()
     }
     listed = (columns["rounds"] > 0) | (columns["test_examples"] > 0)
     cells = (map(_finite_or_none, column[listed].tolist()) for column in columns.values())

@@ -1,14 +1,14 @@
 """Scoring a model on held-out rows: overall and for each client."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import nn
 
-from fedsim.data.federation import ClientData
-from fedsim.learning.batches import example_losses
-from fedsim.learning.learner import Learner
+from fedsim.data.federation import ClientData, Indices
+from fedsim.server.objective import Objective
 
 _BATCH_SIZE = 500
 
@@ -16,40 +16,46 @@ _BATCH_SIZE = 500
 @dataclass(frozen=True)
 class Scores:
     data: ClientData
-    losses: np.ndarray  # for each of data.rows
-    hits: np.ndarray
+    objective: Objective
+    values: dict[str, np.ndarray]  # what the objective measured, for each of data.rows
 
-    @property
-    def loss(self) -> float:
-        return float(self.losses.mean())
+    def overall(self) -> dict[str, float]:
+        return {name: float(self.values[name].mean()) for name in self.objective.metrics}
 
-    @property
-    def accuracy(self) -> float:
-        return float(self.hits.mean())
+    def by_client(self) -> dict[str, np.ndarray]:
+        """NaN where a client has no rows."""
+        return {name: self._client_means(self.values[name]) for name in self.objective.metrics}
 
-    def by_client(self, values: np.ndarray) -> np.ndarray:
-        """Each client's mean of `losses` or `hits`; NaN where it has no rows."""
-        sizes, owners = self.data.sizes, self.data.owners
-        totals = np.bincount(owners, values[: len(owners)], minlength=len(sizes))
-        return np.divide(totals, sizes, out=np.full(len(sizes), np.nan), where=sizes > 0)
-
-    def accuracy_by_class(self, classes: Sequence[str]) -> dict[str, float | None]:
-        labels = self.data.y.cpu().numpy()[self.data.rows]
-        counts, hits = (np.bincount(labels, w, len(classes)).tolist() for w in (None, self.hits))
+    def accuracy_by_class(self) -> dict[str, float | None]:
+        classes, labels = self.objective.target.classes, self.values["label"].astype(np.int64)
+        counts, hits = (
+            np.bincount(labels, w, len(classes)).tolist() for w in (None, self.values["accuracy"])
+        )
         return {
             name: h / n if n else None for name, h, n in zip(classes, hits, counts, strict=True)
         }
 
+    def _client_means(self, values: np.ndarray) -> np.ndarray:
+        sizes, owners = self.data.sizes, self.data.owners
+        totals = np.bincount(owners, values[: len(owners)], minlength=len(sizes))
+        return np.divide(totals, sizes, out=np.full(len(sizes), np.nan), where=sizes > 0)
+
 
 @torch.no_grad()
-def score(learner: Learner, data: ClientData | None) -> Scores | None:
-    if data is None or not len(data.rows):
-        return None
-    assert learner.criterion is not None
-    model = learner.model.eval()
-    losses, hits = [], []
-    for rows in torch.from_numpy(data.rows).to(learner.device).split(_BATCH_SIZE):
-        prediction, y = model(data.x.index_select(0, rows)), data.y[rows]
-        losses.append(example_losses(learner.criterion, prediction, y))
-        hits.append(prediction.argmax(dim=1) == y)
-    return Scores(data, *(torch.cat(parts).cpu().double().numpy() for parts in (losses, hits)))
+def score(
+    data: ClientData, objective: Objective, parts: Iterable[tuple[nn.Module, Indices]]
+) -> Scores:
+    """Each part is a model, and the places in `data.rows` that it scores. They cover all places."""
+    batches, order = [], []
+    for model, places in parts:
+        model.eval()
+        order.append(places)
+        for first in range(0, len(places), _BATCH_SIZE):
+            x, y = data.read(data.rows[places[first : first + _BATCH_SIZE]])
+            batches.append(objective.measure(model(x), y))
+    restore = np.argsort(np.concatenate(order))
+    values = {
+        name: torch.cat([batch[name] for batch in batches]).cpu().double().numpy()[restore]
+        for name in batches[0]
+    }
+    return Scores(data, objective, values)

@@ -11,7 +11,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from fedsim.errors import InputError, suggestion
 from fedsim.experiment.problems import cause
-from fedsim.experiment.schema import Count, Fraction, NonNegative, Positive
+from fedsim.experiment.sections import Count, Fraction, NonNegative, Positive
 from fedsim.user_code import complete_options, describe_located
 
 logger = logging.getLogger(__name__)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 from flwr.serverapp.strategy import Strategy
 from torch import nn
@@ -11,9 +12,11 @@ from torch.utils.data import Dataset
 
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
+from fedsim.learning.batches import Criterion, Metric
 from fedsim.results.folder import CHECKPOINT, claiming, default_folder
 from fedsim.results.run import Run, load_run
-from fedsim.simulation.preparation import Objects, prepare
+from fedsim.simulation.objects import Objects
+from fedsim.simulation.preparation import prepare
 from fedsim.simulation.progress import progress_bar
 from fedsim.simulation.runner import Round, Runner
 from fedsim.terminal import showing_notices
@@ -28,6 +31,12 @@ def simulate(
     clients: Sequence[Dataset] | None = None,
     test: Dataset | None = None,
     strategy: Callable[..., Strategy] | None = None,
+    loss: Criterion | None = None,
+    metric: Metric | None = None,
+    method: Any = None,
+    callbacks: Sequence[object] = (),
+    client_callbacks: Sequence[object] = (),
+    sample_weights: Sequence[Any] | None = None,
     out: Path | str | None = None,
     resume: bool = False,
     on_round: Callable[[Round], object] | None = None,
@@ -41,6 +50,12 @@ def simulate(
         clients: A data set of `(input, class number)` for each client, in place of `data.source`.
         test: A test set that `clients` share. Without it, some of each one's rows are held out.
         strategy: A function or class that makes a Flower strategy, in place of `server.strategy`.
+        loss: `loss(prediction, y)`, unreduced, in place of `model.loss`.
+        metric: `metric(prediction, y)`, in place of `model.metric`.
+        method: A `fedsim.extend.Method`, in place of `client.method`.
+        callbacks: Callbacks for the server's rounds, after those of `server.callbacks`.
+        client_callbacks: Callbacks of which each client gets its own copy.
+        sample_weights: For each of `clients`, a vector with a weight for each of its rows.
         out: The run folder. By default, a new one under `runs/`.
         resume: Continue the run in `out`, or else the latest under `runs/`.
         on_round: Called after each round with its `number`, `metrics`, `statistics` and `learner`,
@@ -60,7 +75,18 @@ def simulate(
         kind = type(experiment).__name__
         raise InputError(f"Expected a fedsim.Experiment or the path of a file, not a {kind}.")
     folder = Path(out).expanduser() if out is not None else default_folder(name, resume)
-    objects = Objects(model, clients, test, strategy)
+    objects = Objects(
+        model,
+        clients,
+        test,
+        strategy,
+        loss,
+        metric,
+        method,
+        callbacks,
+        client_callbacks,
+        sample_weights,
+    )
 
     with showing_notices() if verbose else nullcontext():
         setup = prepare(experiment, objects, is_resumed=resume and (folder / CHECKPOINT).exists())

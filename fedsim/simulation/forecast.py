@@ -5,7 +5,8 @@ from typing import Any
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.privacy.guarantee import guarantee
-from fedsim.simulation.preparation import Objects, prepare
+from fedsim.simulation.objects import Objects
+from fedsim.simulation.preparation import prepare
 
 
 def forecast(experiment: Experiment) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,24 +12,28 @@ import torch
 from torch import nn
 
 from fedsim.errors import InputError
+from fedsim.experiment.paths import CODE_KEYS, PATH_KEYS
 from fedsim.simulation.preparation import Setup
 from fedsim.user_code import code_digest, split_reference
 
 logger = logging.getLogger(__name__)
 
-_CODE_KEYS = ("model.name", "server.strategy.name")
 _MAY_RISE = ("rounds", "privacy.epsilon")
 _NOT_IDENTITY: Any = {"compare": True, "privacy": {"calibrated_for"}}
-_PATH_KEYS = ("data.source", "data.folder")
 
 
 def identify(setup: Setup) -> dict[str, Any]:
     settings = dict(_dotted(setup.experiment.model_dump(mode="json", exclude=_NOT_IDENTITY)))
-    code = {key: code_digest(settings[key]) for key in _CODE_KEYS}
-    # Files are known by their contents, so that a run can resume after they have moved.
-    for key in (*_CODE_KEYS, *_PATH_KEYS):
-        if settings[key] and (key in _PATH_KEYS or split_reference(settings[key])):
-            settings[key] = Path(settings[key]).name
+    code = {}
+    for key, value in settings.items():
+        if not isinstance(value, str):
+            continue
+        is_code = re.sub(r"(\.\d+)?\.name$", "", key) in CODE_KEYS and split_reference(value)
+        if is_code:
+            code[key] = code_digest(value)
+        # Files are known by their contents, so that a run can resume after they have moved.
+        if is_code or key in (*PATH_KEYS, "data.source"):
+            settings[key] = Path(value).name
     learner = setup.server.learner
     identity = {
         "settings": settings,
@@ -61,7 +66,7 @@ def check_same_run(old: dict[str, Any], new: dict[str, Any], folder: Path) -> No
     changes = changes or [
         f"{what} has changed"
         for what, was in old["contents"].items()
-        if new["contents"][what] != was
+        if new["contents"].get(what) != was
     ]
     if changes:
         raise InputError(
@@ -81,12 +86,14 @@ def _rose(before: float | None, after: float | None) -> bool:
     return before is not None and after is not None and after > before
 
 
-def _dotted(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _dotted(table: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in table.items():
         if isinstance(value, dict):
             yield from _dotted(value, f"{prefix}{key}.")
+        elif isinstance(value, list) and any(isinstance(item, dict) for item in value):
+            yield from _dotted(dict(enumerate(value)), f"{prefix}{key}.")
         else:
-            yield prefix + key, value
+            yield f"{prefix}{key}", value
 
 
 def _model_digest(model: nn.Module) -> str:

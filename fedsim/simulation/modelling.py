@@ -6,14 +6,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedsim.data.examples import widen
 from fedsim.data.federation import Federation
 from fedsim.errors import InputError
+from fedsim.experiment import Experiment
+from fedsim.inputs import each_input
 from fedsim.learning.state import trainable
 from fedsim.randomness import seeded_globals, stream
+from fedsim.server.objective import Objective
+from fedsim.simulation.objects import Objects
 from fedsim.user_code import complete_options, describe_located
 
 logger = logging.getLogger(__name__)
@@ -23,10 +27,10 @@ def build_model(
     factory: Callable[..., Any], options: dict[str, Any], federation: Federation, seed: int
 ) -> tuple[nn.Module, dict[str, Any]]:
     """The model on the data's device, and its options with the defaults filled in."""
-    supplied = {"input_shape": federation.input_shape, "num_outputs": len(federation.classes)}
+    supplied = {"input_shape": federation.input_shape, "num_outputs": federation.target.outputs}
     filled, wanted = complete_options(factory, options, "model", supplied)
     data = federation.train
-    with seeded_globals(stream(seed, "initial weights"), data.x.device):
+    with seeded_globals(stream(seed, "initial weights"), data.device):
         try:
             model = factory(**options, **wanted)
         except InputError:
@@ -36,15 +40,19 @@ def build_model(
         if not isinstance(model, nn.Module):
             raise InputError(f"model: expected a torch.nn.Module, not {type(model).__name__}.")
         _check_types(model)
-        x = data.x[torch.from_numpy(np.resize(data.rows[:3], 3)).to(data.x.device)]
-        _check_fit(model.to(x.device), x.to(input_type(model, x)), len(federation.classes))
+        x, _ = data.sample(3)
+        x = each_input(widen, x) if is_double(model) else x
+        _check_fit(model.to(data.device), x, federation.target.outputs)
     return model, filled
 
 
-def input_type(model: nn.Module, x: Tensor) -> torch.dtype:
-    """A float64 model gets float32 data widened, which loses nothing. Nothing else is cast."""
-    is_double = next(iter(trainable(model).values())).dtype == torch.float64
-    return torch.float64 if is_double and x.dtype == torch.float32 else x.dtype
+def build_objective(experiment: Experiment, objects: Objects, federation: Federation) -> Objective:
+    return Objective(federation.target, nn.CrossEntropyLoss(reduction="none"))
+
+
+def is_double(model: nn.Module) -> bool:
+    """Such a model gets float32 data widened, which loses nothing. Nothing else is cast."""
+    return next(iter(trainable(model).values())).dtype == torch.float64
 
 
 def _check_types(model: nn.Module) -> None:
@@ -59,7 +67,7 @@ def _check_types(model: nn.Module) -> None:
             raise InputError(f"model: the buffer {name} is bfloat16, complex or sparse.")
 
 
-def _check_fit(model: nn.Module, x: Tensor, classes: int) -> None:
+def _check_fit(model: nn.Module, x: Any, classes: int) -> None:
     unfit = f"model: it does not fit the data, whose inputs are {tuple(x.shape[1:])} of {x.dtype}"
     try:
         for is_training in (False, True):

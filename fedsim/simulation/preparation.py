@@ -1,13 +1,11 @@
 """Turning an experiment into data, a model, an engine and a server. All bad input ends here."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from flwr.serverapp.strategy import Strategy
 from torch import nn
-from torch.utils.data import Dataset
 
 from fedsim import models
 from fedsim.cohort.batched.engine import default_chunk_bytes
@@ -16,36 +14,31 @@ from fedsim.cohort.engine import Engine
 from fedsim.cohort.task import Recipe, Sgd
 from fedsim.data.federation import Federation
 from fedsim.errors import InputError
-from fedsim.experiment.schema import FROM_PYTHON, ClientSettings, Experiment
+from fedsim.experiment import Experiment
+from fedsim.experiment.sections import FROM_PYTHON
+from fedsim.experiment.training import ClientSettings
 from fedsim.learning.learner import Learner
 from fedsim.learning.state import ModelState, copy_trainable
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.sample_level import SampleLevel
 from fedsim.randomness import seeded_globals, stream
 from fedsim.server import strategies
+from fedsim.server.objective import Objective
 from fedsim.server.private_grids import private_grid
 from fedsim.server.server import Server
 from fedsim.server.simulated_grid import SimulatedGrid
-from fedsim.simulation.loading import load_federation, with_input_type
-from fedsim.simulation.modelling import build_model, input_type
+from fedsim.simulation.loading import load_federation
+from fedsim.simulation.modelling import build_model, build_objective, is_double
+from fedsim.simulation.objects import Objects
 from fedsim.simulation.protection import build_mechanism, plan_budget, refuse_model, refuse_strategy
 from fedsim.user_code import load_function
-
-
-@dataclass(frozen=True)
-class Objects:
-    """What a Python caller passes in place of names in the experiment."""
-
-    model: Callable[..., nn.Module] | None = None
-    clients: Sequence[Dataset] | None = None
-    test: Dataset | None = None
-    strategy: Callable[..., Strategy] | None = None
 
 
 @dataclass(frozen=True)
 class Setup:
     experiment: Experiment  # with every default filled in
     federation: Federation
+    objective: Objective
     engine: Engine
     server: Server
     grid: SimulatedGrid
@@ -75,13 +68,6 @@ class Setup:
 def prepare(experiment: Experiment, objects: Objects, is_resumed: bool = False) -> Setup:
     device = find_device(experiment.device)
     seed, recipe = experiment.seed, _recipe(experiment.client)
-    clients = experiment.data.clients if objects.clients is None else len(objects.clients)
-    cohort_size = experiment.server.clients_per_round or clients
-    if cohort_size > clients:
-        raise InputError(
-            f"server.clients_per_round: {cohort_size:,} is more than the {clients:,} clients that "
-            "there are. Lower it, or raise data.clients."
-        )
 
     # The quick checks come first, so that a slip does not wait for the data.
     named_model, named_strategy = experiment.model, experiment.server.strategy
@@ -89,15 +75,23 @@ def prepare(experiment: Experiment, objects: Objects, is_resumed: bool = False) 
     make_strategy = _factory(
         objects.strategy, named_strategy.name, strategies.KEY, strategies.BUILT_IN
     )
+    federation, data_settings = load_federation(experiment.data, objects, seed, device)
+    clients = federation.train.num_clients
+    cohort_size = experiment.server.clients_per_round or clients
+    if cohort_size > clients:
+        raise InputError(
+            f"server.clients_per_round: {cohort_size:,} is more than the {clients:,} clients that "
+            "there are. Lower it, or raise data.clients."
+        )
     with seeded_globals(stream(seed, "strategy"), device):
         strategy, strategy_options = strategies.build_strategy(
             make_strategy, named_strategy.options, cohort_size, recipe.optimizer.lr
         )
     if experiment.privacy:
         refuse_strategy(experiment.privacy.level, strategy)
-    federation = load_federation(experiment, objects.clients, objects.test, device)
     model, model_options = build_model(make_model, named_model.options, federation, seed)
-    federation = with_input_type(federation, input_type(model, federation.train.x))
+    federation = federation.widened() if is_double(model) else federation
+    objective = build_objective(experiment, objects, federation)
 
     mechanism = None
     if experiment.privacy:
@@ -106,7 +100,7 @@ def prepare(experiment: Experiment, objects: Objects, is_resumed: bool = False) 
         if not is_resumed:
             plan_budget(mechanism, experiment)
 
-    criterion = nn.CrossEntropyLoss(reduction="none")
+    criterion = objective.criterion
     megabytes = experiment.chunk_megabytes or default_chunk_bytes(device) // 2**20
     train = federation.train
     engine = choose_engine(
@@ -128,8 +122,7 @@ def prepare(experiment: Experiment, objects: Objects, is_resumed: bool = False) 
 
     filled = {
         "chunk_megabytes": megabytes,
-        "data.source": experiment.data.source if objects.clients is None else FROM_PYTHON,
-        "data.clients": clients,
+        **data_settings,
         "model": {"name": FROM_PYTHON if objects.model else named_model.name, **model_options},
         "client.epochs": None if recipe.steps else recipe.epochs,
         "server.clients_per_round": cohort_size,
@@ -138,7 +131,7 @@ def prepare(experiment: Experiment, objects: Objects, is_resumed: bool = False) 
             **strategy_options,
         },
     }
-    return Setup(experiment.updated(filled), federation, engine, server, grid, mechanism)
+    return Setup(experiment.updated(filled), federation, objective, engine, server, grid, mechanism)
 
 
 def find_device(name: str) -> torch.device:

@@ -4,7 +4,6 @@ import logging
 from functools import partial
 
 import numpy as np
-import torch
 from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy import Strategy
 from torch import nn
@@ -13,6 +12,7 @@ from fedsim.cohort.task import Recipe
 from fedsim.data.federation import ClientData
 from fedsim.errors import InputError
 from fedsim.experiment.schema import Experiment
+from fedsim.inputs import cloned
 from fedsim.lanes.probing import probe_copy
 from fedsim.privacy import refusals
 from fedsim.privacy.client_level import AdaptiveClientLevel, ClientLevel
@@ -51,13 +51,13 @@ def refuse_strategy(level: str, strategy: Strategy) -> None:
 
 
 def refuse_model(level: str, model: nn.Module, data: ClientData) -> None:
-    x = data.x[torch.from_numpy(np.resize(data.rows[:4], 4)).to(data.x.device)]
-    with seeded_globals(stream(0, "trial"), x.device):
+    x, _ = data.sample(4)
+    with seeded_globals(stream(0, "trial"), data.device):
         if level == "sample":
             refusals.refuse_leaky_layers(model)
         refusals.refuse_max_norm(model)
         for is_training in (True, False):
-            refusals.refuse_writing(probe_copy(model, dtype=None).train(is_training), x.clone())
+            refusals.refuse_writing(probe_copy(model, dtype=None).train(is_training), cloned(x))
         if level == "sample":
             refusals.refuse_mixing(model, x)
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from fedsim.cohort.engine import MACHINE_ERRORS
@@ -93,7 +94,7 @@ class Runner:
         for name in ("clients.csv", "report.html"):  # an earlier stop's would understate epsilon
             (self._folder / name).unlink(missing_ok=True)
         write_atomically(self._folder / "experiment.toml", self._setup.experiment_file())
-        outputs.write_classes(self._folder, self._setup.federation)
+        outputs.write_data_files(self._folder, self._setup.federation)
         self._write_summary("running", None, {})
 
     def _train(self, observers: Sequence[Callable[[Round], object]]) -> None:
@@ -124,20 +125,22 @@ class Runner:
         is_scored = is_last or number % experiment.server.evaluate_every == 0
         scores = self._score(number) if is_scored else {}
         # Under privacy, held-out rows may not decide which model is kept.
-        if not mechanism and not all(math.isfinite(part.loss) for part in scores.values()):
+        if not mechanism and not all(
+            math.isfinite(part.overall()["loss"]) for part in scores.values()
+        ):
             raise Diverged.in_round(number, "the held-out loss is not finite")
 
         metrics = {
             "round": number,
             "clients": len(outcome.clients),
             "train_loss": outcome.train_loss,
-            **split_metrics(scores, "test"),
+            **split_metrics(self._setup.objective, scores, "test"),
             "epsilon": mechanism.epsilon() if mechanism and is_scored else None,
             "seconds": None,
             "examples": outcome.examples,
             "failed": outcome.failed,
             "pseudo_gradient_norm": float(torch.linalg.vector_norm(learner.get_grad_tensor())),
-            **split_metrics(scores, "validation"),
+            **split_metrics(self._setup.objective, scores, "validation"),
             "clip": clip,
             "clipped_share": mechanism.tally.clipped_share if mechanism else None,
             "signal_to_noise": mechanism.tally.signal_to_noise if mechanism else None,
@@ -164,20 +167,25 @@ class Runner:
     def _score(self, number: int) -> dict[str, Scores]:
         learner, federation = self._server.learner, self._setup.federation
         with seeded_globals(stream(self._setup.experiment.seed, "score", number), learner.device):
-            scores = {split: score(learner, getattr(federation, split)) for split in _SPLITS}
-        return {split: part for split, part in scores.items() if part}
+            return {
+                split: score(
+                    data, self._setup.objective, [(learner.model, np.arange(len(data.rows)))]
+                )
+                for split in _SPLITS
+                if (data := getattr(federation, split))
+            }
 
     def _conclude(self, status: str, message: str | None = None) -> None:
         from fedsim.results.report import write_report  # matplotlib is slow to import
 
         self._journal.settle()
         scores = self._score(self.rounds_done)
-        train, rounds_trained = self._setup.federation.train, self._journal.latest.rounds_trained
         outputs.write_model(self._folder, self._server.learner.model)
         epsilons = None
         if (mechanism := self._mechanism) and mechanism.has_noise:
             epsilons = mechanism.accounts.each(mechanism.ledger.steps)
-        outputs.write_clients(self._folder, train, rounds_trained, scores.get("test"), epsilons)
+        facts = {"rounds": self._journal.latest.rounds_trained, "epsilon": epsilons}
+        outputs.write_clients(self._folder, self._setup.federation, scores.get("test"), facts)
         self._write_summary(status, message, scores)
         write_report(load_run(self._folder))
 

@@ -5,6 +5,7 @@ from typing import Any
 from fedsim.privacy.guarantee import guarantee
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.server.evaluation import Scores
+from fedsim.server.objective import Objective
 from fedsim.simulation.journal import Progress
 from fedsim.simulation.preparation import Setup
 
@@ -25,9 +26,9 @@ def summarise(
         "engine": setup.engine.name,
         "device": str(setup.server.learner.device),
         "train_loss": progress.train_loss,
-        **split_metrics(scores, "test"),
-        **split_metrics(scores, "validation"),
-        "class_accuracy": test.accuracy_by_class(federation.classes) if test else None,
+        **split_metrics(setup.objective, scores, "test"),
+        **split_metrics(setup.objective, scores, "validation"),
+        "class_accuracy": test.accuracy_by_class() if test else None,
         **_privacy_facts(setup.mechanism, is_running=status == "running"),
         "seconds": progress.seconds,
     }
@@ -55,9 +56,8 @@ def _privacy_facts(mechanism: Mechanism | None, is_running: bool) -> dict[str, A
     }
 
 
-def split_metrics(scores: dict[str, Scores], split: str) -> dict[str, float | None]:
-    part = scores.get(split)
-    return {
-        f"{split}_loss": part.loss if part else None,
-        f"{split}_accuracy": part.accuracy if part else None,
-    }
+def split_metrics(
+    objective: Objective, scores: dict[str, Scores], split: str
+) -> dict[str, float | None]:
+    found = scores[split].overall() if split in scores else {}
+    return {f"{split}_{name}": found.get(name) for name in objective.metrics}

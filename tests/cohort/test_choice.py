@@ -95,7 +95,7 @@ def test_auto_batches_these(kind, may_pad):
 @pytest.mark.parametrize("setting", ["loop", "batched"])
 def test_dropout_repeats_differs_among_clients_and_spares_the_global_generator(setting):
     model, data = Dropping(6, CLASSES).double(), client_data([4, 4, 4])
-    data.x[:], data.y[:] = 1, 0
+    data.examples.x[:], data.examples.y[:] = 1, 0
     engine = make_engine(setting, model, data, RECIPE)
     state = torch.get_rng_state()
     first = train_all(engine, model, data, RECIPE)
@@ -110,7 +110,9 @@ def test_only_the_client_at_fault_fails(setting):
     model, data = Attention().double(), client_data([4] * 5, (5,), vocabulary=VOCABULARY)
     engine = make_engine(setting, model, data, RECIPE)
     expected = train_all(engine, model, data, RECIPE)
-    data.x[data.rows_of(2)[0], 0] = VOCABULARY  # in one joined table, the next client's token 0
+    data.examples.x[data.rows_of(2)[0], 0] = (
+        VOCABULARY  # in one joined table, the next client's token 0
+    )
     results = train_all(engine, model, data, RECIPE)
     assert "index" in results.pop(2).lower()
     del expected[2]

@@ -17,7 +17,7 @@ SIZES = [8, 8, 7, 4]
 
 
 def moved(data, device):
-    return replace(data, **{name: getattr(data, name).to(device) for name in ("x", "y", "weights")})
+    return replace(data, examples=data.examples.to(device), weights=data.weights.to(device))
 
 
 class Crossings(TorchDispatchMode):

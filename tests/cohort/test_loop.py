@@ -27,7 +27,9 @@ def test_a_client_follows_a_plain_torch_loop_with_the_proximal_term_in_its_loss(
     order = draw_schedule(Task(1, 1, None, recipe), 1, data.rows_of(1), False).rows
     total = 0
     for rows in torch.tensor(order).split([4, 4, 2] * 2):
-        losses = F.cross_entropy(plain(data.x[rows]), data.y[rows], reduction="none")
+        losses = F.cross_entropy(
+            plain(data.examples.x[rows]), data.examples.y[rows], reduction="none"
+        )
         loss = (data.weights[rows] * losses).sum()
         distance = (parameters_to_vector(plain.parameters()) - start).square().sum()
         optimizer.zero_grad()

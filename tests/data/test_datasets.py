@@ -5,7 +5,8 @@ import pytest
 import torch
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
-from fedsim.data.split import federate_datasets
+from fedsim.data.datasets import stack_datasets
+from fedsim.data.split import federate
 from fedsim.errors import InputError
 
 X = torch.arange(12.0).reshape(4, 3)
@@ -14,9 +15,9 @@ GOOD = TensorDataset(X, Y)
 
 
 def divide(clients, test=None, test_fraction=0.0, seed=0):
-    return federate_datasets(
-        clients,
-        test,
+    return federate(
+        stack_datasets(clients, test, seed),
+        **{"clients": 0, "partition": "natural", "alpha": 1, "shards_per_client": 1},
         test_fraction=test_fraction,
         validation_fraction=0.0,
         seed=seed,
@@ -50,15 +51,15 @@ def test_every_kind_of_data_set_gives_its_client_the_same_rows():
     column = TensorDataset(X, Y[:, None].int())
     train = divide([GOOD, row_by_row(X, Y), ReusedBuffer(), flipped, lists, column]).train
     for client in range(6):
-        assert torch.equal(train.x[train.rows_of(client)], X)
-        assert torch.equal(train.y[train.rows_of(client)], Y)
-    assert train.y.dtype == torch.int64
+        assert torch.equal(train.examples.x[train.rows_of(client)], X)
+        assert torch.equal(train.examples.y[train.rows_of(client)], Y)
+    assert train.examples.y.dtype == torch.int64
 
 
 @pytest.mark.parametrize("kind", [TensorDataset, row_by_row])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.int64, torch.uint8])
 def test_inputs_keep_their_type(kind, dtype):
-    assert divide([kind(X.to(dtype), Y)]).train.x.dtype == dtype
+    assert divide([kind(X.to(dtype), Y)]).train.examples.x.dtype == dtype
 
 
 def test_empty_clients_keep_their_place():
@@ -70,13 +71,15 @@ def test_empty_clients_keep_their_place():
 def test_a_test_set_is_kept_whole_and_may_add_classes():
     federation = divide([GOOD], TensorDataset(-X, Y + 1), test_fraction=0.5)
     assert federation.train.sizes.tolist() == [4]
-    assert torch.equal(federation.test.x[np.sort(federation.test.rows)], -X)
-    assert federation.classes == ("0", "1", "2", "3")
+    assert torch.equal(federation.test.examples.x[np.sort(federation.test.rows)], -X)
+    assert federation.target.classes == ("0", "1", "2", "3")
 
 
 def test_random_transforms_repeat_with_the_seed_and_differ_between_clients():
     state = torch.get_rng_state()
-    first, again, other = (divide([Jittered(X, Y)] * 2, seed=seed).train.x for seed in (0, 0, 1))
+    first, again, other = (
+        divide([Jittered(X, Y)] * 2, seed=seed).train.examples.x for seed in (0, 0, 1)
+    )
     assert torch.equal(first, again)
     assert not torch.equal(first, other)
     assert not torch.equal(first[:4], first[4:])

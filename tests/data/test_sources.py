@@ -41,10 +41,10 @@ def write_files(folder):
 
 
 def assert_is_the_tiny_set(source):
-    assert source.x.dtype == torch.float32
-    np.testing.assert_allclose(source.x, PIXELS[:, None] / 255, rtol=1e-6)
-    assert source.y.dtype == torch.int64
-    assert source.y.tolist() == LABELS.tolist()
+    assert source.examples.x.dtype == torch.float32
+    np.testing.assert_allclose(source.examples.x, PIXELS[:, None] / 255, rtol=1e-6)
+    assert source.examples.y.dtype == torch.int64
+    assert source.examples.y.tolist() == LABELS.tolist()
     assert (source.train_rows, source.test_rows) == (6, 3)
 
 
@@ -97,17 +97,17 @@ def host(tmp_path, monkeypatch):
 
 def test_digits():
     source = load_source("digits")
-    assert source.x.shape == (1797, 1, 8, 8)
-    assert (source.x.min(), source.x.max(), source.test_rows) == (0, 1, 0)
-    assert source.classes == tuple("0123456789")
+    assert source.examples.x.shape == (1797, 1, 8, 8)
+    assert (source.examples.x.min(), source.examples.x.max(), source.test_rows) == (0, 1, 0)
+    assert source.target.classes == tuple("0123456789")
 
 
 def test_the_real_fashion_mnist(fashion_mnist, caplog):
     source = load_source("fashion-mnist", fashion_mnist)
-    assert source.x.shape == (70_000, 1, 28, 28)
-    assert source.y[:60_000].bincount().tolist() == [6000] * 10
-    assert source.x[:60_000].mean().item() == pytest.approx(0.2860, abs=1e-4)
-    assert source.classes[source.y[0]] == "Ankle boot"
+    assert source.examples.x.shape == (70_000, 1, 28, 28)
+    assert source.examples.y[:60_000].bincount().tolist() == [6000] * 10
+    assert source.examples.x[:60_000].mean().item() == pytest.approx(0.2860, abs=1e-4)
+    assert source.target.classes[source.examples.y[0]] == "Ankle boot"
     assert not caplog.records
 
 
@@ -117,13 +117,13 @@ def test_a_folder_as_the_source_with_files_packed_or_not(folder):
     (folder / TEST_LABELS).rename(folder / f"{TEST_LABELS}.gz")  # as a browser leaves it
     source = load_source(str(folder))
     assert_is_the_tiny_set(source)
-    assert source.classes == ("0", "1", "2")
+    assert source.target.classes == ("0", "1", "2")
 
 
 def test_other_data_under_a_published_name_is_used_with_a_warning(folder, caplog):
     source = load_source("fashion-mnist", folder)
     assert_is_the_tiny_set(source)
-    assert source.classes == ("0", "1", "2")
+    assert source.target.classes == ("0", "1", "2")
     assert "not the published fashion-mnist" in caplog.text
 
 
@@ -180,7 +180,7 @@ def test_files_are_downloaded_once_even_by_runs_that_start_together(host, capsys
         loaded = list(pool.map(load_source, ["tiny"] * 3))
     for source in [*loaded, load_source("tiny")]:
         assert_is_the_tiny_set(source)
-        assert source.classes == ("a", "b", "c")
+        assert source.target.classes == ("a", "b", "c")
     assert sorted(host.requests) == sorted(host.files)
     assert f"Downloading {IMAGES}.gz" in capsys.readouterr().err
 

@@ -6,8 +6,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedsim.data.examples import Resident
+from fedsim.data.federation import Target
 from fedsim.data.partitions import PARTITIONS
-from fedsim.data.sources import Source
+from fedsim.data.source import Source
 from fedsim.data.split import federate
 from fedsim.errors import InputError
 
@@ -25,7 +27,9 @@ DEFAULTS = {
 
 def make_source(rows=200, test_rows=0):
     x = torch.rand(rows + test_rows, 2, 3, 3)
-    return Source(x, torch.arange(len(x)) % 4, tuple("abcd"), test_rows)
+    return Source(
+        Resident(x, torch.arange(len(x)) % 4), Target.of_classes(tuple("abcd")), test_rows
+    )
 
 
 def divide(source, **settings):
@@ -34,7 +38,7 @@ def divide(source, **settings):
 
 def class_counts(data):
     rows = map(data.rows_of, range(data.num_clients))
-    return np.array([np.bincount(data.y[own], minlength=4) for own in rows])
+    return np.array([np.bincount(data.examples.y[own], minlength=4) for own in rows])
 
 
 @given(
@@ -65,9 +69,9 @@ def test_a_shared_test_set_follows_each_clients_classes():
 
 def test_test_rows_of_a_class_that_nobody_holds_are_kept(caplog):
     source = make_source(40, 8)
-    source.y[:40] %= 3
+    source.examples.y[:40] %= 3
     test = divide(source).test
-    assert test.y[test.rows[test.offsets[-1] :]].tolist() == [3, 3]
+    assert test.examples.y[test.rows[test.offsets[-1] :]].tolist() == [3, 3]
     assert "2 test rows" in caplog.text
 
 
@@ -106,40 +110,47 @@ def test_impossible_divisions(settings, message):
 
 def test_normalising_uses_training_rows_alone_and_leaves_the_source():
     source = make_source()
-    source.x[:, 1] = source.x[:, 1] * 5 + torch.arange(200)[:, None, None]
-    before = source.x.clone()
+    source.examples.x[:, 1] = source.examples.x[:, 1] * 5 + torch.arange(200)[:, None, None]
+    before = source.examples.x.clone()
     train = divide(source, normalize=True, validation_fraction=0.3).train
     std, mean = torch.std_mean(before[train.rows], dim=(0, 2, 3), correction=0, keepdim=True)
-    torch.testing.assert_close(train.x, (before - mean) / std)
-    assert torch.equal(source.x, before)
+    torch.testing.assert_close(train.examples.x, (before - mean) / std)
+    assert torch.equal(source.examples.x, before)
 
 
 def test_normalising_a_constant_channel():
     source = make_source()
-    source.x[:, 0] = 0.3
-    assert not divide(source, normalize=True).train.x[:, 0].any()
+    source.examples.x[:, 0] = 0.3
+    assert not divide(source, normalize=True).train.examples.x[:, 0].any()
 
 
 def test_the_parts_share_one_copy_on_the_device():
     federation = divide(make_source(), validation_fraction=0.1, device=torch.device("meta"))
     for part in federation.test, federation.validation:
-        assert part.x is federation.train.x and part.y is federation.train.y
-        assert part.x.is_meta and part.y.is_meta
+        assert (
+            part.examples.x is federation.train.examples.x
+            and part.examples.y is federation.train.examples.y
+        )
+        assert part.examples.x.is_meta and part.examples.y.is_meta
 
 
 def test_the_fingerprint_follows_values_and_division():
     source = make_source()
-    nudged = source.x.clone()
+
+    def changed(**tensors):
+        return replace(source, examples=replace(source.examples, **tensors))
+
+    nudged = source.examples.x.clone()
     nudged[123, 1, 2, 0] += 1e-3
     variants = [
         divide(source),
-        divide(replace(source, x=nudged)),
-        divide(replace(source, x=source.x.flatten(1))),
-        divide(replace(source, y=source.y.roll(1))),
+        divide(changed(x=nudged)),
+        divide(changed(x=source.examples.x.flatten(1))),
+        divide(changed(y=source.examples.y.roll(1))),
         divide(source, seed=1),
         divide(source, clients=11),
         divide(source, validation_fraction=0.1),
         divide(source, normalize=True),
     ]
     assert len({variant.fingerprint for variant in variants}) == len(variants)
-    assert divide(replace(source, x=source.x.clone())).fingerprint == variants[0].fingerprint
+    assert divide(changed(x=source.examples.x.clone())).fingerprint == variants[0].fingerprint

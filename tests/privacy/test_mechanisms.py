@@ -127,7 +127,7 @@ def test_local_noise_from_every_client_the_empty_and_the_broken_too(engine, secu
     privacy = {"level": "local", "noise_multiplier": 1.5, "clip": 0.4, "secure": secure}
     setup = set_up(privacy, Silent, datasets([4, 0, 9, 3]), engine, strategy=Spy)
     train = setup.federation.train
-    train.x[train.rows_of(2)], train.y[train.rows_of(3)] = torch.nan, 99
+    train.examples.x[train.rows_of(2)], train.examples.y[train.rows_of(3)] = torch.nan, 99
     seen = [update for _ in steps_of(setup, 2) for update in setup.server.strategy.updates]
     assert_independent_noise(seen, [1.5 * 2 * 0.4] * 8)
     assert setup.server.strategy.metrics == [{"num-examples": 1}] * 4
@@ -182,11 +182,11 @@ def test_one_extreme_unit_moves_the_sum_by_no_more_than_the_sensitivity(
         setup = set_up(privacy, wide, datasets([6, 6, 6]), engine, settings)
         train = setup.federation.train
         rows = train.rows_of(1)[: 1 if privacy["level"] == "sample" else None]
-        weights = torch.ones(len(train.x), dtype=torch.float64)
+        weights = torch.ones(len(train.examples.x), dtype=torch.float64)
         if value is None and privacy["level"] != "local":
             weights[rows] = 0
         elif value is not None:
-            train.x[rows] = value
+            train.examples.x[rows] = value
         object.__setattr__(train, "weights", weights)
         return next(steps_of(setup)) * divisor
 
@@ -333,6 +333,8 @@ def test_an_example_that_raises_counts_as_zero_and_its_client_still_replies(engi
         next(steps_of(setup))
         return setup.server.strategy.updates
 
-    raising = updates(lambda train, row: train.y[row].fill_(99))
-    torch.testing.assert_close(raising, updates(lambda train, row: train.x[row].fill_(torch.nan)))
+    raising = updates(lambda train, row: train.examples.y[row].fill_(99))
+    torch.testing.assert_close(
+        raising, updates(lambda train, row: train.examples.x[row].fill_(torch.nan))
+    )
     assert "client 0: 1 microbatches raised" in caplog.text

@@ -24,7 +24,7 @@ def mean_without(rig, absent):
 def test_a_client_with_nan_is_named_and_spoils_nobody(engine, merge, caplog):
     rig = Rig(engine=engine, merge=merge)
     expected = mean_without(rig, [1])
-    rig.data.x[rig.data.rows_of(1)[0]] = torch.nan
+    rig.data.examples.x[rig.data.rows_of(1)[0]] = torch.nan
     (outcome,) = rig.play(1)
     assert (outcome.clients, outcome.failed) == ([0, 2, 3, 4, 5, 6], 1)
     assert caplog.messages == [

@@ -93,7 +93,7 @@ class BatchedEngine:
         stack = ModelStack(self.model.train(), self.trace, task, len(chunk), widths)
         losses, examples = start.new_zeros(2, len(chunk))
         with seeded_torch(stream(task.seed, "model", task.round, chunk[0]), start.device):
-            for step in steps(schedules, self.data, start.dtype):
-                losses[: len(step.x)] += stack.train_step(step, self.criterion)
-                examples[: len(step.x)] += step.sizes
+            for step in steps(task, schedules, self.data):
+                losses[: len(step.y)] += stack.train_step(step, self.criterion)
+                examples[: len(step.y)] += step.sizes
         return Updates(chunk, stack.finish(), stack.buffers, losses / examples)

@@ -42,7 +42,7 @@ class PrivateBatchedEngine(BatchedEngine):
         parameters = sum(parameter.nbytes for parameter in trainable(self.model).values())
         copies = DenseParameter.copies(recipe) + 1  # for the noise
         activations = 3 * self.trace.example_bytes * max(widths)
-        if self.data.x.is_cpu and activations > _FILLS_CACHE:
+        if self.data.device.type == "cpu" and activations > _FILLS_CACHE:
             return self.chunk_bytes  # company would only add padding and copying
         return copies * parameters + activations
 
@@ -61,8 +61,8 @@ class PrivateBatchedEngine(BatchedEngine):
         }
         losses, tally = start.new_zeros(len(chunk)), Tally()
         with seeded_torch(stream(task.seed, "model", task.round, chunk[0]), start.device):
-            for batch, units in _steps(plans, self.data, start.dtype):
-                active = len(batch.x)
+            for batch, units in _steps(task, plans, self.data):
+                active = len(batch.y)
                 values = {name: store.values[:active] for name, store in stores.items()}
                 clipped = one_pass.clip(values, batch, clipping.clip)
                 noised = torch.stack([plan.noise(start) for plan in plans[:active]])
@@ -89,9 +89,10 @@ class PrivateBatchedEngine(BatchedEngine):
 
 
 def _steps(
-    plans: Sequence[PrivateRound], data: ClientData, dtype: torch.dtype
+    task: Task, plans: Sequence[PrivateRound], data: ClientData
 ) -> Iterator[tuple[Microbatches, int]]:
     """Each step's padded microbatches, and how many are real. `plans` come longest first."""
+    dtype = task.start.parameters.dtype
     tables = [[_row_table(plan, batch) for batch in plan.batches] for plan in plans]
     shapes = np.zeros((len(tables[0]), len(plans), 2), dtype=np.int64)
     for client, steps in enumerate(tables):
@@ -105,7 +106,7 @@ def _steps(
             layout[step, client, : table.shape[0], : table.shape[1]] = table
 
     def sent(array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(data.x.device, non_blocking=data.x.is_cuda)
+        return torch.from_numpy(array).to(data.device, non_blocking=data.device.type == "cuda")
 
     all_rows = sent(without_padding(layout))
     all_weights = sent(layout != PADDING).to(dtype) / plans[0].clipping.microbatch_size
@@ -117,9 +118,7 @@ def _steps(
         active = sum(len(plan.batches) > step for plan in plans)
         count, width = step_shapes.max(axis=0).clip(1).tolist()
         rows, weights = (t[step, :active, :count, :width] for t in (all_rows, all_weights))
-        x, y = (
-            t.index_select(0, rows.flatten()).unflatten(0, rows.shape) for t in (data.x, data.y)
-        )
+        x, y = data.batch(rows, (task.seed, task.round, step))
         yield Microbatches(x, y, weights), int(units[step])
 
 

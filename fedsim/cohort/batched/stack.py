@@ -55,7 +55,7 @@ class ModelStack:
 
     def train_step(self, step: Step, criterion: Criterion) -> Tensor:
         """Take one step for the first k clients. Returns each one's sum of losses, `[k]`."""
-        clients = len(step.x)
+        clients = len(step.y)
         leaves = {n: p.values[:clients].detach().requires_grad_() for n, p in self._dense.items()}
         buffers = {name: buffer[:clients] for name, buffer in self.buffers.items()}
         prediction = program.forward(self._model, leaves, buffers, step.x, self._rules)

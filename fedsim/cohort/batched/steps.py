@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from fedsim.cohort.schedule import Schedule
+from fedsim.cohort.task import Task
 from fedsim.data.federation import ClientData
+from fedsim.inputs import Inputs
 
 
 @dataclass(frozen=True)
 class Step:
     """The batches of the k clients that are still training."""
 
-    x: Tensor  # [k, width, ...]
+    x: Inputs  # [k, width, ...]
     y: Tensor  # [k, width, ...]
     weights: Tensor  # [k, width]: the sample weights, and zero for padding
     sizes: Tensor  # [k], without padding
@@ -29,9 +31,9 @@ def batch_size_table(schedules: Sequence[Schedule]) -> np.ndarray:
     return table
 
 
-def steps(schedules: Sequence[Schedule], data: ClientData, dtype: torch.dtype) -> Iterator[Step]:
+def steps(task: Task, schedules: Sequence[Schedule], data: ClientData) -> Iterator[Step]:
     """`schedules` come longest first. All that the host knows is sent before the first step."""
-    sizes = batch_size_table(schedules)
+    sizes, dtype = batch_size_table(schedules), task.start.parameters.dtype
     ends = sizes.T.cumsum().reshape(sizes.T.shape).T  # of each batch, among all the chunk's rows
     slots = np.arange(sizes.max())
     # Padding repeats the batch's last row, so it is as valid an input as the client's own data.
@@ -39,7 +41,7 @@ def steps(schedules: Sequence[Schedule], data: ClientData, dtype: torch.dtype) -
     rows = np.concatenate([schedule.rows for schedule in schedules])[places]
 
     def sent(array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(data.x.device, non_blocking=data.x.is_cuda)
+        return torch.from_numpy(array).to(data.device, non_blocking=data.device.type == "cuda")
 
     all_rows, all_sizes = sent(rows), sent(sizes).to(dtype)
     all_weights = sent(slots < sizes[..., None]).to(dtype)
@@ -48,6 +50,5 @@ def steps(schedules: Sequence[Schedule], data: ClientData, dtype: torch.dtype) -
 
     for step, step_sizes in enumerate(sizes):
         clients, width = int(np.count_nonzero(step_sizes)), int(step_sizes.max())
-        chosen = all_rows[step, :clients, :width].flatten()
-        x, y = (t.index_select(0, chosen).unflatten(0, (clients, width)) for t in (data.x, data.y))
+        x, y = data.batch(all_rows[step, :clients, :width], (task.seed, task.round, step))
         yield Step(x, y, all_weights[step, :clients, :width], all_sizes[step, :clients])

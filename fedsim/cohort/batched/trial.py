@@ -16,7 +16,9 @@ from fedsim.cohort.batched.private import PrivateBatchedEngine
 from fedsim.cohort.engine import Engine, Failure
 from fedsim.cohort.loop import LoopEngine
 from fedsim.cohort.task import Recipe, Sgd, Task
+from fedsim.data.examples import Resident
 from fedsim.data.federation import ClientData
+from fedsim.inputs import floats_as
 from fedsim.lanes.probing import draws_random_numbers, probe_copy, without_dropout
 from fedsim.learning.flat import flatten
 from fedsim.learning.state import ModelState, trainable
@@ -44,11 +46,12 @@ def verified(engine: BatchedEngine) -> BatchedEngine:
 def try_clipping(engine: PrivateBatchedEngine) -> None:
     """Raises whatever keeps the model from running with a lane for each example."""
     parameters = trainable(engine.model)
-    dtype = next(iter(parameters.values())).dtype
-    data = _few_rows(engine.data, dtype)
-    x, y = (tensor[:4].unflatten(0, (2, 2, 1)) for tensor in (data.x, data.y))
+    dtype, device = next(iter(parameters.values())).dtype, engine.data.device
+    x, y = _few_rows(engine.data, dtype).batch(
+        torch.arange(4, device=device).view(2, 2, 1), (0, 0, 0)
+    )
     values = {name: p.expand(2, *p.shape) for name, p in parameters.items()}
-    engine.one_pass().clip(values, Microbatches(x, y, x.new_ones(2, 2, 1, dtype=dtype)), clip=1.0)
+    engine.one_pass().clip(values, Microbatches(x, y, y.new_ones(2, 2, 1, dtype=dtype)), clip=1.0)
 
 
 def _may_pad(engine: BatchedEngine, dtype: torch.dtype, tolerance: float) -> bool:
@@ -59,7 +62,7 @@ def _may_pad(engine: BatchedEngine, dtype: torch.dtype, tolerance: float) -> boo
     task = Task(seed=0, round=0, start=ModelState.of(model), recipe=_RECIPE)
     expected = _outcome(LoopEngine(model, criterion, data), task)
     # Random results cannot be compared. Only padding could skew them, so go without.
-    is_random = draws_random_numbers(model, data.x)
+    is_random = draws_random_numbers(model, data.sample(4)[0])
     for may_pad in (False,) if is_random else (True, False):
         trial = replace(engine, model=model, criterion=criterion, data=data, may_pad=may_pad)
         pairs = zip(_outcome(trial, task), expected, strict=True)
@@ -70,10 +73,9 @@ def _may_pad(engine: BatchedEngine, dtype: torch.dtype, tolerance: float) -> boo
 
 def _few_rows(data: ClientData, dtype: torch.dtype) -> ClientData:
     count = sum(_SIZES)
-    chosen = torch.from_numpy(data.rows[np.linspace(0, len(data.rows) - 1, count).astype(int)])
-    x, y = (t[chosen.to(t.device)] for t in (data.x, data.y))
-    x, y = (t.to(dtype) if t.is_floating_point() else t for t in (x, y))
-    return ClientData(x, y, np.arange(count), np.cumsum([0, *_SIZES]))
+    x, y = data.read(data.rows[np.linspace(0, len(data.rows) - 1, count).astype(int)])
+    examples = Resident(floats_as(dtype, x), y.to(dtype) if y.is_floating_point() else y)
+    return ClientData(examples, np.arange(count), np.cumsum([0, *_SIZES]))
 
 
 def _outcome(engine: Engine, task: Task) -> list[Tensor]:

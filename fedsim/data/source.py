@@ -1,0 +1,36 @@
+"""A data set, whole, before it is divided among clients."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from fedsim.data.examples import Examples
+from fedsim.data.federation import Indices, Target
+
+
+@dataclass(frozen=True)
+class Source:
+    """The clients' rows come first, then any separate validation set, then any test set."""
+
+    examples: Examples  # on the CPU
+    target: Target
+    test_rows: int = 0
+    validation_rows: int = 0
+    client_names: tuple[str, ...] | None = None  # if it has clients of its own
+    # For the clients' rows, or for all rows. `len(client_names)` stands for nobody.
+    owners: Indices | None = None
+    weights: Tensor | None = None  # for all rows
+    schema: dict[str, Any] | None = None
+    # Gives the finished source, once it is known which rows train. Until then, only the labels and
+    # the number of the examples need be right.
+    fit: Callable[[Indices], "Source"] | None = None
+
+    @property
+    def train_rows(self) -> int:
+        return len(self.examples) - self.validation_rows - self.test_rows
+
+
+def numbered_classes(y: Tensor) -> Target:
+    return Target.of_classes(tuple(str(label) for label in range(int(y.max()) + 1)))

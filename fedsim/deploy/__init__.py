@@ -1,0 +1,1 @@
+"""Running an experiment across machines, on Flower's SuperLink and SuperNodes."""

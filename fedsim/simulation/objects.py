@@ -1,0 +1,25 @@
+"""What a Python caller passes in place of names in the experiment."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from flwr.serverapp.strategy import Strategy
+from torch import nn
+from torch.utils.data import Dataset
+
+from fedsim.learning.batches import Criterion, Metric
+
+
+@dataclass(frozen=True)
+class Objects:
+    model: Callable[..., nn.Module] | None = None
+    clients: Sequence[Dataset] | None = None
+    test: Dataset | None = None
+    strategy: Callable[..., Strategy] | None = None
+    loss: Criterion | None = None
+    metric: Metric | None = None
+    method: Any = None
+    callbacks: Sequence[object] = ()
+    client_callbacks: Sequence[object] = ()
+    sample_weights: Sequence[Any] | None = None
