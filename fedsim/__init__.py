@@ -15,7 +15,16 @@ if TYPE_CHECKING:
     from fedsim.simulation import simulate
 
 __version__ = "0.1.0"
-__all__ = ["Experiment", "Learner", "compare", "load_run", "monitor", "optim", "simulate"]
+__all__ = [
+    "Experiment",
+    "Learner",
+    "callbacks",
+    "compare",
+    "load_run",
+    "monitor",
+    "optim",
+    "simulate",
+]
 
 # Flower reads these as it is imported, and would otherwise call home.
 os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")

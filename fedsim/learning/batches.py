@@ -65,6 +65,17 @@ def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
     return value
 
 
+def concatenated(batches: Sequence[Any]) -> Any:
+    """Batches of tensors, or of like nests of them, as one."""
+    if not batches:
+        return torch.empty(0)
+    leaves: list[list[Tensor]] = [[] for _ in batches]
+    for batch, own in zip(batches, leaves, strict=True):
+        map_tensors(own.append, batch)
+    joined = (torch.cat([*map(torch.atleast_1d, parts)]) for parts in zip(*leaves, strict=True))
+    return map_tensors(lambda _: next(joined), batches[0])
+
+
 def as_binary_columns(prediction: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """Scores and labels as float columns, `[B, 1]`."""
     if prediction.numel() != len(y) or y.numel() != len(y):
@@ -147,3 +158,22 @@ class MetricReader:
             "values for single examples, so it cannot be added up over batches. "
             "Return a value for each example."
         )
+
+
+class Means:
+    """Running totals that stay on the device until the end, so that no step waits for the host."""
+
+    def __init__(self) -> None:
+        self._loss: Tensor | float = 0.0
+        self._metric: Tensor | float = 0.0
+        self._examples = 0
+
+    def add(self, mean_loss: Tensor, metric_total: Tensor | float, examples: int) -> None:
+        self._loss = self._loss + mean_loss * examples
+        self._metric = self._metric + metric_total
+        self._examples += examples
+
+    def result(self) -> tuple[float, float]:
+        if not self._examples:
+            return math.nan, math.nan
+        return float(self._loss) / self._examples, float(self._metric) / self._examples

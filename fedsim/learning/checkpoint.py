@@ -34,7 +34,7 @@ def _plain(state: Any) -> Any:
     return state
 
 
-def load_states(path: Path, parts: dict[str, Any]) -> None:
+def load_states(path: Path, parts: dict[str, Any], optional: dict[str, Any]) -> None:
     """Load each part's state, or else leave all of them as they were."""
     with path.open("rb") as file:
         try:
@@ -48,6 +48,7 @@ def load_states(path: Path, parts: dict[str, Any]) -> None:
         raise ValueError(f"{path} has no {' or '.join(missing)}.")
     if states.get("format", FORMAT) > FORMAT:
         raise ValueError(f"{path} was written by a newer fedsim. Upgrade to load it.")
+    parts = parts | {key: part for key, part in optional.items() if key in states}
     before = {key: copy.deepcopy(part.state_dict()) for key, part in parts.items()}
     try:
         for key, part in parts.items():

@@ -1,7 +1,8 @@
 """The Learner: a model with what it takes to train it."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +17,7 @@ from fedsim.learning.batches import (
     UNREDUCED,
     Batch,
     Criterion,
+    Means,
     Metric,
     MetricReader,
     as_binary_columns,
@@ -24,9 +26,13 @@ from fedsim.learning.batches import (
     read_batch,
     widened,
 )
+from fedsim.learning.callbacks import fitting
+from fedsim.learning.callbacks.resuming import FitState
 from fedsim.learning.checkpoint import load_states, save_states
 from fedsim.learning.flat import copy_into, flatten, unflatten
 from fedsim.learning.private import (
+    PLATEAU,
+    Measure,
     NoiseSource,
     PrivateBackward,
     fresh_noise,
@@ -40,6 +46,7 @@ RawBatch = Sequence[Any]
 Modules = Iterable[nn.Module | str] | None
 
 DEFAULT_MODEL_NAME = "model"
+_CALLBACKS = "callbacks_state_dict"
 
 
 class Learner:
@@ -90,6 +97,7 @@ class Learner:
         self.lr_scheduler = lr_scheduler
         self.is_binary_classification = is_binary_classification
         self._is_vetted = False  # whether its forward pass is known to leave the parameters alone
+        self._fit_state = FitState()
         self.n_modules = sum(1 for _ in model.modules())
         self.model_dim = sum(parameter.numel() for parameter in model.parameters())
 
@@ -110,6 +118,43 @@ class Learner:
     @metric.setter
     def metric(self, metric: Metric | None) -> None:
         self._metric_reader = MetricReader(metric) if metric is not None else None
+
+    # With callbacks
+
+    def fit(
+        self,
+        loader: Iterable[RawBatch],
+        epochs: int = 1,
+        *,
+        validation: Iterable[RawBatch] | None = None,
+        callbacks: Iterable[object] = (),
+        weights: Tensor | None = None,
+        frozen_modules: Modules = None,
+        dp_noise: NoiseSource | None = None,
+        verbose: bool = True,
+    ) -> list[dict[str, Any]]:
+        """Train for `epochs` more epochs, and return a row of metrics for each.
+
+        After each epoch the scheduler steps, and `validation` is scored. Ctrl-C ends the fit after
+        the batch in hand.
+        """
+        training = fitting.Training(weights, frozen_modules, dp_noise)
+        return fitting.fit(self, loader, epochs, validation, training, callbacks, verbose)
+
+    def evaluate(
+        self, loader: Iterable[RawBatch], *, callbacks: Iterable[object] = (), verbose: bool = True
+    ) -> dict[str, Any]:
+        """`loss`, the metric under its function's name, and `seconds`, in evaluation mode."""
+        return fitting.evaluate(self, loader, callbacks, verbose)
+
+    def predict(
+        self, loader: Iterable[Any], *, callbacks: Iterable[object] = (), verbose: bool = True
+    ) -> Any:
+        """The model's outputs in evaluation mode, joined on the CPU.
+
+        A batch is `x`, or a list or tuple that starts with it.
+        """
+        return fitting.predict(self, loader, callbacks, verbose)
 
     # Training
 
@@ -162,29 +207,40 @@ class Learner:
         """
         frozen = self._enter_training(frozen_modules)
         batches = (read_batch(raw, weights, self.device) for raw in loader)
-        if is_private(self._require_optimizer()):
-            means = self._private_steps(batches, frozen, fresh_noise(dp_noise))
-        elif dp_noise is None:
+        if (noise := self._noise_of(dp_noise)) is None:
             means = self._plain_steps(batches, frozen)
         else:
-            raise ValueError("dp_noise needs a private optimizer: see fedsim.optim.")
+            means = self._private_steps(batches, frozen, noise)
         loss, metric = means.result()
-        if isinstance(self.lr_scheduler, ReduceLROnPlateau):
-            self.lr_scheduler.step(loss)
-        elif self.lr_scheduler is not None:
-            self.lr_scheduler.step()
+        self._step_scheduler(loss)
         return loss, metric
 
     @torch.no_grad()
     def evaluate_loader(self, loader: Iterable[RawBatch]) -> tuple[float, float]:
         """`(loss, metric)` in evaluation mode."""
         self.model.eval()
-        means = _Means()
+        means = Means()
         for raw in loader:
             batch = read_batch(raw, None, self.device)
             if len(batch.y):
                 means.add(*self._forward(batch), len(batch.y))
         return means.result()
+
+    def _noise_of(self, dp_noise: NoiseSource | None) -> Iterator[Tensor] | None:
+        """Each step's noise, or None for a plain optimiser."""
+        if not is_private(self._require_optimizer()):
+            if dp_noise is not None:
+                raise ValueError("dp_noise needs a private optimizer: see fedsim.optim.")
+            return None
+        if isinstance(self.lr_scheduler, ReduceLROnPlateau):
+            raise ValueError(PLATEAU)
+        return fresh_noise(dp_noise)
+
+    def _step_scheduler(self, loss: float) -> None:
+        if isinstance(self.lr_scheduler, ReduceLROnPlateau):
+            self.lr_scheduler.step(loss)
+        elif self.lr_scheduler is not None:
+            self.lr_scheduler.step()
 
     def _enter_training(self, frozen_modules: Modules) -> list[nn.Parameter]:
         """Switch to training mode, and return the parameters that must not move."""
@@ -207,8 +263,8 @@ class Learner:
             raise ValueError(f"The frozen {type(module).__name__} is not part of this model.")
         return module
 
-    def _plain_steps(self, batches: Iterable[Batch], frozen: list[nn.Parameter]) -> "_Means":
-        optimizer, means = self._require_optimizer(), _Means()
+    def _plain_steps(self, batches: Iterable[Batch], frozen: list[nn.Parameter]) -> Means:
+        optimizer, means = self._require_optimizer(), Means()
         for batch in batches:
             if len(batch.y):
                 means.add(*self._backward(batch, frozen), len(batch.y))
@@ -217,35 +273,47 @@ class Learner:
 
     def _private_steps(
         self, batches: Iterable[Batch], frozen: list[nn.Parameter], noise: Iterator[Tensor]
-    ) -> "_Means":
-        if isinstance(self.lr_scheduler, ReduceLROnPlateau):
-            raise ValueError(
-                "A plateau scheduler reads the private loss. Use one that follows the step count."
-            )
+    ) -> Means:
+        means = Means()
+        with self._private_stepping(frozen, noise, self._metric_total) as step:
+            for batch in batches:
+                if result := step(batch):
+                    means.add(*result, len(batch.y))
+        return means
+
+    @contextmanager
+    def _private_stepping(
+        self, frozen: list[nn.Parameter], noise: Iterator[Tensor], metric: Measure
+    ) -> Iterator[Callable[[Batch], tuple[Tensor, Tensor | float] | None]]:
+        """A function that steps on a batch, and returns its loss and metric if it has rows."""
         refuse_leaky_layers(self.model)
-        optimizer, means = self._require_optimizer(), _Means()
-        backward = PrivateBackward(
-            self.model, optimizer, self.criterion, self._losses, self._metric_total
-        )
+        optimizer = self._require_optimizer()
+        backward = PrivateBackward(self.model, optimizer, self.criterion, self._losses, metric)
+
+        def step(batch: Batch) -> tuple[Tensor, Tensor | float] | None:
+            vector, result = next(noise), None
+            if len(batch.y):
+                if not self._is_vetted:
+                    refuse_writing(self.model, map_tensors(torch.clone, batch.x))
+                    self._is_vetted = True
+                result = backward(batch)
+            optimizer.step(vector)  # also for an empty batch, or its absence would show
+            return result
+
         self.free_gradients()
         with training_only(self.model, optimizer, frozen), holding_state(self.model):
-            for batch in batches:
-                vector = next(noise)
-                if len(batch.y):
-                    if not self._is_vetted:
-                        refuse_writing(self.model, map_tensors(torch.clone, batch.x))
-                        self._is_vetted = True
-                    means.add(*backward(batch), len(batch.y))
-                optimizer.step(vector)  # also for an empty batch, or its absence would show
-        return means
+            yield step
 
     def _forward(self, batch: Batch) -> tuple[Tensor, Tensor | float]:
         """The batch's mean loss, and its total of the metric."""
         prediction = self.model(batch.x)
+        return self._mean_loss(prediction, batch), self._metric_total(prediction, batch.y)
+
+    def _mean_loss(self, prediction: Any, batch: Batch) -> Tensor:
         losses = self._losses(prediction, batch.y)
         if batch.weights is not None:
             losses = losses * batch.weights.to(losses.dtype)
-        return widened(losses).mean(), self._metric_total(prediction, batch.y)
+        return widened(losses).mean()
 
     def _losses(self, prediction: Any, y: Tensor) -> Tensor:
         if self.criterion is None:
@@ -329,14 +397,21 @@ class Learner:
         if self.is_ready:
             self.free_gradients()
         self._model = self.optimizer = self.lr_scheduler = self.criterion = self.metric = None
+        self._fit_state = FitState()
 
     def save_checkpoint(self, path: Path | str) -> None:
-        """Write the model's, optimiser's and scheduler's state as one torch file."""
-        save_states(Path(path), self._stateful_parts())
+        """Write the state of the model, optimiser, scheduler and callbacks as one torch file."""
+        fitted = {_CALLBACKS: self._fit_state} if self._fit_state.epoch else {}
+        save_states(Path(path), self._stateful_parts() | fitted)
 
     def load_checkpoint(self, path: Path | str) -> None:
-        """Restore what `save_checkpoint` wrote. The file cannot run code."""
-        load_states(Path(path), self._stateful_parts())
+        """Restore what `save_checkpoint` wrote. The file cannot run code.
+
+        The callbacks of the next `fit` get their state as it begins.
+        """
+        fitted = FitState()
+        load_states(Path(path), self._stateful_parts(), optional={_CALLBACKS: fitted})
+        self._fit_state = fitted
 
     def _stateful_parts(self) -> dict[str, Any]:
         parts = {
@@ -350,22 +425,3 @@ class Learner:
 def _stepped_by(optimizer: object) -> list[Tensor]:
     groups = getattr(optimizer, "param_groups", [])
     return [parameter for group in groups for parameter in group["params"]]
-
-
-class _Means:
-    """Running totals that stay on the device until the end, so that no step waits for the host."""
-
-    def __init__(self) -> None:
-        self._loss: Tensor | float = 0.0
-        self._metric: Tensor | float = 0.0
-        self._examples = 0
-
-    def add(self, mean_loss: Tensor, metric_total: Tensor | float, examples: int) -> None:
-        self._loss = self._loss + mean_loss * examples
-        self._metric = self._metric + metric_total
-        self._examples += examples
-
-    def result(self) -> tuple[float, float]:
-        if not self._examples:
-            return math.nan, math.nan
-        return float(self._loss) / self._examples, float(self._metric) / self._examples

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from fedsim.errors import describe
 from fedsim.inputs import pick
@@ -28,9 +29,29 @@ NoiseSource = Callable[[], Tensor] | Iterator[Tensor]
 # (predictions, labels) -> a loss for each example, or the total of the metric
 Measure = Callable[[Any, Tensor], Any]
 
+PLATEAU = "A plateau scheduler reads the private loss. Use one that follows the step count."
+
 
 def is_private(optimizer: object) -> bool:
     return hasattr(optimizer, "microbatch_step")
+
+
+def torch_optimizer(optimizer: Any) -> Any:
+    """The optimiser that a private one wraps, where it shows it. Otherwise `optimizer` itself."""
+    inner = getattr(optimizer, "optimizer", None)
+    return inner if is_private(optimizer) and isinstance(inner, Optimizer) else optimizer
+
+
+@contextmanager
+def once_noised(optimizer: Any, action: Callable[[], None]) -> Iterator[None]:
+    """Have each private step call `action` when the noised gradient is in `.grad`."""
+    if (inner := torch_optimizer(optimizer)) is optimizer:
+        yield
+        return
+    with inner.register_step_pre_hook(lambda *_: action()) as handle:
+        # First, as on the plain path, where the optimiser's own hooks are part of its step.
+        inner._optimizer_step_pre_hooks.move_to_end(handle.id, last=False)
+        yield
 
 
 def fresh_noise(source: NoiseSource | Tensor | None) -> Iterator[Tensor]:

@@ -1,0 +1,1 @@
+"""Hooks, the loops that call them, and the built-in callbacks."""

@@ -1,0 +1,148 @@
+"""Finding the hooks of some callbacks, calling them, and keeping their state."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
+
+from fedsim.errors import InputError, RunError, describe, suggestion
+from fedsim.learning.callbacks.context import Context
+
+Hook = Callable[[Context], object]
+
+BATCH_HOOKS = (
+    "on_train_batch_begin",
+    "on_train_batch_after_pred",
+    "on_train_batch_after_loss",
+    "on_train_batch_after_backward",
+    "on_train_batch_before_step",
+    "on_train_batch_after_step",
+    "on_train_batch_end",
+    "on_valid_batch_begin",
+    "on_valid_batch_after_pred",
+    "on_valid_batch_after_loss",
+    "on_valid_batch_end",
+    "on_predict_batch_begin",
+    "on_predict_batch_end",
+)
+_PHASES = ("fit", "round", "epoch", "train", "valid", "predict")
+HOOKS = (*(f"on_{phase}_{edge}" for phase in _PHASES for edge in ("begin", "end")), *BATCH_HOOKS)
+
+
+class CallbackError(RunError):
+    """A hook or a metric raised. What it raised is the `__cause__`."""
+
+
+def hooks_of(callback: object) -> list[str]:
+    """The names of a callback's hooks. Refuses what is not a callback."""
+    if isinstance(callback, type):
+        name = callback.__name__
+        raise InputError(f"callbacks: {name} is a class. Pass an instance, such as {name}().")
+    name = type(callback).__name__
+    if isinstance(callback, LRScheduler):
+        raise InputError(f"callbacks: {name} has no hooks. Wrap it in fedsim.callbacks.Scheduler.")
+    for found in dir(callback):
+        if found.startswith("on_") and found not in HOOKS and callable(getattr(callback, found)):
+            raise InputError(f"callbacks: {name}.{found} is not a hook. {suggestion(found, HOOKS)}")
+    if hasattr(callback, "state_dict") != hasattr(callback, "load_state_dict"):
+        raise InputError(
+            f"callbacks: {name} has only one of state_dict and load_state_dict. Give it both."
+        )
+    if hooks := [hook for hook in HOOKS if getattr(callback, hook, None) is not None]:
+        return hooks
+    raise InputError(
+        f"callbacks: this {name} has no hooks. Pass an object with methods such as "
+        "on_epoch_end(self, context)."
+    )
+
+
+def listed(callbacks: Iterable[object]) -> list[object]:
+    if not isinstance(callbacks, Iterable) or isinstance(callbacks, str | Mapping):
+        raise InputError("callbacks: this is not a list. Write callbacks=[...].")
+    return list(callbacks)
+
+
+def is_built_in(callback: object) -> bool:
+    """A subclass is not, since it may do anything."""
+    return type(callback).__module__.startswith(f"{__package__}.")
+
+
+class Hooks:
+    """Some callbacks and their context. Hooks are looked up once, so an unused one is free."""
+
+    def __init__(self, callbacks: Iterable[object], context: Context) -> None:
+        self.context = context
+        self.callbacks: dict[str, Any] = {}  # by class name; a second of a class is "Name 2"
+        # If set, it is handed each hook of a user's own callback to call.
+        self.guard: Callable[[Hook, Context], None] | None = None
+        self._hooks: dict[str, list[tuple[str, Hook, bool]]] = {hook: [] for hook in HOOKS}
+        seen: Counter[str] = Counter()
+        for callback in listed(callbacks):
+            kind = type(callback).__name__
+            seen[kind] += 1
+            name = kind if seen[kind] == 1 else f"{kind} {seen[kind]}"
+            self.callbacks[name] = callback
+            for hook in hooks_of(callback):
+                self._hooks[hook].append((name, getattr(callback, hook), is_built_in(callback)))
+
+    def having(self, hook: str) -> list[str]:
+        """The names of the callbacks that have this hook."""
+        return [name for name, _, _ in self._hooks[hook]]
+
+    def call(self, hook: str) -> None:
+        for name, method, is_ours in self._hooks[hook]:
+            try:
+                with torch.no_grad():
+                    if is_ours or self.guard is None:
+                        method(self.context)
+                    else:
+                        self.guard(method, self.context)
+            except (MemoryError, torch.OutOfMemoryError) as error:
+                error.add_note(f"Raised in {name}.{hook}.")
+                raise
+            except InputError as error:
+                raise InputError(f"{name}.{hook}: {error}") from error
+            except Exception as error:
+                notes = getattr(error, "__notes__", [])
+                message = " ".join([f"{name}.{hook} raised {describe(error)}.", *notes])
+                raise CallbackError(message) from error
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy, of plain values and tensors only."""
+        states = {name: _copied(part.state_dict(), name) for name, part in self.stateful().items()}
+        return {"is_stopping": self.context.is_stopping, "callbacks": states}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        saved, own = state["callbacks"], self.stateful()
+        if saved.keys() != own.keys():
+            raise InputError(
+                f"callbacks: the saved state is of {sorted(saved)}, not of {sorted(own)}. "
+                "Resume with the same callbacks."
+            )
+        for name, callback in own.items():
+            callback.load_state_dict(_copied(saved[name], name))
+        self.context.is_stopping = state["is_stopping"]
+
+    def stateful(self) -> dict[str, Any]:
+        return {name: part for name, part in self.callbacks.items() if hasattr(part, "state_dict")}
+
+
+def _copied(state: Any, owner: str) -> Any:
+    if isinstance(state, np.number | np.bool_ | np.str_):
+        return state.item()
+    if state is None or type(state) in (bool, int, float, str):
+        return state
+    if isinstance(state, Tensor):
+        return state.detach().clone()
+    if type(state) in (list, tuple):
+        return type(state)(_copied(item, owner) for item in state)
+    if type(state) in (dict, OrderedDict, Counter):  # MultiStepLR keeps a Counter
+        return type(state)({_copied(k, owner): _copied(v, owner) for k, v in state.items()})
+    raise InputError(
+        f"{owner}.state_dict: a {type(state).__name__} cannot be saved. "
+        "Return only numbers, text, None and tensors, in lists, tuples and dicts."
+    )

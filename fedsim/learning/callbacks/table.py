@@ -1,0 +1,72 @@
+"""A CSV file that grows by epoch or round, and holds each of them once however often it is run."""
+
+import csv
+import io
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from fedsim.errors import InputError
+from fedsim.files import write_atomically
+from fedsim.learning.callbacks.context import Context
+
+_OF_THE_RUN = ("rounds.csv", "statistics.csv", "clients.csv", "classes.csv")
+
+
+def place_of(context: Context) -> dict[str, int]:
+    """The round on the server, the epoch on a lone Learner, and both on a client."""
+    place = {"round": context.round, "epoch": context.epoch}
+    return {key: value for key, value in place.items() if value is not None}
+
+
+def under_folder(path: Path, context: Context) -> Path:
+    return context.folder / path if context.folder else path
+
+
+class Table:
+    """Serves one fit. Its first write drops the rows that an earlier try left from there on."""
+
+    def __init__(self, path: Path, context: Context) -> None:
+        if context.folder and str(path) in _OF_THE_RUN:
+            raise InputError(f"the run writes {path} itself. Give another path.")
+        path = under_folder(path, context)
+        if context.client is not None:
+            path = path.with_suffix("") / f"client-{context.client}.csv"
+        self._path = path
+        self._columns: list[str] = []
+
+    def append(self, place: dict[str, int], rows: Iterable[Mapping[str, Any]]) -> None:
+        cells = [{_cell(k): _cell(v) for k, v in {**place, **row}.items()} for row in rows]
+        if not cells:
+            return
+        if any(key not in self._columns for row in cells for key in row):
+            cells = [*self._rows_before(place, list(cells[0])[: len(place) + 1]), *cells]
+            self._columns = list(dict.fromkeys(key for row in cells for key in row))
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(self._path, self._text([{key: key for key in self._columns}, *cells]))
+        else:
+            with self._path.open("ab") as file:
+                file.write(self._text(cells).encode())
+
+    def _rows_before(self, place: dict[str, int], first_columns: list[str]) -> list[dict[str, Any]]:
+        content = self._path.read_bytes() if self._path.exists() else b""
+        if content and not content.startswith(self._text_of([first_columns]).encode()[:-1]):
+            raise InputError(f"{self._path} holds something else. Move it, or give another path.")
+        whole_lines = content[: content.rfind(b"\n") + 1].decode()  # a kill can tear the last
+        rows = csv.DictReader(io.StringIO(whole_lines))
+        return [row for row in rows if [int(row[key]) for key in place] < list(place.values())]
+
+    def _text(self, rows: Iterable[Mapping[str, Any]]) -> str:
+        return self._text_of([row.get(key) for key in self._columns] for row in rows)
+
+    @staticmethod
+    def _text_of(lines: Iterable[Iterable[Any]]) -> str:
+        text = io.StringIO()
+        csv.writer(text, lineterminator="\n").writerows(lines)
+        return text.getvalue()
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, str):  # which a spreadsheet must not take for a formula
+        return f"'{value}" if value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+    return value.item() if hasattr(value, "item") else value
