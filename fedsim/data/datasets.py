@@ -1,129 +1,177 @@
-"""Reading a user's torch data sets into one pair of tensors."""
+"""A user's torch data sets as a source."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset, TensorDataset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
+from fedsim.data.checks import checked_weights, float_type, infer_target, naming_rows
 from fedsim.data.examples import Resident
-from fedsim.data.source import Source, numbered_classes
+from fedsim.data.federation import Indices
+from fedsim.data.items import Collator
+from fedsim.data.lazy import LazyRows, Survey, survey
+from fedsim.data.on_demand import Block, concatenate, join_blocks
+from fedsim.data.source import UNDEALT, Source
 from fedsim.errors import InputError, describe
 from fedsim.randomness import seeded_globals, stream
 
-# A larger label is an identifier or a measurement, and would ask for an enormous output layer.
-MAX_CLASSES = 1_000_000
+_BLOCK_ROWS = 4096
+_CPU = torch.device("cpu")
 
 
-def stack_datasets(clients: Sequence[Dataset], test: Dataset | None, seed: int) -> Source:
-    if isinstance(clients, Dataset):
-        raise InputError("The clients are a single data set. Pass a list, with one per client.")
-    stack = _Stack()
-    sizes = []
-    for client, dataset in enumerate(clients):
-        with seeded_globals(stream(seed, "read client", client=client), torch.device("cpu")):
-            sizes.append(stack.read(dataset, f"Client {client}"))
-    if not any(sizes):
+def from_datasets(
+    train: Any,
+    test: Any,
+    seed: int,
+    *,
+    validation: Any = None,
+    weights: Any = None,
+    num_classes: int | None = None,
+) -> Source:
+    """Each of the three is one data set, or a list or dict with one for each client."""
+    clients = _by_client(train)
+    given = {"training": train, "validation": validation, "test": test}
+    collator = Collator()
+    parts, sizes, owners = [], {}, []
+    for split, datasets in given.items():
+        if datasets is not None:
+            named, numbers = _named(datasets, split, clients)
+            part, sizes[split] = _open(named, split, collator, seed, num_classes)
+            parts.append(part)
+            owners.append(np.repeat(numbers, sizes[split]))
+    seen = torch.cat([p.y if isinstance(p, Resident) else p.seen_labels for p in parts])
+    target = infer_target(seen, num_classes)
+    source = Source(
+        concatenate([p if isinstance(p, Resident) else p.examples(target) for p in parts]),
+        target,
+        test_rows=sum(sizes.get("test", [])),
+        validation_rows=sum(sizes.get("validation", [])),
+    )
+    if clients is not None:
+        source = replace(source, client_names=tuple(clients), owners=np.concatenate(owners))
+    if weights is None:
+        return source
+    first = parts[0] if isinstance(parts[0], Resident) else parts[0].sample
+    all_weights = torch.ones(len(source.examples), dtype=float_type(first.x))
+    vectors = _weights(weights, clients, sizes["training"], all_weights.dtype)
+    all_weights[: source.train_rows] = torch.cat(vectors)
+    return replace(source, weights=all_weights)
+
+
+def _by_client(given: Any) -> dict[str, Any] | None:
+    """None for a single data set, which may be a list of items."""
+    if isinstance(given, Mapping):
+        clients = {str(name): dataset for name, dataset in given.items()}
+        if len(clients) < len(given):
+            raise InputError("Two clients' names are the same as text. Rename one.")
+        return clients
+    if type(given) in (list, tuple) and not (given and isinstance(given[0], tuple | Mapping)):
+        return {str(number): dataset for number, dataset in enumerate(given)}
+    return None
+
+
+def _named(given: Any, split: str, clients: dict[str, Any] | None) -> tuple[dict, Indices]:
+    """The data sets under the names that errors use, and the owner of each."""
+    own = _by_client(given)
+    if own is None:
+        return {f"The {split} set": given}, np.array([UNDEALT])
+    if split == "training":
+        return {f"Client {name}": dataset for name, dataset in own.items()}, np.arange(len(own))
+    numbers = {name: number for number, name in enumerate(clients or ())}
+    named = {f"The {split} set of client {name}": dataset for name, dataset in own.items()}
+    return named, np.array([numbers.get(name, len(numbers)) for name in own])
+
+
+def _open(
+    datasets: dict[str, Any], split: str, collator: Collator, seed: int, num_classes: int | None
+) -> tuple[Resident | Survey, list[int]]:
+    """The rows of one split, and how many each data set has."""
+    for name, dataset in datasets.items():
+        _check_kind(dataset, name)
+    if all(map(_is_plain, datasets.values())) or any(map(_is_stream, datasets.values())):
+        blocks, sizes = [], []
+        for number, (name, dataset) in enumerate(datasets.items()):
+            purpose = "read client" if split == "training" else f"read {split} set"
+            with seeded_globals(stream(seed, purpose, client=number), _CPU):
+                own = list(_read_whole(dataset, name, collator))
+            blocks += own
+            sizes.append(sum(len(y) for _, y in own))
+        if blocks:
+            return Resident(*join_blocks(blocks)), sizes
+    elif any(sizes := [len(dataset) for dataset in datasets.values()]):
+        return survey(LazyRows(datasets, collator, seed), num_classes), sizes
+    if split == "training":
         raise InputError("No client has any rows. Pass at least one data set that is not empty.")
-    test_rows = 0
-    if test is not None:
-        with seeded_globals(stream(seed, "read test set"), torch.device("cpu")):
-            test_rows = stack.read(test, "The test set")
-        if not test_rows:
-            raise InputError("The test set has no rows. Pass None to hold out clients' rows.")
-    x, y = torch.cat(stack.inputs), torch.cat(stack.labels)
-    names, owners = tuple(map(str, range(len(sizes)))), np.repeat(np.arange(len(sizes)), sizes)
-    return Source(Resident(x, y), numbered_classes(y), test_rows, client_names=names, owners=owners)
+    raise InputError(f"The {split} set has no rows. Leave it out to hold out clients' rows.")
 
 
-class _Stack:
-    """Checked blocks of rows, all with inputs like the first."""
-
-    def __init__(self) -> None:
-        self.inputs: list[Tensor] = []
-        self.labels: list[Tensor] = []
-
-    def read(self, dataset: Dataset, owner: str) -> int:
-        """Add the rows of `dataset`, and say how many there were."""
-        rows = 0
-        try:
-            for x, y in _blocks(dataset):
-                self._add(x, y)
-                rows += len(x)
-        except _BadRow as error:
-            raise InputError(f"{owner}, row {rows + error.row}: {error}") from error
-        except Exception as error:
-            raise InputError(f"{owner}, row {rows}: cannot be read ({describe(error)}).") from error
-        return rows
-
-    def _add(self, x: Tensor, y: Tensor) -> None:
-        first = self.inputs[0] if self.inputs else x
-        if x.shape[1:] != first.shape[1:]:
-            raise _BadRow(
-                f"the input has shape {tuple(x.shape[1:])}, but earlier ones have "
-                f"{tuple(first.shape[1:])}. Resize or pad them to one shape."
-            )
-        if x.dtype != first.dtype:
-            raise _BadRow(
-                f"the input is {x.dtype}, but earlier ones are {first.dtype}. "
-                "Convert them to one type."
-            )
-        _refuse(~x.isfinite(), "the input holds NaN or infinity. Fill in or remove such values.")
-        self.labels.append(_class_labels(y))
-        self.inputs.append(x)
-
-
-class _BadRow(Exception):
-    def __init__(self, message: str, row: int = 0) -> None:
-        super().__init__(message)
-        self.row = row  # within its block
-
-
-def _blocks(dataset: Any) -> Iterator[tuple[Tensor, Tensor]]:
-    """Inputs and labels on the CPU: all at once where that is possible, else a row at a time."""
-    # Not a subclass, which may transform its rows.
-    if type(dataset) is TensorDataset and len(dataset.tensors) == 2:
-        x, y = dataset.tensors
-        if len(x):
-            yield x.detach().cpu(), y.detach().cpu()
-        return
-    iterable = isinstance(dataset, IterableDataset)
-    for item in dataset if iterable else (dataset[row] for row in range(len(dataset))):
-        if not isinstance(item, tuple | list) or len(item) != 2:
-            raise _BadRow("the item is not a pair. A data set must yield (input, label).")
-        yield _copy(item[0], "input")[None], _copy(item[1], "label")[None]
-
-
-def _copy(value: Any, role: str) -> Tensor:
-    """A copy, because a data set may fill the same buffer for every row."""
-    if isinstance(value, Tensor):
-        return value.detach().to("cpu", copy=True)
-    try:
-        # torch refuses the negative strides of a flipped array.
-        return torch.tensor(value.copy() if isinstance(value, np.ndarray) else value)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise _BadRow(
-            f"the {role} is a {type(value).__name__} that torch cannot make a tensor of. "
-            "Have the data set yield tensors, arrays or numbers."
-        ) from error
-
-
-def _class_labels(y: Tensor) -> Tensor:
-    if y.numel() != len(y):
-        raise _BadRow(
-            f"the label has shape {tuple(y.shape[1:])}. Give one class number, not a one-hot row."
+def _check_kind(dataset: Any, name: str) -> None:
+    is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    is_bare = isinstance(dataset, Tensor | np.ndarray | str | Mapping)
+    if is_bare or not (is_indexed or _is_stream(dataset)):
+        raise InputError(
+            f"{name} is a {type(dataset).__name__}, not a data set with a length. "
+            "Give a torch Dataset, such as TensorDataset(x, y) or a DataLoader's `dataset`."
         )
-    if y.is_floating_point() or y.is_complex():
-        raise _BadRow(f"the label is {y.dtype}. Give class numbers as integers, e.g. by .long().")
-    y = y.flatten().long()
-    _refuse(y < 0, "the label is negative. Number the classes from 0.")
-    _refuse(y >= MAX_CLASSES, f"the label is {MAX_CLASSES:,} or more. Number the classes from 0.")
-    return y
 
 
-def _refuse(faults: Tensor, message: str) -> None:
-    if faults.any():
-        rows = faults.reshape(len(faults), -1).any(dim=1)
-        raise _BadRow(message, row=int(rows.nonzero()[0]))
+def _is_stream(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset)
+
+
+def _is_plain(dataset: Any) -> bool:
+    """Whether its rows are in memory already. A subclass may transform them, so it is not."""
+    if type(dataset) is Subset:
+        return _is_plain(dataset.dataset)
+    if type(dataset) is ConcatDataset:
+        return all(map(_is_plain, dataset.datasets))
+    return type(dataset) in (TensorDataset, list, tuple)
+
+
+def _read_whole(dataset: Any, name: str, collator: Collator) -> Iterator[Block]:
+    if type(dataset) is TensorDataset and len(dataset.tensors) == 2:
+        if len(dataset):
+            with naming_rows(lambda row: f"{name}, row {row}"):
+                yield collator.accept(*dataset.tensors)
+        return
+    items = _items(dataset)
+    for start in count(0, _BLOCK_ROWS):
+        with naming_rows(lambda row: f"{name}, row {start + row}"):  # noqa: B023
+            block = collator.stack(islice(items, _BLOCK_ROWS))
+        if block is None:
+            return
+        yield block
+
+
+def _items(dataset: Any) -> Iterator[Any]:
+    yield from dataset if _is_stream(dataset) else (dataset[row] for row in range(len(dataset)))
+
+
+def _weights(
+    given: Any, clients: dict[str, Any] | None, sizes: Sequence[int], dtype: torch.dtype
+) -> list[Tensor]:
+    vectors = {"sample_weights": given}
+    if clients is not None:
+        if isinstance(given, Mapping):
+            by_name = {str(name): vector for name, vector in given.items()}
+            given = [by_name[name] for name in clients] if by_name.keys() == clients.keys() else ()
+        if not hasattr(given, "__len__") or len(given) != len(clients):
+            raise InputError(
+                f"sample_weights: give a vector for each of the {len(clients)} clients."
+            )
+        vectors = {f"sample_weights of client {n}": v for n, v in zip(clients, given, strict=True)}
+    checked = []
+    for (name, vector), size in zip(vectors.items(), sizes, strict=True):
+        try:
+            values = vector if isinstance(vector, Tensor) else np.array(vector, dtype=np.float64)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{name}: they are not numbers ({describe(error)}).") from error
+        checked.append(
+            checked_weights(torch.as_tensor(values).detach().to(_CPU, dtype), size, name)
+        )
+    return checked

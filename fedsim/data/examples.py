@@ -9,6 +9,8 @@ from torch import Tensor
 
 from fedsim.inputs import Inputs, each_input, input_tensors, pick
 
+Moment = tuple[int, int, int]  # of a training step: the seed, the round and the step
+
 
 class Examples(Protocol):
     def __len__(self) -> int: ...
@@ -21,8 +23,11 @@ class Examples(Protocol):
     def labels(self) -> Tensor | None:
         """Every row's label, if that is known without reading the inputs."""
 
-    def take(self, rows: Tensor) -> tuple[Inputs, Tensor]:
-        """New tensors with the inputs and labels of `rows`, a vector."""
+    def take(self, rows: Tensor, moment: Moment | None = None) -> tuple[Inputs, Tensor]:
+        """New tensors with the inputs and labels of `rows`, a vector.
+
+        A data set with random transforms draws them anew for each moment.
+        """
 
     def to(self, device: torch.device) -> "Examples": ...
 
@@ -51,7 +56,7 @@ class Resident:
     def labels(self) -> Tensor:
         return self.y
 
-    def take(self, rows: Tensor) -> tuple[Inputs, Tensor]:
+    def take(self, rows: Tensor, moment: Moment | None = None) -> tuple[Inputs, Tensor]:
         return pick(self.x, rows), self.y.index_select(0, rows)
 
     def to(self, device: torch.device) -> "Resident":

@@ -10,13 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsim.data.examples import Examples
+from fedsim.data.examples import Examples, Moment
 from fedsim.inputs import Inputs, each_input
 
 Indices = NDArray[np.int64]
 # (inputs, their rows, (seed, round, step)) -> inputs. A row's result depends on nothing else, so
 # it is the same in any batch and either engine.
-Augmentation = Callable[[Inputs, Tensor, tuple[int, int, int]], Inputs]
+Augmentation = Callable[[Inputs, Tensor, Moment], Inputs]
 
 
 @dataclass(frozen=True)
@@ -61,9 +61,9 @@ class ClientData:
         """The first rows, repeated if there are too few: enough to try a model on."""
         return self.read(np.resize(self.rows[:count], count))
 
-    def batch(self, rows: Tensor, moment: tuple[int, int, int]) -> tuple[Inputs, Tensor]:
-        """For training, with the shape of `rows` in front. `moment` is seed, round and step."""
-        x, y = self.examples.take(rows.flatten())
+    def batch(self, rows: Tensor, moment: Moment) -> tuple[Inputs, Tensor]:
+        """For training, with the shape of `rows` in front."""
+        x, y = self.examples.take(rows.flatten(), moment)
         if self.augment:
             x = self.augment(x, rows.flatten(), moment)
         if rows.ndim == 1:

@@ -9,6 +9,8 @@ from torch import Tensor
 from fedsim.data.examples import Examples
 from fedsim.data.federation import Indices, Target
 
+UNDEALT = -1  # the owner of a row of a shared set, until it is dealt to a client
+
 
 @dataclass(frozen=True)
 class Source:
@@ -19,7 +21,7 @@ class Source:
     test_rows: int = 0
     validation_rows: int = 0
     client_names: tuple[str, ...] | None = None  # if it has clients of its own
-    # For the clients' rows, or for all rows. `len(client_names)` stands for nobody.
+    # For the clients' rows, or for all rows. `len(client_names)` stands for nobody. See UNDEALT.
     owners: Indices | None = None
     weights: Tensor | None = None  # for all rows
     schema: dict[str, Any] | None = None

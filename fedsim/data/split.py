@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from fedsim.data.examples import Resident
 from fedsim.data.federation import ClientData, Federation, Indices
 from fedsim.data.partitions import PARTITIONS, Division, deal, rows_by_class, shuffled_ranks
-from fedsim.data.source import Source
+from fedsim.data.source import UNDEALT, Source
 from fedsim.errors import InputError, suggestion
 from fedsim.randomness import stream
 
@@ -63,8 +64,21 @@ def _partition(source: Source, partition: str, division: Division, seed: int) ->
             f"data.clients is {division.clients:,}, but there are only {source.train_rows:,} rows "
             "to divide among them. Lower data.clients."
         )
+    if partition in ("dirichlet", "shards"):
+        _require_strata(source, partition)
     strata = _strata(source)[: source.train_rows]
     return PARTITIONS[partition](strata, division, stream(seed, "partition"))
+
+
+def _require_strata(source: Source, partition: str) -> None:
+    skews = f"data.partition: {partition!r} divides rows by their label"
+    if source.target.kind == "tokens":
+        raise InputError(f'{skews}, but these have one for each token. Use "iid" or "quantity".')
+    if source.examples.labels is None:
+        raise InputError(
+            f"{skews}, but finding those would mean reading every row. List them in the data "
+            'set\'s `targets`, or use "iid" or "quantity".'
+        )
 
 
 def _strata(source: Source) -> Indices:
@@ -94,9 +108,10 @@ def _split(
     assert source.owners is not None
     owners, ends = source.owners, np.cumsum([source.train_rows, source.validation_rows])
     train, validation, test = np.split(np.arange(len(source.examples)), ends)
-    if len(owners) < len(source.examples):
-        dealt = _deal_separate(_strata(source), owners, clients, stream(seed, "deal test set"))
-        owners = np.concatenate([owners, dealt])
+    owners = np.pad(owners, (0, len(source.examples) - len(owners)), constant_values=UNDEALT)
+    if len(shared := np.flatnonzero(owners == UNDEALT)):
+        strata, rng = _strata(source), stream(seed, "deal test set")
+        owners[shared] = _deal_shared(strata[shared], strata[train], owners[train], clients, rng)
     if not source.test_rows:
         train, test = _hold_out(train, owners, test_fraction, "test_fraction", seed)
     if not source.validation_rows:
@@ -107,9 +122,10 @@ def _split(
     return _Split(clients, owners, train, test, validation)
 
 
-def _deal_separate(strata: Indices, owners: Indices, clients: int, rng: Generator) -> Indices:
+def _deal_shared(
+    labels: Indices, train_labels: Indices, owners: Indices, clients: int, rng: Generator
+) -> Indices:
     """Owners for the shared rows: a client's part of a class is its part in training."""
-    train_labels, labels = np.split(strata, [len(owners)])
     train_rows = rows_by_class(train_labels)
     dealt = np.full(len(labels), clients)
     for label, rows in rows_by_class(labels).items():
@@ -142,9 +158,13 @@ def _hold_out(
 def _place(source: Source, split: _Split, device: torch.device, normalize: bool) -> Federation:
     examples = source.examples
     if normalize:
-        if not (isinstance(examples, Resident) and isinstance(examples.x, Tensor)):
-            raise InputError("data.normalize needs inputs that are one tensor, held in memory.")
-        examples = Resident(_standardize(examples.x, split.train), examples.y)
+        x = examples.x if isinstance(examples, Resident) else None
+        if not (isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 1):
+            raise InputError(
+                "data.normalize: it needs inputs that are one tensor of floats, held in memory. "
+                "Remove the key, and scale the inputs where they are made."
+            )
+        examples = Resident(_standardize(x, split.train), cast(Resident, examples).y)
     examples = examples.to(device)
 
     def by_client(rows: Indices) -> ClientData:

@@ -1,6 +1,8 @@
 """The `[data]` table."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from fedsim.experiment.sections import Count, Fraction, Positive
 from fedsim.experiment.tables import TableSettings
@@ -8,9 +10,11 @@ from fedsim.experiment.tables import TableSettings
 
 class DataSettings(TableSettings):
     source: str | None = None
-    """`digits`, `fashion-mnist`, `mnist`, or a folder of IDX files."""
+    """`digits`, `fashion-mnist`, `mnist`, a file, a folder, or `file.py:function`."""
     folder: str | None = None
     """Where a built-in source's files are. With it, nothing is downloaded."""
+    num_classes: Annotated[int, Field(ge=2, le=1_000_000)] | None = None
+    """How many classes or tokens numbered labels stand for. By default, the largest plus one."""
     normalize: bool = False
     """Standardise each channel by the training rows' mean and deviation."""
     clients: Count | None = None

@@ -11,7 +11,8 @@ PATH_KEYS = (
 )
 # These may be `file.py:function`, and so may their `name`.
 CODE_KEYS = (
-    *("data.source", "data.partition", "model", "model.loss", "model.metric"),
+    *("data.source", "data.test", "data.validation", "data.partition"),
+    *("model", "model.loss", "model.metric"),
     *("client.method", "client.callbacks", "server.strategy", "server.callbacks"),
 )
 

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
-from fedsim.data.datasets import stack_datasets
+from fedsim.data import functions
+from fedsim.data.datasets import from_datasets
+from fedsim.data.description import describe_source
 from fedsim.data.federation import Federation
 from fedsim.data.source import Source
 from fedsim.data.sources import SOURCES, load_source
@@ -16,6 +18,7 @@ from fedsim.errors import InputError
 from fedsim.experiment.data import DataSettings
 from fedsim.experiment.sections import FROM_PYTHON
 from fedsim.simulation.objects import Objects
+from fedsim.user_code import split_reference
 
 logger = logging.getLogger(__name__)
 
@@ -58,13 +61,38 @@ def load_federation(
 
 def _load(data: DataSettings, objects: Objects, seed: int) -> Source:
     if objects.clients is not None:
-        return stack_datasets(objects.clients, objects.test, seed)
-    if objects.test is not None:
-        raise InputError("A test set can be passed only together with clients.")
-    if data.source == FROM_PYTHON:
+        splits = {"train": objects.clients, "test": objects.test}
+        source = _from_splits(splits, data, seed, objects.sample_weights)
+    elif objects.test is not None or objects.sample_weights is not None:
+        raise InputError("A test set or sample weights can be passed only together with clients.")
+    elif data.source == FROM_PYTHON:
         raise InputError("data.source: it was Python objects. Pass them to fedsim.simulate again.")
-    if data.source is None:
+    elif data.source is None:
         raise InputError(f"data.source: this key is required. Choose from: {', '.join(SOURCES)}.")
-    if is_table(data.source):
-        return load_table(data.source, data)
-    return load_source(data.source, Path(data.folder) if data.folder else None)
+    elif split_reference(data.source):
+        splits = functions.splits_of(functions.call(data.source, "data.source", seed))
+        source = _from_splits(splits, data, seed)
+    elif is_table(data.source):
+        return load_table(data.source, data)  # which says for itself what it read
+    else:
+        source = load_source(data.source, Path(data.folder) if data.folder else None)
+    logger.info("%s", describe_source(source))
+    return source
+
+
+def _from_splits(
+    splits: dict[str, Any], data: DataSettings, seed: int, weights: Any = None
+) -> Source:
+    for split, reference in {"validation": data.validation, "test": data.test}.items():
+        if reference and splits.get(split) is not None:
+            raise InputError(f"data.{split}: the source has a {split} set already. Remove one.")
+        if reference:
+            splits[split] = functions.call(reference, f"data.{split}", seed)
+    return from_datasets(
+        splits["train"],
+        splits.get("test"),
+        seed,
+        validation=splits.get("validation"),
+        weights=weights,
+        num_classes=data.num_classes,
+    )

@@ -1,0 +1,117 @@
+"""What every source's inputs, labels and weights must be, and what the labels ask a model for."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from fedsim.data.federation import Target
+from fedsim.errors import InputError
+from fedsim.inputs import Inputs, input_tensors
+
+logger = logging.getLogger(__name__)
+
+# A larger label is an identifier or a measurement, and would ask for an enormous output layer.
+MAX_CLASSES = 1_000_000
+IGNORED = -100  # the label of a token that is not scored
+
+
+class BadRow(Exception):
+    def __init__(self, message: str, row: int = 0) -> None:
+        super().__init__(message)
+        self.row = row  # within its block
+
+
+@contextmanager
+def naming_rows(place: Callable[[int], str]) -> Iterator[None]:
+    """Turn a BadRow into an error that says where the user will find the row."""
+    try:
+        yield
+    except BadRow as error:
+        raise InputError(f"{place(error.row)}: {error}") from error
+
+
+def refuse(faults: Tensor, message: str) -> None:
+    if faults.any():
+        rows = faults.reshape(len(faults), -1).any(dim=1)
+        raise BadRow(message, row=int(rows.nonzero()[0]))
+
+
+def check_inputs(x: Inputs) -> None:
+    for tensor in input_tensors(x):
+        if tensor.is_floating_point():
+            cure = "Fill in or remove such values."
+            refuse(~tensor.isfinite(), f"the input holds NaN or infinity. {cure}")
+
+
+def float_type(x: Inputs) -> torch.dtype:
+    """For targets and weights: float64 only beside inputs that are."""
+    is_double = any(tensor.dtype == torch.float64 for tensor in input_tensors(x))
+    return torch.float64 if is_double else torch.float32
+
+
+def checked_labels(y: Tensor, floats: torch.dtype = torch.float32) -> Tensor:
+    """Classes as int64 [rows], tokens as int64 [rows, T], numbers as floats [rows, outputs]."""
+    shape = tuple(y.shape[1:])
+    if y.is_complex() or not y.numel() or sum(size > 1 for size in shape) > 1:
+        raise BadRow(
+            f"the label is {y.dtype} of shape {shape}. Give a class, a number, or a vector of "
+            "either."
+        )
+    y = y.reshape(len(y), -1)
+    if y.is_floating_point():
+        y = y.to(floats)
+        refuse(~y.isfinite(), "the label is NaN or infinite. Remove such rows.")
+        return y
+    y = y.long().squeeze(1)
+    negative = y < 0 if y.ndim == 1 else (y < 0) & (y != IGNORED)
+    refuse(negative, "the label is negative. Number the classes from 0.")
+    refuse(y >= MAX_CLASSES, f"the label is {MAX_CLASSES:,} or more. Number the classes from 0.")
+    return y
+
+
+def checked_weights(weights: Tensor, rows: int, name: str) -> Tensor:
+    if weights.shape != (rows,):
+        raise InputError(
+            f"{name}: there are {rows:,} rows, but the weights have shape {tuple(weights.shape)}. "
+            "Give one weight for each row."
+        )
+    with naming_rows(lambda row: f"{name}, row {row}"):
+        sound = weights.isfinite() & (weights >= 0)
+        refuse(~sound, "the weight is negative, NaN or infinite. Use numbers from 0 up.")
+    return weights
+
+
+def infer_target(y: Tensor, num_classes: int | None) -> Target:
+    """From labels that `checked_labels` gave."""
+    if y.is_floating_point():
+        if num_classes:
+            raise InputError(
+                "data.num_classes: the labels are floats, so they are numbers to predict. "
+                "Remove the key, or give classes as integers."
+            )
+        if len(y) > 1 and torch.equal(y, y.round()):
+            logger.warning(
+                "The labels are floats, so they are taken as numbers to predict, though they are "
+                "whole. If they are classes, give one integer for each row."
+            )
+        return Target("number", y.shape[1])
+    largest = int(y.max())
+    if largest < 0:
+        raise InputError(f"Every token's label is {IGNORED}, so there is nothing to learn.")
+    if num_classes and largest >= num_classes:
+        raise InputError(
+            f"data.num_classes is {num_classes:,}, but there is a label {largest:,}, and classes "
+            "count from 0. Raise it."
+        )
+    outputs = num_classes or largest + 1
+    if y.ndim == 1:
+        return Target.of_classes(tuple(map(str, range(outputs))))
+    if not num_classes and y.min() == 0 and (y.sum(dim=1) == 1).all():
+        raise InputError(
+            f"The labels are one-hot rows of {y.shape[1]}. Give one class number for each row, or "
+            "set data.num_classes = 2 if they are labels for tokens."
+        )
+    return Target("tokens", outputs)

@@ -1,0 +1,143 @@
+"""Torch data sets that make their items when asked, and so are not read whole."""
+
+import hashlib
+import logging
+import random
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+
+from fedsim.data.checks import BadRow, checked_labels, naming_rows, refuse
+from fedsim.data.examples import Moment, Resident
+from fedsim.data.federation import Indices, Target
+from fedsim.data.items import Collator
+from fedsim.data.on_demand import Block, OnDemand
+from fedsim.randomness import seeded_globals, stream
+
+logger = logging.getLogger(__name__)
+
+FIRST_LOOK = 16  # rows, for the shapes and to check the listed labels
+LABEL_SAMPLE = 1000  # rows, for the number of classes when nothing else gives it
+
+
+class LazyRows:
+    """Several data sets, end to end. They are named as errors should name them."""
+
+    def __init__(self, datasets: Mapping[str, Any], collator: Collator, seed: int) -> None:
+        self._names, self._datasets = list(datasets), list(datasets.values())
+        self._starts = np.cumsum([0, *map(len, self._datasets)])
+        self._collator, self._seed = collator, seed
+        self.count = int(self._starts[-1])
+
+    def read(self, rows: Indices, moment: Moment | None = None) -> Block:
+        """A row's random draws follow from the seed, the row and the moment alone."""
+        distinct, places = np.unique(rows, return_inverse=True)  # padding repeats rows
+        with (
+            seeded_globals(stream(self._seed, "read"), torch.device("cpu")),
+            naming_rows(lambda index: self.place(distinct[index])),
+        ):
+            block = self._collator.stack(self._items(distinct, moment))
+        assert block is not None
+        return Resident(*block).take(torch.from_numpy(places))
+
+    def place(self, row: int) -> str:
+        home = np.searchsorted(self._starts, row, side="right") - 1
+        return f"{self._names[home]}, row {row - self._starts[home]}"
+
+    def listed_labels(self, floats: torch.dtype) -> Tensor | None:
+        """What the data sets' `targets` or `labels` say, if each has usable ones."""
+        seen: dict[int, Tensor] = {}
+        try:
+            parts = [_listed(dataset, seen) for dataset in self._datasets if len(dataset)]
+            return checked_labels(torch.cat(parts), floats)
+        except (BadRow, LookupError, TypeError, ValueError, RuntimeError):
+            return None
+
+    def _items(self, rows: Indices, moment: Moment | None) -> Iterator[Any]:
+        homes = np.searchsorted(self._starts, rows, side="right") - 1
+        for home, row in zip(homes.tolist(), (rows - self._starts[homes]).tolist(), strict=True):
+            key = hashlib.shake_128(f"{self._seed} {moment} {self._names[home]} {row}".encode())
+            python, numpy, own = np.frombuffer(key.digest(12), np.uint32).tolist()
+            random.seed(python)
+            np.random.seed(numpy)
+            torch.default_generator.manual_seed(own)
+            yield self._datasets[home][row]
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a few rows tell about all."""
+
+    rows: LazyRows
+    sample: Resident
+    labels: Tensor | None
+
+    @property
+    def seen_labels(self) -> Tensor:
+        return self.sample.y if self.labels is None else self.labels
+
+    def examples(self, target: Target) -> OnDemand:
+        def read(rows: Indices, moment: Moment | None) -> Block:
+            x, y = self.rows.read(rows, moment)
+            if target.kind != "number":
+                with naming_rows(lambda index: self.rows.place(rows[index])):
+                    refuse(
+                        y >= target.outputs,
+                        f"the label is beyond the {target.outputs:,} classes that were expected. "
+                        "Give their number in data.num_classes.",
+                    )
+            return x, y
+
+        signature = Resident(torch.tensor(self.rows.count), self.seen_labels).digest()
+        return OnDemand(read, self.rows.count, self.labels, signature + self.sample.digest())
+
+
+def survey(rows: LazyRows, num_classes: int | None) -> Survey:
+    def sample_of(size: int) -> tuple[Indices, Resident]:
+        chosen = stream(0, "survey").choice(rows.count, min(size, rows.count), replace=False)
+        chosen.sort()
+        return chosen, Resident(*rows.read(chosen))
+
+    chosen, sample = sample_of(FIRST_LOOK)
+    has_numbers = sample.y.is_floating_point()
+    labels = rows.listed_labels(sample.y.dtype if has_numbers else torch.float32)
+    if labels is not None and not _same(labels[chosen], sample.y):
+        logger.warning("A data set's `targets` or `labels` are not what it yields, and go unused.")
+        labels = None
+    if labels is None and not (has_numbers or num_classes) and len(chosen) < rows.count:
+        chosen, sample = sample_of(LABEL_SAMPLE)
+        if len(chosen) < rows.count:
+            logger.info(
+                "The number of classes comes from a sample of %s of %s rows. "
+                "data.num_classes would set it.",
+                *(f"{len(chosen):,}", f"{rows.count:,}"),
+            )
+    return Survey(rows, sample, sample.y if len(chosen) == rows.count else labels)
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return a.dtype == b.dtype and torch.equal(a, b)
+
+
+def _listed(dataset: Any, seen: dict[int, Tensor]) -> Tensor:
+    """`seen` spares converting a list again for each of the many subsets that share it."""
+    if id(dataset) in seen:
+        return seen[id(dataset)]
+    if isinstance(dataset, Subset):
+        labels = _listed(dataset.dataset, seen)[torch.as_tensor(dataset.indices)]
+    elif isinstance(dataset, ConcatDataset):
+        labels = torch.cat([_listed(part, seen) for part in dataset.datasets])
+    elif isinstance(dataset, TensorDataset):
+        labels = dataset.tensors[-1].detach().cpu()
+    else:
+        listed: Any = getattr(dataset, "targets", getattr(dataset, "labels", None))
+        labels = listed.cpu() if isinstance(listed, Tensor) else torch.tensor(np.asarray(listed))
+    if len(labels) != len(dataset):
+        raise ValueError("not a label for each row")
+    seen[id(dataset)] = labels
+    return labels
