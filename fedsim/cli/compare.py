@@ -16,6 +16,10 @@ Vary = Annotated[
     list[str] | None,
     typer.Option(metavar="KEY=A,B", help="Values to try for a dotted key. May be repeated."),
 ]
+Baselines = Annotated[
+    list[str] | None,
+    typer.Option(metavar="pooled,alone", help="Also train on all rows at once, or at each client."),
+]
 Seeds = Annotated[int, typer.Option(metavar="N", help="How many times each arm runs.")]
 
 
@@ -23,6 +27,7 @@ def compare(
     file: ExperimentFile,
     epsilon: Epsilons = None,
     vary: Vary = None,
+    baselines: Baselines = None,
     seeds: Seeds = 3,
     assignments: Assignments = None,
     out: Out = None,
@@ -34,12 +39,19 @@ def compare(
     from fedsim.experiment.reading import parse_assignments
 
     epsilons = _values("--epsilon", ",".join(epsilon)) if epsilon else None
+    beside = _values("--baselines", ",".join(baselines)) if baselines else None
     variations, assignments = _variations(vary or []), assignments or []
     stand_in = stand_in_budget(file, parse_assignments(assignments), epsilons)
     with working_on(file, [*assignments, *(f"{k}={v}" for k, v in stand_in.items())]) as experiment:
         folder = out or api.default_comparison_folder(file.stem, resume)
         comparison = api.compare(
-            experiment, epsilons=epsilons, vary=variations, seeds=seeds, out=folder, resume=resume
+            experiment,
+            epsilons=epsilons,
+            vary=variations,
+            baselines=beside,
+            seeds=seeds,
+            out=folder,
+            resume=resume,
         )
 
     table = wording.results_table(comparison)

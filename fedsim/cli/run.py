@@ -17,6 +17,7 @@ def run(
     """Simulate an experiment's clients on one device, and leave a run folder."""
     with working_on(file, assignments) as experiment:
         from fedsim.results.folder import default_folder
+        from fedsim.results.metrics import measured
         from fedsim.simulation import simulate
 
         folder = out or default_folder(file.stem, resume)
@@ -28,9 +29,9 @@ def run(
     if summary["status"] == "budget spent":
         say("To go on, raise privacy.epsilon and add --resume.")
     for split in ("validation", "test"):
-        if (accuracy := summary[f"{split}_accuracy"]) is not None:
-            loss = summary[f"{split}_loss"]
-            say(f"{split.capitalize()} accuracy {accuracy:.2%}, loss {loss:.4g}.")
+        if values := measured(summary, split):
+            scores = (f"{m.label} {m.show(value, decimals=2)}" for m, value in values.items())
+            say(f"{split.capitalize()} {', '.join(scores)}.")
     if summary["privacy"]:
         say_guarantee(summary["privacy"]["guarantee"])
     say(f"Report: {folder / 'report.html'}")

@@ -19,6 +19,7 @@ from fedsim.comparison.results import Comparison, load_comparison
 from fedsim.comparison.runner import run_all, showing_notices_once
 from fedsim.errors import InputError, RunError, describe
 from fedsim.experiment import Experiment
+from fedsim.learning.batches import Criterion, Metric
 from fedsim.results.folder import default_folder
 from fedsim.results.report.numbers import count
 from fedsim.simulation.objects import Objects
@@ -31,11 +32,18 @@ def compare(
     *,
     epsilons: Iterable[float] | None = None,
     vary: Mapping[str, Iterable[Any]] | None = None,
+    baselines: Iterable[str] | None = None,
     seeds: int = 3,
     model: Callable[..., nn.Module] | None = None,
     clients: Sequence[Dataset] | None = None,
     test: Dataset | None = None,
     strategy: Callable[..., Strategy] | None = None,
+    loss: Criterion | None = None,
+    metric: Metric | None = None,
+    method: Any = None,
+    callbacks: Sequence[object] = (),
+    client_callbacks: Sequence[object] = (),
+    sample_weights: Sequence[Any] | None = None,
     out: Path | str | None = None,
     resume: bool = False,
     verbose: bool = True,
@@ -43,12 +51,15 @@ def compare(
     """Run an experiment without privacy, with clipping alone, and at each epsilon.
 
     A run that diverges or fails does not stop the others: the table's `status` tells of it.
-    `experiment`, `model`, `clients`, `test` and `strategy` are as for `fedsim.simulate`.
+    Arguments that are not listed here are as for `fedsim.simulate`. Each run gets its own deep copy
+    of the callbacks and the method.
 
     Args:
         epsilons: The budgets. By default, the experiment's own privacy setting.
         vary: Values to try for dotted keys. Without `epsilons`, there is just an arm for each
             combination. With them, each combination gets all the arms above.
+        baselines: Arms with no federation and no privacy: "pooled" trains one model on all rows,
+            and "alone" a model at each client.
         seeds: How many times each arm runs, counting up from the experiment's seed.
         out: The comparison's folder. By default, a new one under `runs/`.
         resume: Continue the comparison in `out`, or else the latest under `runs/`.
@@ -71,10 +82,21 @@ def compare(
         raise InputError(f"seeds: should be how many to run, 1 or more, not {seeds!r}.")
     if not isinstance(vary, Mapping | None):
         raise InputError(f'vary: should be a dict like {{"data.alpha": [0.1, 1]}}, not {vary!r}.')
-    arms = design(experiment, epsilons, vary or {})
+    arms = design(experiment, epsilons, vary or {}, baselines)
     folder = Path(out).expanduser() if out is not None else default_comparison_folder(name, resume)
     check_usable(folder, resume)
-    objects = Objects(model, clients, test, strategy)
+    objects = Objects(
+        model=model,
+        clients=clients,
+        test=test,
+        strategy=strategy,
+        loss=loss,
+        metric=metric,
+        method=method,
+        callbacks=callbacks,
+        client_callbacks=client_callbacks,
+        sample_weights=sample_weights,
+    )
 
     with showing_notices_once() if verbose else nullcontext():
         logger.info("Preparing %s with %s.", count(len(arms), "arm"), count(seeds, "seed"))

@@ -14,9 +14,11 @@ from fedsim.errors import InputError, suggestion
 from fedsim.experiment import Experiment, reading
 from fedsim.experiment.reading import Settings
 
-PLAIN, CLIPPING = "plain", "clipping"
+PLAIN, CLIPPING, FEDERATED = "plain", "clipping", "federated"
+BASELINES = POOLED, ALONE = "pooled", "alone"
 _PRIVATE = "private"  # in [compare], every arm that clips, with noise or without
 _BUDGET = ("privacy.epsilon", "privacy.noise_multiplier")
+_UNUSED = {PLAIN: ("privacy",), **dict.fromkeys(BASELINES, ("privacy", "server"))}
 _RESERVED = {"seed": "Every arm runs the same seeds: see --seeds.", "compare": "Remove it."}
 
 
@@ -37,9 +39,19 @@ class Arm:
 
     def reference(self, arms: Sequence["Arm"]) -> "Arm":
         """What this arm is measured against: its plain arm, or else the first of `arms`."""
-        if not self.treatment:
-            return arms[0]
-        return Arm(PLAIN, {k: v for k, v in self.variant.items() if not _covers("privacy", k)})
+        plain = (arm for arm in arms if arm.treatment == PLAIN)
+        if self.treatment in BASELINES:
+            return next(
+                (a for a in plain if Arm(self.treatment, a.variant).trimmed() == self), arms[0]
+            )
+        own = Arm(PLAIN, self.variant).trimmed()
+        return own if own in plain else arms[0]
+
+    def trimmed(self) -> "Arm":
+        """Without the varied keys that its treatment has no use for, so that it runs only once."""
+        unused = _UNUSED.get(self.treatment, ())
+        used = {k: v for k, v in self.variant.items() if k.partition(".")[0] not in unused}
+        return Arm(self.treatment, used)
 
 
 def spelt(value: Any) -> str:
@@ -47,16 +59,26 @@ def spelt(value: Any) -> str:
 
 
 def design(
-    experiment: Experiment, epsilons: Iterable[float] | None, vary: Mapping[str, Iterable[Any]]
+    experiment: Experiment,
+    epsilons: Iterable[float] | None,
+    vary: Mapping[str, Iterable[Any]],
+    baselines: Iterable[str] | None = None,
 ) -> list[tuple[Arm, Experiment]]:
-    """Every treatment of every variant."""
-    treatments = _treatments(experiment, epsilons, bool(vary))
+    """Every treatment of every variant, and then the baselines."""
+    beside = _baselines(experiment, baselines)
+    treatments = _treatments(experiment, epsilons, bool(vary), bool(beside))
+    fixed = [*(() if "" in treatments else _BUDGET), *["baseline"] * bool(beside)]
     for key in vary:
-        _check_free(f"vary {key}", key, [] if "" in treatments else _BUDGET)
-    arms = [Arm(treatment, variant) for variant in _variants(vary) for treatment in treatments]
-    # Variants that differ only in [privacy] have one plain arm between them.
-    arms = [arm.reference(arms) if arm.treatment == PLAIN else arm for arm in arms]
+        _check_free(f"vary {key}", key, fixed)
+    variants = list(_variants(vary))
+    arms = [
+        Arm(treatment, variant).trimmed()
+        for group in (treatments, beside)
+        for variant in variants
+        for treatment in group
+    ]
     arms = list({arm.name: arm for arm in arms}.values())
+    treatments |= beside
 
     tables = experiment.compare or {}
     selectors = {arm.name: _selectors(arm, experiment) for arm in arms}
@@ -69,7 +91,7 @@ def design(
     for arm in arms:
         overrides = {k: reading.anchored(k, v, Path.cwd()) for k, v in arm.variant.items()}
         for name in selectors[arm.name]:
-            overrides |= _overrides(arm, name, tables.get(name, {}))
+            overrides |= _overrides(arm, name, tables.get(name, {}), fixed)
         try:
             overrides |= {**treatments[arm.treatment], "compare": None}
             designed.append((arm, experiment.updated(overrides)))
@@ -86,14 +108,28 @@ def stand_in_budget(file: Path, overrides: Settings, epsilons: Any) -> Settings:
     return {} if "epsilon" in privacy else {"privacy.epsilon": 1.0}  # every arm replaces it
 
 
+def _baselines(experiment: Experiment, given: Iterable[str] | None) -> dict[str, Settings]:
+    if given is None:
+        return {}
+    names = _distinct("baselines", given)
+    for name in names:
+        if name not in BASELINES:
+            raise InputError(f"baselines: there is no {name!r}. {suggestion(str(name), BASELINES)}")
+    if experiment.baseline:
+        raise InputError("baseline: with it, no arm would be federated. Remove the key.")
+    return {name: {"baseline": name, "privacy": None} for name in names}
+
+
 def _treatments(
-    experiment: Experiment, epsilons: Iterable[float] | None, is_varied: bool
+    experiment: Experiment, epsilons: Iterable[float] | None, is_varied: bool, has_baselines: bool
 ) -> dict[str, Settings]:
     """Each one's name and overrides."""
     if epsilons is None and is_varied:
         return {"": {}}
     if (privacy := experiment.privacy) is None:
-        needs = "vary a key with --vary, or add one" if epsilons is None else "add one"
+        if epsilons is None and has_baselines:
+            return {FEDERATED: {}}
+        needs = "use --vary or --baselines, or add one" if epsilons is None else "add one"
         raise InputError(
             "there is no [privacy] table to say what an epsilon should protect. To compare, "
             f"{needs}, or pass --set privacy.level=sample (or client, or local) with --epsilon."
@@ -151,20 +187,21 @@ def _distinct(what: str, given: Any) -> list[Any]:
 def _selectors(arm: Arm, experiment: Experiment) -> list[str]:
     """The names in [compare] that reach this arm. The narrowest is last, and wins."""
     settings = reading.overridden(experiment.model_dump(), arm.variant)
-    is_private = arm.treatment != PLAIN and settings.get("privacy") is not None
+    is_private = arm.treatment not in _UNUSED and settings.get("privacy") is not None
     names = [_PRIVATE if is_private else PLAIN, *arm.labels, arm.treatment, arm.name]
     return list(dict.fromkeys(filter(None, names)))
 
 
-def _overrides(arm: Arm, selector: str, table: Settings) -> Settings:
+def _overrides(arm: Arm, selector: str, table: Settings, fixed: list[str]) -> Settings:
     overrides = dict(_leaves(table))
     named = [*arm.variant, *(f"{key}.name" for key in arm.variant)]
     for key in overrides:
         where = f"compare.{selector}.{key}"
-        _check_free(where, key, [*named, *(_BUDGET if arm.treatment else ())])
-        if arm.treatment == PLAIN and selector in (PLAIN, arm.name) and _covers("privacy", key):
+        _check_free(where, key, [*named, *fixed])
+        is_own = selector in (PLAIN, arm.treatment, arm.name)
+        if arm.treatment in (*_UNUSED, FEDERATED) and is_own and _covers("privacy", key):
             raise InputError(
-                f"{where}: the plain arm has no privacy. Move it to [compare.private]."
+                f"{where}: the {arm.treatment} arm has no privacy. Move it to [compare.private]."
             )
     return overrides
 

@@ -11,6 +11,7 @@ from scipy.stats import t
 
 from fedsim.comparison.arms import spelt
 from fedsim.comparison.plan import Plan, PlannedArm
+from fedsim.results.metrics import ACCURACY, LOSS, METRICS, Metric, main_metric
 from fedsim.results.run import Run
 
 CONFIDENCE = 0.95
@@ -19,7 +20,14 @@ Runs = Mapping[str, Mapping[int, Run]]  # by arm, then by seed
 
 
 def tabulate(plan: Plan, runs: Runs) -> pd.DataFrame:
-    return pd.DataFrame([_row(arm, plan, runs) for arm in plan.arms])
+    keys = {key for by_seed in runs.values() for run in by_seed.values() for key in run.summary}
+    metrics = [m for m in METRICS if m is ACCURACY or (m is not LOSS and m.column in keys)]
+    return pd.DataFrame([_row(arm, plan, runs, metrics) for arm in plan.arms])
+
+
+def cost_column(metric: Metric) -> str:
+    """How much worse an arm is than its reference."""
+    return f"{metric.name}_{'added' if metric.is_error else 'lost'}"
 
 
 def complete(runs: Mapping[int, Run]) -> dict[int, Run]:
@@ -35,22 +43,25 @@ def interval(values: Iterable[float]) -> tuple[float, float, float]:
 
 
 def worst_tenth(run: Run) -> float:
-    """The mean accuracy of the tenth of the scored clients that fare worst: at least one."""
-    accuracy = run.clients["test_accuracy"].dropna()
-    return accuracy.nsmallest(math.ceil(len(accuracy) / 10)).mean()
+    """The mean score of the tenth of the scored clients that fare worst: at least one."""
+    metric = main_metric(run.summary)
+    scores = run.clients[metric.column].dropna().sort_values(ascending=not metric.is_error)
+    return scores.head(math.ceil(len(scores) / 10)).mean()
 
 
-def _row(arm: PlannedArm, plan: Plan, runs: Runs) -> dict[str, Any]:
-    started, counted = runs[arm.name].values(), complete(runs[arm.name]).values()
-    accuracy = _accuracy(runs[arm.name])
+def _row(arm: PlannedArm, plan: Plan, runs: Runs, metrics: list[Metric]) -> dict[str, Any]:
+    own, main = runs[arm.name], main_metric([metric.column for metric in metrics])
+    started, counted = own.values(), complete(own).values()
     is_measured = arm.reference != arm.name
-    losses = _accuracy(runs[arm.reference]) - accuracy if is_measured else []  # seed by seed
+    lost = _scores(runs[arm.reference], main) - _scores(own, main)  # seed by seed
+    costs = (-lost if main.is_error else lost) if is_measured else []
+    estimates = [_estimate(metric.column, _scores(own, metric)) for metric in metrics]
     privacy = [run.summary.get("privacy") or {} for run in started]
     return {
         "arm": arm.name,
         "epsilon": _numbers(run.summary.get("epsilon") for run in started).max(),
-        **_estimate("test_accuracy", accuracy),
-        **_estimate("accuracy_lost", losses),
+        **{column: value for estimate in estimates for column, value in estimate.items()},
+        **_estimate(cost_column(main), costs),
         "reference": arm.reference if is_measured else None,
         "paired": not arm.unshared if is_measured else None,
         **_estimate("worst_tenth", map(worst_tenth, counted)),
@@ -60,14 +71,14 @@ def _row(arm: PlannedArm, plan: Plan, runs: Runs) -> dict[str, Any]:
         "noise_multiplier": _numbers(facts.get("noise_multiplier") for facts in privacy).max(),
         "rounds": _numbers(run.summary["rounds"] for run in counted).mean(),
         "seeds": len(counted),
-        "status": _status(runs[arm.name], plan.seeds),
+        "status": _status(own, plan.seeds),
         "folder": arm.folder,
         **{f"vary/{k}": v if np.isscalar(v) else spelt(v) for k, v in arm.variant.items()},
     }
 
 
-def _accuracy(runs: Mapping[int, Run]) -> pd.Series:
-    by_seed = {seed: run.summary["test_accuracy"] for seed, run in complete(runs).items()}
+def _scores(runs: Mapping[int, Run], metric: Metric) -> pd.Series:
+    by_seed = {seed: run.summary.get(metric.column) for seed, run in complete(runs).items()}
     return pd.Series(by_seed, dtype=float)
 
 

@@ -1,17 +1,18 @@
 """What a comparison will run. Drawing it up tries every arm and seed, so bad input ends here."""
 
+import copy
 import hashlib
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from fedsim.comparison.arms import Arm
-from fedsim.errors import InputError
+from fedsim.errors import InputError, describe
 from fedsim.experiment import Experiment
 from fedsim.simulation.identity import identify
 from fedsim.simulation.objects import Objects
@@ -49,6 +50,8 @@ def draw_up(design: Sequence[tuple[Arm, Experiment]], seeds: range, objects: Obj
         arm.name: [_try(arm, experiment, seed, objects) for seed in seeds]
         for arm, experiment in design
     }
+    if len({trial["is_regression"] for own in trials.values() for trial in own}) > 1:
+        raise InputError("some arms predict numbers and others classes. Compare each kind apart.")
     planned: list[PlannedArm] = []
     for arm in arms:
         own, reference = trials[arm.name], arm.reference(arms).name
@@ -97,15 +100,28 @@ def changes(old: Plan, new: Plan) -> list[str]:
     return list(dict.fromkeys(settings or contents))
 
 
+def for_one_run(objects: Objects) -> Objects:
+    """With its own copy of whatever keeps state, so that no run sees another's."""
+    stateful = {key: getattr(objects, key) for key in ("method", "callbacks", "client_callbacks")}
+    try:
+        return replace(objects, **copy.deepcopy(stateful))
+    except Exception as error:
+        raise InputError(
+            "each run needs its own copy of the callbacks and the method, but copy.deepcopy "
+            f"raised {describe(error)}. Have them open files and the like in a hook."
+        ) from error
+
+
 def _try(arm: Arm, experiment: Experiment, seed: int, objects: Objects) -> dict[str, Any]:
     """Only digests are kept, so that one copy of the data is in memory at a time."""
     try:
-        setup = prepare(experiment.updated({"seed": seed}), objects)
+        setup = prepare(experiment.updated({"seed": seed}), for_one_run(objects))
         if setup.federation.test is None:
             raise InputError("there are no test rows to compare on. Raise data.test_fraction.")
     except InputError as error:
         raise InputError(f"arm {arm.name}, seed {seed}: {error}") from error
-    return identify(setup) | {"shared": _what_pairs(setup)}
+    is_regression = setup.federation.target.kind == "number"
+    return identify(setup) | {"shared": _what_pairs(setup), "is_regression": is_regression}
 
 
 def _what_pairs(setup: Setup) -> dict[str, Any]:

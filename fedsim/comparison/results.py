@@ -8,6 +8,7 @@ import pandas as pd
 from fedsim.comparison.estimates import tabulate
 from fedsim.comparison.folder import read_plan
 from fedsim.comparison.plan import Plan
+from fedsim.results.metrics import Metric, main_metric
 from fedsim.results.run import Run, load_run
 
 
@@ -17,6 +18,11 @@ class Comparison:
     table: pd.DataFrame  # a row per arm, as in comparison.csv
     runs: dict[str, dict[int, Run]]  # those that have started, by arm and then by seed
     plan: Plan
+
+    @property
+    def metric(self) -> Metric:
+        """What the arms are judged by."""
+        return main_metric(self.table)
 
     def all_runs(self) -> list[Run]:
         return [run for by_seed in self.runs.values() for run in by_seed.values()]

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from fedsim.comparison.plan import Plan
+from fedsim.comparison.plan import Plan, for_one_run
 from fedsim.comparison.results import find_run
 from fedsim.errors import RunError
 from fedsim.experiment import Experiment
+from fedsim.results.metrics import main_metric
 from fedsim.results.report import write_report
-from fedsim.results.report.numbers import percent
 from fedsim.simulation import simulate
 from fedsim.simulation.objects import Objects
 from fedsim.simulation.progress import progress_bar
@@ -48,13 +48,14 @@ def _run(experiment: Experiment, objects: Objects, folder: Path, verbose: bool) 
     with progress_bar(done, experiment.rounds, verbose and console.is_terminal) as show:
         run = simulate(
             experiment,
-            **vars(objects),
+            **vars(for_one_run(objects)),
             out=folder,
             resume=folder.exists(),
             on_round=show,
             verbose=False,
         )
-    return f"accuracy {percent(run.summary['test_accuracy'])}"
+    metric = main_metric(run.summary)
+    return f"{metric.label} {metric.show(run.summary[metric.column])}"
 
 
 @contextmanager

@@ -4,21 +4,29 @@ import math
 
 import pandas as pd
 
-from fedsim.comparison.arms import PLAIN
-from fedsim.comparison.estimates import CONFIDENCE
+from fedsim.comparison.arms import ALONE, PLAIN, POOLED
+from fedsim.comparison.estimates import CONFIDENCE, cost_column
 from fedsim.comparison.results import Comparison
-from fedsim.results.report.numbers import MISSING, count, epsilon
+from fedsim.results.metrics import MISSING, Metric
+from fedsim.results.report.numbers import count, epsilon
 from fedsim.results.report.page import Table
+
+_BASELINES = {
+    POOLED: "Pooled trains one model on all clients' rows, with no privacy.",
+    ALONE: "Alone trains a model at each client, and scores it on that client's test rows.",
+}
 
 
 def results_table(comparison: Comparison) -> Table:
     rows = [row for _, row in comparison.table.iterrows()]
+    metric = comparison.metric
+    unit = ", %" * metric.is_share
     columns = {
         "Arm": [row["arm"] for row in rows],
         "Epsilon spent": [_spent(row) for row in rows],
-        "Accuracy, %": [_estimate(row, "test_accuracy") for row in rows],
-        "Points lost": [_loss(row) for row in rows],
-        "Worst tenth, %": [_estimate(row, "worst_tenth") for row in rows],
+        metric.title + unit: [_estimate(row, metric.column, metric) for row in rows],
+        "Points lost" if metric.is_share else cost_title(metric): [_cost(r, metric) for r in rows],
+        "Worst tenth" + unit: [_estimate(row, "worst_tenth", metric) for row in rows],
         "Status": [row["status"] for row in rows],
     }
     if comparison.table["level"].isna().all():
@@ -28,6 +36,10 @@ def results_table(comparison: Comparison) -> Table:
     return Table("Arms", list(columns), list(zip(*columns.values(), strict=True)))
 
 
+def cost_title(metric: Metric) -> str:
+    return f"{metric.title} {'added' if metric.is_error else 'lost'}"
+
+
 def reference_name(comparison: Comparison) -> str:
     first = comparison.plan.arms[0]
     return "the plain arm" if first.treatment == PLAIN else first.name
@@ -35,12 +47,15 @@ def reference_name(comparison: Comparison) -> str:
 
 def reading_notes(comparison: Comparison) -> list[str]:
     """What the numbers are, and where they are weaker than they look."""
-    seeds = len(comparison.plan.seeds)
+    seeds, metric = len(comparison.plan.seeds), comparison.metric
+    cost = f"{metric.title} is added" if metric.is_error else f"Points of {metric.label} are lost"
+    treatments = {arm.treatment for arm in comparison.plan.arms}
     notes = [
         f"Means over {count(seeds, 'seed')}, ± the {CONFIDENCE:.0%} t interval."
         if seeds > 1
         else "One seed gives no interval: a difference may be luck.",
-        f"Points of accuracy are lost against {reference_name(comparison)}, seed by seed.",
+        f"{cost} against {reference_name(comparison)}, seed by seed.",
+        *(note for baseline, note in _BASELINES.items() if baseline in treatments),
     ]
     if (comparison.table["seeds"] < seeds).any():
         notes.append("Runs that diverged or did not end are left out, which can flatter an arm.")
@@ -83,14 +98,17 @@ def _spent(row: pd.Series) -> str:
     return "no privacy" if is_noiseless else epsilon(row["epsilon"])
 
 
-def _loss(row: pd.Series) -> str:
+def _cost(row: pd.Series, metric: Metric) -> str:
     if pd.isna(row["reference"]):
         return "reference"
-    return _estimate(row, "accuracy_lost") + ("" if row["paired"] else " (unpaired)")
+    return _estimate(row, cost_column(metric), metric) + ("" if row["paired"] else " (unpaired)")
 
 
-def _estimate(row: pd.Series, column: str) -> str:
-    mean, reach = 100 * row[column], 100 * (row[f"{column}_high"] - row[column])
+def _estimate(row: pd.Series, column: str, metric: Metric) -> str:
+    def show(value: float) -> str:
+        return f"{100 * value:z.1f}" if metric.is_share else metric.show(value)
+
+    mean, reach = row[column], row[f"{column}_high"] - row[column]
     if math.isnan(mean):
         return MISSING
-    return f"{mean:z.1f}" if math.isnan(reach) else f"{mean:z.1f} ± {reach:.1f}"
+    return show(mean) if math.isnan(reach) else f"{show(mean)} ± {show(reach)}"

@@ -15,7 +15,7 @@ import fedsim
 from fedsim.data.federation import Federation
 from fedsim.files import write_atomically
 from fedsim.results.run import FORMAT
-from fedsim.results.tables import csv_bytes
+from fedsim.results.tables import as_text, csv_bytes
 from fedsim.server.evaluation import Scores
 
 
@@ -39,13 +39,15 @@ def write_model(folder: Path, model: nn.Module) -> None:
 def write_data_files(folder: Path, federation: Federation) -> None:
     if federation.schema:
         write_atomically(folder / "schema.json", json.dumps(federation.schema, indent=2) + "\n")
-    train, classes = federation.train, federation.target.classes
+    train, labels = federation.train, federation.train.examples.labels
+    is_counted = federation.target.kind == "class" and labels is not None
+    classes = federation.target.classes if is_counted else ()
     counts = np.zeros((train.num_clients, len(classes)), dtype=np.int64)
-    if classes and (labels := train.examples.labels) is not None:
+    if classes and labels is not None:
         np.add.at(counts, (train.owners, labels.cpu().numpy()[train.rows]), 1)
     # The prefix also keeps a spreadsheet from reading a class's name as a formula.
     header = ["client", *(f"class/{name}" for name in classes)]
-    rows = ([client, *row] for client, row in enumerate(counts.tolist()))
+    rows = ([client, *row] for client, row in zip(_names(federation), counts.tolist(), strict=True))
     write_atomically(folder / "classes.csv", csv_bytes([header, *rows]))
 
 
@@ -56,7 +58,7 @@ def write_clients(
     train = federation.train
     metrics = test.by_client() if test else {"loss": None, "accuracy": None}
     given = {
-        "client": np.arange(train.num_clients),
+        "client": np.array(_names(federation), dtype=object),
         "examples": train.sizes,
         "rounds": None,  # for its place in the order
         "test_examples": test.data.sizes if test else np.zeros_like(train.sizes),
@@ -69,6 +71,11 @@ def write_clients(
     listed = (columns["rounds"] > 0) | (columns["test_examples"] > 0)
     cells = (map(_finite_or_none, column[listed].tolist()) for column in columns.values())
     write_atomically(folder / "clients.csv", csv_bytes([columns, *zip(*cells, strict=True)]))
+
+
+def _names(federation: Federation) -> list[str]:
+    names = federation.client_names or map(str, range(federation.train.num_clients))
+    return [as_text(name) for name in names]
 
 
 def _finite_or_none(value: Any) -> Any:

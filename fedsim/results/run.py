@@ -4,20 +4,23 @@ import csv
 import io
 import json
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 
-from fedsim.errors import InputError, describe
+from fedsim.errors import InputError, describe, suggestion
+from fedsim.results.metrics import METRICS, main_metric
+from fedsim.results.tables import from_text
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
 
 FORMAT = 1
 COMPLETE = ("finished", "budget spent")  # the statuses of a run that has no more to do
@@ -31,8 +34,8 @@ _COLUMNS = {
 }
 _SUMMARY_NUMBERS = [
     *("rounds", "clients", "train_examples", "test_examples", "parameters", "seconds"),
-    *("train_loss", "test_loss", "test_accuracy", "validation_loss", "validation_accuracy"),
-    *("epsilon", "delta"),
+    *(f"{split}_{metric.name}" for split in ("test", "validation") for metric in METRICS),
+    *("train_loss", "epsilon", "delta"),
 ]
 # pandas reads floats exactly from 3.1 on, and warns if asked to.
 _PANDAS = tuple(map(int, pd.__version__.split(".")[:2]))
@@ -72,22 +75,62 @@ class Run:
         """A row per client, with its count of training rows under each `class/{name}`."""
         return self._table("classes.csv")
 
-    def state_dict(self) -> dict[str, "Tensor"]:
-        """The final model's state, on the CPU, for `load_state_dict`."""
+    def model(
+        self,
+        factory: "Callable[..., nn.Module] | None" = None,
+        *,
+        client: str | int | None = None,
+        run_code: bool = False,
+    ) -> "nn.Module":
+        """The trained model, on the CPU and in evaluation mode.
+
+        Args:
+            factory: What made the model, unless it is built in.
+            client: The name or number of a client, for its personal model.
+            run_code: Take the factory from the `file.py:function` that the run's settings name.
+        """
+        from fedsim.results.rebuilding import rebuild
+
+        return rebuild(self.settings, self.summary, self.state_dict(client), factory, run_code)
+
+    def state_dict(self, client: str | int | None = None) -> dict[str, "Tensor"]:
+        """The final state, on the CPU: the shared model's, or a client's by name or number."""
         from safetensors.torch import load  # imports torch, which the tables do not need
 
         file = self.path / "model.safetensors"
         if not file.exists() and not self.is_complete:
             raise InputError(f"{file} is missing: the run has not ended. Finish it with --resume.")
         with _reading(file):
-            return load(file.read_bytes())
+            state = load(file.read_bytes())
+        return state if client is None else state | self._personal(client)
 
     def __repr__(self) -> str:
-        keys = ("status", "rounds", "test_accuracy")
+        keys = ("status", "rounds", main_metric(self.summary).column)
         facts = [
             f"{key}={self.summary[key]!r}" for key in keys if self.summary.get(key) is not None
         ]
         return f"Run({str(self.path)!r}, {', '.join(facts)})"
+
+    def _personal(self, client: str | int) -> dict[str, "Tensor"]:
+        """The entries in which its model differs from the shared one."""
+        prefix, file = f"{self._number(client)}/", self.path / "clients.safetensors"
+        if not file.exists():
+            raise InputError(f"client: {self.path} holds no personal models. Leave client out.")
+        with _reading(file), safe_open(file, "pt") as saved:
+            keys = [key for key in saved.keys() if key.startswith(prefix)]  # noqa: SIM118
+            return {key.removeprefix(prefix): saved.get_tensor(key).clone() for key in keys}
+
+    def _number(self, client: str | int) -> int:
+        names = self.classes["client"].tolist()
+        if isinstance(client, str) and client in names:
+            return names.index(client)
+        if isinstance(client, Integral) and 0 <= client < len(names):
+            return int(client)
+        hint = suggestion(client, names) if isinstance(client, str) and len(names) <= 50 else ""
+        raise InputError(
+            f"client: {client!r} is neither a client's name nor a number from 0 to "
+            f"{len(names) - 1}. {hint}".strip()
+        )
 
     def _table(self, name: str, *, appended: bool = False) -> pd.DataFrame:
         file, columns = self.path / name, _COLUMNS[name]
@@ -134,7 +177,7 @@ def _check_summary(summary: Any, file: Path) -> None:
             "Upgrade fedsim."
         )
     kinds: dict[str, Any] = dict.fromkeys(_SUMMARY_NUMBERS, int | float | None)
-    kinds |= dict.fromkeys(["versions", "class_accuracy", "privacy"], dict | None)
+    kinds |= dict.fromkeys(["versions", "class_accuracy", "privacy", "target"], dict | None)
     for key, kind in (kinds | {"status": str}).items():
         if not isinstance(summary.get(key), kind):
             raise InputError(f"{file} is damaged: {key} cannot be {summary.get(key)!r}.")
@@ -153,6 +196,8 @@ def _parse_table(content: bytes, required: list[str]) -> pd.DataFrame:
     )
     # Without rows pandas guesses text. With rows, this fails on the cell that is not a number.
     unread = [column for column in table.select_dtypes(exclude="number") if column != "client"]
+    if "client" in table:
+        table["client"] = table["client"].map(from_text)
     return table.astype(dict.fromkeys(unread, float))
 
 

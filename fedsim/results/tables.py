@@ -1,21 +1,34 @@
 """Writing CSV files: whole ones, and ones that grow by a row each round."""
 
 import csv
-import io
 import os
 import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from fedsim.errors import InputError
 
+_FORMULA_STARTS = "=+-@"
+
 
 def csv_bytes(rows: Iterable[Iterable[Any]]) -> bytes:
     """None becomes an empty cell, and floats keep every digit."""
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(rows)
-    return text.getvalue().encode()
+    lines: list[str] = []
+    # With its own line ending, the writer quotes a cell that holds either half of it.
+    csv.writer(SimpleNamespace(write=lines.append)).writerows(rows)
+    return "".join(f"{line[:-2]}\n" for line in lines).encode(errors="backslashreplace")
+
+
+def as_text(name: str) -> str:
+    """A cell that no spreadsheet runs as a formula. `from_text` gives the name back."""
+    first = name[:1]
+    return f"'{name}" if first in f"{_FORMULA_STARTS}'" or first.isspace() else name
+
+
+def from_text(cell: str) -> str:
+    return cell.removeprefix("'")
 
 
 class GrowingTable:
@@ -27,6 +40,7 @@ class GrowingTable:
         kept = path.read_bytes()[: self._length] if path.exists() else b""
         if (len(kept), zlib.crc32(kept)) != (self._length, self._checksum):
             raise InputError(f"{path} is not as the run left it. Restore it to resume.")
+        self._columns = next(csv.reader(map(bytes.decode, kept.splitlines(keepends=True))), [])
 
     @property
     def mark(self) -> list[int]:
@@ -38,7 +52,11 @@ class GrowingTable:
             file.truncate(self._length)
 
     def append(self, row: Mapping[str, Any]) -> None:
-        content = csv_bytes([row.values()] if self._length else [row.keys(), row.values()])
+        """A run that an earlier version began keeps the columns that it began with."""
+        if not self._length:
+            self._columns = list(row)
+        cells = [row.get(column) for column in self._columns]
+        content = csv_bytes([cells] if self._length else [self._columns, cells])
         with self._path.open("ab") as file:
             file.write(content)
         self._length += len(content)

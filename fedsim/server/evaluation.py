@@ -2,43 +2,60 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import nn
 
 from fedsim.data.federation import ClientData, Indices
+from fedsim.server.metrics import Totals, add_up, metrics_of
 from fedsim.server.objective import Objective
 
 _BATCH_SIZE = 500
+_BATCH_SCORES = 2**24  # a language model gives a score for every word at every place
+_BLOCK_CELLS = 2**20  # clients times classes, of those whose metrics are worked out together
 
 
 @dataclass(frozen=True)
 class Scores:
+    """A metric is NaN where it does not apply or is not defined, as AUC is for a single class."""
+
     data: ClientData
     objective: Objective
     values: dict[str, np.ndarray]  # what the objective measured, for each of data.rows
 
     def overall(self) -> dict[str, float]:
-        return {name: float(self.values[name].mean()) for name in self.objective.metrics}
+        found = metrics_of(self._totals, self.objective)
+        return {name: float(value[0]) for name, value in found.items()}
+
+    def totals(self) -> dict[str, list[float]]:
+        """What a site sends in place of its rows. `metrics.combine` adds them up."""
+        return {name: total.ravel().astype(float).tolist() for name, total in self._totals.items()}
 
     def by_client(self) -> dict[str, np.ndarray]:
-        """NaN where a client has no rows."""
-        return {name: self._client_means(self.values[name]) for name in self.objective.metrics}
+        data, outputs, owners = self.data, self.objective.target.outputs, self.data.owners
+        step = max(1, _BLOCK_CELLS // outputs)
+        blocks = []
+        for first in range(0, data.num_clients, step):
+            last = min(first + step, data.num_clients)
+            rows = slice(data.offsets[first], data.offsets[last])
+            values = {name: each[rows] for name, each in self.values.items()}
+            totals = add_up(values, owners[rows] - first, last - first, outputs)
+            blocks.append(metrics_of(totals, self.objective))
+        return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
 
-    def accuracy_by_class(self) -> dict[str, float | None]:
-        classes, labels = self.objective.target.classes, self.values["label"].astype(np.int64)
-        counts, hits = (
-            np.bincount(labels, w, len(classes)).tolist() for w in (None, self.values["accuracy"])
-        )
-        return {
-            name: h / n if n else None for name, h, n in zip(classes, hits, counts, strict=True)
-        }
+    def accuracy_by_class(self) -> dict[str, float | None] | None:
+        if self.objective.target.kind != "class":
+            return None
+        right, rows = (self._totals[name][0].tolist() for name in ("right", "labelled"))
+        classes = zip(self.objective.target.classes, right, rows, strict=True)
+        return {name: hits / count if count else None for name, hits, count in classes}
 
-    def _client_means(self, values: np.ndarray) -> np.ndarray:
-        sizes, owners = self.data.sizes, self.data.owners
-        totals = np.bincount(owners, values[: len(owners)], minlength=len(sizes))
-        return np.divide(totals, sizes, out=np.full(len(sizes), np.nan), where=sizes > 0)
+    @cached_property
+    def _totals(self) -> Totals:
+        everyone = np.zeros(len(self.data.rows), dtype=np.int64)
+        return add_up(self.values, everyone, 1, self.objective.target.outputs)
 
 
 @torch.no_grad()
@@ -46,16 +63,18 @@ def score(
     data: ClientData, objective: Objective, parts: Iterable[tuple[nn.Module, Indices]]
 ) -> Scores:
     """Each part is a model, and the places in `data.rows` that it scores. They cover all places."""
+    scores_per_row = data.sample(1)[1].numel() * objective.target.outputs
+    size = min(_BATCH_SIZE, max(1, _BATCH_SCORES // scores_per_row))
     batches, order = [], []
     for model, places in parts:
         model.eval()
         order.append(places)
-        for first in range(0, len(places), _BATCH_SIZE):
-            x, y = data.read(data.rows[places[first : first + _BATCH_SIZE]])
+        for first in range(0, len(places), size):
+            x, y = data.read(data.rows[places[first : first + size]])
             batches.append(objective.measure(model(x), y))
     restore = np.argsort(np.concatenate(order))
     values = {
-        name: torch.cat([batch[name] for batch in batches]).cpu().double().numpy()[restore]
+        name: torch.cat([batch[name] for batch in batches]).cpu().numpy()[restore]
         for name in batches[0]
     }
     return Scores(data, objective, values)

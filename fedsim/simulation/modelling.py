@@ -1,6 +1,5 @@
 """Making the model, and finding out before any training whether it fits the data."""
 
-import copy
 import logging
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,15 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.data.examples import widen
-from fedsim.data.federation import Federation
+from fedsim.data.federation import Federation, Target
 from fedsim.errors import InputError
-from fedsim.experiment import Experiment
-from fedsim.inputs import each_input
-from fedsim.learning.state import trainable
+from fedsim.experiment.model import ModelSettings
+from fedsim.inputs import Inputs, cloned, each_input
+from fedsim.learning.state import copy_trainable, trainable
 from fedsim.randomness import seeded_globals, stream
-from fedsim.server.objective import Objective
-from fedsim.simulation.objects import Objects
+from fedsim.simulation.objectives import build_objective
 from fedsim.user_code import complete_options, describe_located
+
+__all__ = ["build_model", "build_objective", "is_double"]
 
 logger = logging.getLogger(__name__)
 
@@ -40,14 +40,10 @@ def build_model(
         if not isinstance(model, nn.Module):
             raise InputError(f"model: expected a torch.nn.Module, not {type(model).__name__}.")
         _check_types(model)
-        x, _ = data.sample(3)
+        x, y = data.sample(3)
         x = each_input(widen, x) if is_double(model) else x
-        _check_fit(model.to(data.device), x, federation.target.outputs)
-    return model, filled
-
-
-def build_objective(experiment: Experiment, objects: Objects, federation: Federation) -> Objective:
-    return Objective(federation.target, nn.CrossEntropyLoss(reduction="none"))
+        _check_fit(model.to(data.device), x, y, federation.target)
+    return model, {k: v for k, v in filled.items() if k not in ModelSettings.model_fields}
 
 
 def is_double(model: nn.Module) -> bool:
@@ -67,20 +63,20 @@ def _check_types(model: nn.Module) -> None:
             raise InputError(f"model: the buffer {name} is bfloat16, complex or sparse.")
 
 
-def _check_fit(model: nn.Module, x: Any, classes: int) -> None:
-    unfit = f"model: it does not fit the data, whose inputs are {tuple(x.shape[1:])} of {x.dtype}"
+def _check_fit(model: nn.Module, x: Inputs, y: Tensor, target: Target) -> None:
+    unfit = f"model: it does not fit the data, whose inputs are {_described(x)}"
     try:
         for is_training in (False, True):
-            output = _scratch_copy(model, x).train(is_training)(x.clone())
-            _check_output(output, len(x), classes, unfit)
+            output = _scratch_copy(model, x).train(is_training)(cloned(x))
+            _check_output(output, y, target, unfit)
     except InputError:
         raise
     except Exception as error:
         raise InputError(f"{unfit}: {describe_located(error)}") from error
     if not output.requires_grad:
         raise InputError("model: its output does not depend on any trainable parameter.")
-    if output.shape[1] > classes:
-        logger.warning("The model gives %d scores for %d classes.", output.shape[1], classes)
+    if target.kind == "class" and (scores := output.shape[1]) > target.outputs:
+        logger.warning("The model gives %d scores for %d classes.", scores, target.outputs)
     for name, value in model.state_dict().items():
         if not isinstance(value, Tensor):
             raise InputError(f"model: {name} is not a tensor, so it cannot be sent or saved.")
@@ -89,20 +85,32 @@ def _check_fit(model: nn.Module, x: Any, classes: int) -> None:
             raise InputError(f"model: the initial {name} is not finite.")
 
 
-def _scratch_copy(model: nn.Module, x: Tensor) -> nn.Module:
+def _described(x: Inputs) -> str:
+    if isinstance(x, Tensor):
+        return f"{tuple(x.shape[1:])} of {x.dtype}"
+    return "a dict with " + ", ".join(f"{key!r} {_described(t)}" for key, t in x.items())
+
+
+def _scratch_copy(model: nn.Module, x: Inputs) -> nn.Module:
     """Clients' rows never pass through the model itself here: a layer might keep them."""
     if not any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         with suppress(RuntimeError):
-            return copy.deepcopy(model)
+            return copy_trainable(model)
     # Lazy layers need a pass to get their shapes, and the old weight_norm needs one to be copied.
     with torch.no_grad():
-        model.eval()(torch.zeros_like(x))
-    return copy.deepcopy(model)
+        model.eval()(each_input(torch.zeros_like, x))
+    return copy_trainable(model)
 
 
-def _check_output(output: Any, rows: int, classes: int, unfit: str) -> None:
-    found = tuple(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
-    if not (isinstance(found, tuple) and len(found) == 2 and found[0] == rows):
-        raise InputError(f"{unfit}: for {rows} rows it gave {found}, not {(rows, classes)}.")
-    if found[1] < classes:
-        raise InputError(f"{unfit}: it gives {found[1]} scores, but there are {classes} classes.")
+def _check_output(output: Any, y: Tensor, target: Target, unfit: str) -> None:
+    rows, outputs = len(y), target.outputs
+    wanted = (rows, outputs) if target.kind == "number" else (*y.shape, outputs)
+    if not isinstance(output, Tensor):
+        cure = " Wrap it in a module that returns its logits." * hasattr(output, "logits")
+        kind = type(output).__name__
+        raise InputError(f"{unfit}: for {rows} rows it gave a {kind}, not {wanted}.{cure}")
+    found = tuple(output.shape)
+    if not (found in (wanted, y.shape) if target.kind == "number" else found[:-1] == y.shape):
+        raise InputError(f"{unfit}: for {rows} rows it gave {found}, not {wanted}.")
+    if target.kind != "number" and found[-1] < outputs:
+        raise InputError(f"{unfit}: it gives {found[-1]} scores, but there are {outputs} classes.")

@@ -1,10 +1,11 @@
-"""The progress bar: round, accuracy and time left."""
+"""The progress bar: round, test score and time left."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
+from fedsim.results.metrics import main_metric
 from fedsim.simulation.runner import Round
 from fedsim.terminal import console
 
@@ -29,13 +30,15 @@ def progress_bar(done: int, total: int, verbose: bool) -> Iterator[Callable[[Rou
 
     def show(round: Round) -> None:
         bar.advance(task)
-        if (accuracy := round.metrics["test_accuracy"]) is None:
+        metric = main_metric(round.metrics)
+        if (value := round.metrics[metric.column]) is None:
             return
-        bar.update(task, description=f"accuracy {accuracy:.1%}")
+        score = f"{metric.label} {metric.show(value)}"
+        bar.update(task, description=score)
         if verbose and not is_live:
             left = bar.tasks[0].time_remaining
             estimate = f", {left:.0f} s left" if left else ""
-            console.print(f"round {round.number}/{total}: accuracy {accuracy:.1%}{estimate}")
+            console.print(f"round {round.number}/{total}: {score}{estimate}")
 
     with bar if is_live else nullcontext():
         yield show

@@ -1,5 +1,7 @@
 """What summary.json says about a run."""
 
+import math
+from dataclasses import asdict
 from typing import Any
 
 from fedsim.privacy.guarantee import guarantee
@@ -22,6 +24,8 @@ def summarise(
         "clients": federation.train.num_clients,
         "train_examples": len(federation.train.rows),
         "test_examples": len(federation.test.rows) if federation.test else 0,
+        "input_shape": federation.input_shape,
+        "target": asdict(federation.target),
         "parameters": setup.server.learner.model_dim,
         "engine": setup.engine.name,
         "device": str(setup.server.learner.device),
@@ -59,5 +63,7 @@ def _privacy_facts(mechanism: Mechanism | None, is_running: bool) -> dict[str, A
 def split_metrics(
     objective: Objective, scores: dict[str, Scores], split: str
 ) -> dict[str, float | None]:
+    """None where a metric was not measured or is not defined. A loss that is NaN stays so."""
     found = scores[split].overall() if split in scores else {}
+    found = {name: v for name, v in found.items() if name == "loss" or not math.isnan(v)}
     return {f"{split}_{name}": found.get(name) for name in objective.metrics}

@@ -92,7 +92,7 @@ def test_paths_are_relative_to_the_file_or_for_vary_to_the_shell(tmp_path, monke
 @pytest.mark.parametrize(
     ("request_", "message"),
     [
-        ({"privacy": None}, "vary a key with --vary"),
+        ({"privacy": None}, "use --vary or --baselines"),
         ({"privacy": None, "epsilons": [1]}, "--set privacy.level=sample"),
         ({"epsilons": [1, 1.0]}, "1 is given twice"),
         ({"epsilons": [0]}, "above 0, not 0"),

@@ -9,11 +9,9 @@ from fedsim.comparison.report import sections
 from fedsim.comparison.results import Comparison
 from fedsim.files import write_atomically
 from fedsim.results.report.page import write_page
-from fedsim.results.tables import csv_bytes
+from fedsim.results.tables import as_text, csv_bytes
 
 __all__ = ["write_outputs"]
-
-_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def write_outputs(comparison: Comparison) -> Path:
@@ -33,6 +31,6 @@ def write_outputs(comparison: Comparison) -> Path:
 
 
 def _cell(value: Any) -> Any:
-    if isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS):
-        return f"'{value}"  # or a spreadsheet would run it
+    if isinstance(value, str):
+        return as_text(value)
     return None if pd.isna(value) else value

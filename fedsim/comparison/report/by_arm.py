@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from fedsim.comparison.estimates import complete
+from fedsim.comparison.estimates import complete, cost_column
 from fedsim.comparison.report import style
 from fedsim.comparison.results import Comparison
+from fedsim.results.metrics import Metric
 from fedsim.results.report import charts, class_accuracy
 from fedsim.results.report.charts import GREY, WIDE, Chart, Frame
 from fedsim.results.report.page import Section
@@ -19,15 +20,15 @@ _ROW_HEIGHT = 24  # points
 
 
 def by_arm_chart(
-    title: str, table: pd.DataFrame, column: str, axis: str, caption: str
+    title: str, comparison: Comparison, column: str, axis: str, caption: str
 ) -> Chart | None:
     """An arm without the estimate keeps its row, so that its absence shows."""
+    table, metric = comparison.table, comparison.metric
     if table[column].isna().all():
         return None
     frame = _with_rows(style.frame_for(table["arm"]), table["arm"], bottom=34)
-    return Chart(
-        title, partial(_draw_intervals, table=table, column=column, axis=axis), caption, frame
-    )
+    draw = partial(_draw_intervals, table=table, column=column, axis=axis, metric=metric)
+    return Chart(title, draw, caption, frame)
 
 
 def by_class_section(comparison: Comparison) -> Section | None:
@@ -64,13 +65,16 @@ def _name_rows(axes: Axes, names: Sequence[str]) -> None:
     axes.grid(False)
 
 
-def _draw_intervals(axes: Axes, table: pd.DataFrame, column: str, axis: str) -> None:
-    means, reaches = 100 * table[column], 100 * (table[f"{column}_high"] - table[column])
+def _draw_intervals(
+    axes: Axes, table: pd.DataFrame, column: str, axis: str, metric: Metric
+) -> None:
+    unit = 100 if metric.is_share else 1
+    means, reaches = unit * table[column], unit * (table[f"{column}_high"] - table[column])
     for row, (mean, reach) in enumerate(zip(means, reaches, strict=True)):
         axes.errorbar(mean, row, xerr=reach, fmt="o", color=style.colour(row), ms=4, capsize=2.5)
-    if column == "accuracy_lost":
+    if column == cost_column(metric):
         axes.axvline(0, color=GREY, linewidth=0.8)
-    else:
+    elif metric.is_share:
         left, right = axes.get_xlim()
         axes.set_xlim(max(left, -1), min(right, 101))
         axes.xaxis.set_major_formatter("{x:g}%")

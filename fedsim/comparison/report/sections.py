@@ -4,21 +4,15 @@ from collections import Counter
 
 from fedsim.comparison import wording
 from fedsim.comparison.arms import spelt
+from fedsim.comparison.estimates import cost_column
 from fedsim.comparison.report.by_arm import by_arm_chart, by_class_section
 from fedsim.comparison.report.over_rounds import rounds_chart
 from fedsim.comparison.report.trade_off import trade_off_chart
 from fedsim.comparison.results import Comparison
-from fedsim.results.report.numbers import count, duration, epsilon, number, percent
+from fedsim.results.report.curves import more_rounds
+from fedsim.results.report.numbers import count, duration, epsilon, number
 from fedsim.results.report.page import Fact, Section, Status, Table
 from fedsim.results.report.privacy import DIAGNOSTIC, Measure, guarantee_table, measures
-
-_LEARNING = Measure(
-    "test_accuracy",
-    "Accuracy over rounds",
-    "test accuracy",
-    "Means over seeds. A curve that still climbs at the right would gain from more rounds.",
-    percent=True,
-)
 
 
 def status(comparison: Comparison) -> Status:
@@ -59,27 +53,35 @@ def body(comparison: Comparison) -> list[Section]:
 
 
 def _results(comparison: Comparison) -> Section:
-    table, privacy_notes = comparison.table, wording.privacy_notes(comparison)
-    accuracy = trade_off_chart(comparison) or by_arm_chart(
-        "Accuracy by arm", table, "test_accuracy", "test accuracy", "After the last round."
+    metric, privacy_notes = comparison.metric, wording.privacy_notes(comparison)
+    test = f"test {metric.label}"
+    final = trade_off_chart(comparison) or by_arm_chart(
+        f"{metric.title} by arm", comparison, metric.column, test, "After the last round."
     )
-    loss = by_arm_chart(
-        "Accuracy lost",
-        table,
-        "accuracy_lost",
-        "points of test accuracy lost",
+    learning = Measure(
+        metric.column,
+        f"{metric.title} over rounds",
+        test,
+        f"Means over seeds. {more_rounds(metric)}",
+        percent=metric.is_share,
+    )
+    cost = by_arm_chart(
+        wording.cost_title(metric),
+        comparison,
+        cost_column(metric),
+        f"{test} added" if metric.is_error else f"points of {test} lost",
         f"Against {wording.reference_name(comparison)}, seed by seed. An interval that crosses "
         "zero does not show a difference.",
     )
     worst = by_arm_chart(
         "Worst tenth of clients",
-        table,
+        comparison,
         "worst_tenth",
-        "accuracy of the worst tenth",
-        "The mean accuracy of the tenth of clients that fare worst in each run. Clients with few "
-        f"test rows fall there by chance too. {DIAGNOSTIC if privacy_notes else ''}",
+        f"{metric.label} of the worst tenth",
+        f"The mean {metric.label} of the tenth of clients that fare worst in each run. Clients "
+        f"with few test rows fall there by chance too. {DIAGNOSTIC if privacy_notes else ''}",
     )
-    charts = [accuracy, rounds_chart(comparison, _LEARNING), loss, worst]
+    charts = [final, rounds_chart(comparison, learning), cost, worst]
     return Section(
         "Results",
         [*wording.reading_notes(comparison), *privacy_notes],
@@ -103,7 +105,7 @@ def _privacy(comparison: Comparison) -> Section | None:
 
 
 def _settings(comparison: Comparison) -> Section:
-    arms = comparison.plan.arms
+    arms, metric = comparison.plan.arms, comparison.metric
     keys = dict.fromkeys(key for arm in arms for key, v in arm.settings.items() if v is not None)
     differing, shared = [], []
     for key in keys:
@@ -119,7 +121,7 @@ def _settings(comparison: Comparison) -> Section:
         (
             str(run.path.relative_to(comparison.path)),
             epsilon(run.summary.get("epsilon")),
-            percent(run.summary.get("test_accuracy") if run.is_complete else None),
+            metric.show(run.summary.get(metric.column) if run.is_complete else None),
             count(run.summary.get("rounds")),
             run.summary.get("message") or run.summary["status"],
         )
@@ -128,6 +130,6 @@ def _settings(comparison: Comparison) -> Section:
     tables = [
         Table("Settings that differ", ["Key", "Value", "Arms"], differing, is_prose=True),
         Table("Settings that all arms share", ["Key", "Value"], shared, True, is_prose=True),
-        Table("Runs", ["Folder", "Epsilon spent", "Accuracy", "Rounds", "Status"], runs, True),
+        Table("Runs", ["Folder", "Epsilon spent", metric.title, "Rounds", "Status"], runs, True),
     ]
     return Section("Settings and runs", tables=tables)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from fedsim.results.metrics import main_metric
 from fedsim.results.report.class_accuracy import class_accuracy_section
 from fedsim.results.report.classes import classes_section
 from fedsim.results.report.curves import curves_section
@@ -18,12 +19,14 @@ __all__ = ["write_report"]
 def write_report(run: Run) -> Path:
     """Write report.html in the run's folder, replacing any earlier one, and return its path."""
     path = run.path / "report.html"
+    has_classes = (run.summary.get("target") or {}).get("kind", "class") == "class"
+    spread = spread_section(run.clients, main_metric(run.summary), is_binomial=has_classes)
     sections = [
         uncovered(run, curves_section(run.rounds), "training loss or scores on clients' own rows"),
         privacy_section(run),
-        uncovered(run, classes_section(run.classes), "these counts"),
+        uncovered(run, classes_section(run.classes), "these counts") if has_classes else None,
         class_accuracy_section(run.summary.get("class_accuracy")),
-        uncovered(run, spread_section(run.clients), "the scores of single clients"),
+        uncovered(run, spread, "the scores of single clients"),
         layers_section(run.statistics),
         setup_section(run),
     ]

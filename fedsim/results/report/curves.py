@@ -1,4 +1,4 @@
-"""Learning curves: accuracy and loss over the rounds."""
+"""Learning curves: the main metric and the loss over the rounds."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from fedsim.results.metrics import Metric, main_metric
 from fedsim.results.report import charts
 from fedsim.results.report.charts import BLUE, GREEN, GREY, LARGEST_DRAWN, Chart
 from fedsim.results.report.page import Section
@@ -24,7 +25,6 @@ class Line:
     dashes: str = "-"
 
 
-_ACCURACY = [Line("validation_accuracy", "validation", GREEN), Line("test_accuracy", "test", BLUE)]
 _LOSS = [
     Line("train_loss", "training", GREY),
     Line("validation_loss", "validation", GREEN),
@@ -36,13 +36,13 @@ def curves_section(rounds: pd.DataFrame) -> Section:
     title = "Learning curves"
     if rounds.empty:
         return Section(title, ["No round has been completed."])
-    accuracy = line_chart(
-        "Accuracy",
+    metric = main_metric(rounds)
+    main = line_chart(
+        metric.title,
         rounds,
-        _ACCURACY,
-        "The shared model's accuracy on held-out rows: a curve that still climbs at the right "
-        "would gain from more rounds.",
-        percent=True,
+        [Line(f"validation_{metric.name}", "validation", GREEN), Line(metric.column, "test", BLUE)],
+        f"The {metric.label} on held-out rows. {more_rounds(metric)}",
+        percent=metric.is_share,
     )
     loss = line_chart(
         "Loss",
@@ -51,10 +51,15 @@ def curves_section(rounds: pd.DataFrame) -> Section:
         "Training loss is measured by clients as they fit their own rows, so it can lie well "
         "below the shared model's loss on held-out rows.",
     )
-    notes = [] if accuracy else ["Accuracy on held-out rows was not measured in any round."]
+    notes = [] if main else [f"{metric.title} on held-out rows was not measured in any round."]
     if (rounds.abs() > LARGEST_DRAWN).any(axis=None):
         notes.append(f"Values that are infinite or beyond {LARGEST_DRAWN:g} are left out.")
-    return Section(title, notes, charts=[chart for chart in (accuracy, loss) if chart])
+    return Section(title, notes, charts=[chart for chart in (main, loss) if chart])
+
+
+def more_rounds(metric: Metric) -> str:
+    moves = "falls" if metric.is_error else "climbs"
+    return f"A curve that still {moves} at the right would gain from more rounds."
 
 
 def line_chart(

@@ -3,7 +3,7 @@
 import math
 from decimal import ROUND_CEILING, Context
 
-MISSING = "n/a"
+from fedsim.results.metrics import MISSING
 
 
 def number(value: float | None) -> str:

@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from fedsim.results.report.numbers import count, duration, epsilon, number, percent
+from fedsim.results.metrics import METRICS
+from fedsim.results.report.numbers import count, duration, epsilon, number
 from fedsim.results.report.page import Fact, Section, Status, Table
 from fedsim.results.run import Run
 
@@ -49,11 +50,11 @@ def setup_section(run: Run) -> Section:
 
 
 def _scores(run: Run) -> list[Fact]:
-    """Accuracy and loss on the most telling split that was scored."""
+    """The metrics on the most telling split that was scored."""
     for split, name in [("test", "Test"), ("validation", "Validation"), ("train", "Training")]:
         facts = []
-        for measure, show in [("accuracy", percent), ("loss", number)]:
-            key, label = f"{split}_{measure}", f"{name} {measure}"
+        for metric in METRICS:
+            key, label, show = f"{split}_{metric.name}", f"{name} {metric.label}", metric.show
             if run.summary.get(key) is not None:
                 facts.append(Fact(label, show(run.summary[key]), _rows(run.summary, split)))
             elif key in run.rounds and run.rounds[key].notna().any():

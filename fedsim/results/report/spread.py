@@ -1,4 +1,4 @@
-"""The spread of accuracy over clients, beside the spread that chance alone would give."""
+"""The spread of scores over clients, beside the spread that chance alone would give."""
 
 from functools import partial
 
@@ -6,12 +6,14 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from fedsim.results.metrics import ACCURACY, METRICS, Metric
 from fedsim.results.report import charts
 from fedsim.results.report.charts import BLUE, ORANGE, Chart
 from fedsim.results.report.numbers import count, percent
 from fedsim.results.report.page import Section, Table
 
 FEW_ROWS = 30
+MOST_LISTED = 50
 _DRAWS = 200_000  # enough for an outline that is steady to a pixel or so
 _QUANTILES = {
     "Lowest": 0.0,
@@ -22,36 +24,70 @@ _QUANTILES = {
 }
 
 
-def spread_section(clients: pd.DataFrame) -> Section:
-    title = "Accuracy over clients"
-    scored = clients[clients["test_accuracy"].between(0, 1) & (clients["test_examples"] > 0)]
+def spread_section(
+    clients: pd.DataFrame, metric: Metric = ACCURACY, *, is_binomial: bool = True
+) -> Section:
+    """`is_binomial` says that a row is simply right or wrong, which tells how much chance does."""
+    title = f"{metric.title} over clients"
+    values = clients.get(metric.column, pd.Series(np.nan, clients.index))
+    is_scored = values.between(0, 1 if metric.is_share else charts.LARGEST_DRAWN)
+    scored = clients[is_scored & (clients["test_examples"] > 0)]
     if scored.empty:
-        return Section(title, ["No client has a test accuracy."])
-    accuracy = scored["test_accuracy"].to_numpy()
+        return Section(title, [f"No client has a test {metric.label}."])
+    scores = scored[metric.column].to_numpy()
     rows = scored["test_examples"].to_numpy(dtype=int)
-    chance = _by_chance(accuracy, rows)
 
     notes = []
     if unscored := len(clients) - len(scored):
-        notes.append(f"Left out for having no test accuracy: {count(unscored, 'client')}.")
+        notes.append(f"Left out for having no test {metric.label}: {count(unscored, 'client')}.")
     if few := int((rows < FEW_ROWS).sum()):
         notes.append(
             f"Scored on fewer than {FEW_ROWS} test rows: {few:,} of {count(len(rows), 'client')} "
             f"(the median client has {count(np.median(rows), 'row')}). So few rows give a rough "
             "score, and only spread beyond chance shows that the model serves clients unequally."
         )
-    chart = Chart(
-        "Clients by test accuracy",
-        partial(_draw_spread, accuracy=accuracy, chance=chance),
-        "Bars count clients by the final model's accuracy on their test rows, and the outline is "
-        "what chance alone would give if the model were equally good for all of them.",
-    )
-    quantiles = [
-        (name, percent(np.quantile(accuracy, share)), percent(np.quantile(chance, share, 1).mean()))
-        for name, share in _QUANTILES.items()
-    ]
-    table = Table(count(len(scored), "scored client"), ["", "Measured", "By chance"], quantiles)
-    return Section(title, notes, charts=[chart], tables=[table])
+    caption = f"Bars count clients by the final model's {metric.label} on their test rows"
+    draw = partial(_draw_histogram, scores=scores, metric=metric)
+    shares = list(_QUANTILES.values())
+    columns = {"": list(_QUANTILES), "Measured": [*map(metric.show, np.quantile(scores, shares))]}
+    if is_binomial:
+        chance = _by_chance(scores, rows)
+        caption += (
+            ", and the outline is what chance alone would give if the model were equally good for "
+            "all of them"
+        )
+        draw = partial(_draw_spread, accuracy=scores, chance=chance)
+        columns["By chance"] = [*map(percent, np.quantile(chance, shares, axis=1).mean(axis=1))]
+    chart = Chart(f"Clients by test {metric.label}", draw, f"{caption}.")
+    tables = [_table(count(len(scored), "scored client"), columns)]
+    if len(clients) <= MOST_LISTED:
+        tables.append(_each_client(clients))
+    return Section(title, notes, charts=[chart], tables=tables)
+
+
+def _each_client(clients: pd.DataFrame) -> Table:
+    shown = [m for m in METRICS if m.column in clients and clients[m.column].notna().any()]
+    columns = {
+        "Client": [charts.shorten(name, 60) for name in clients["client"]],
+        "Training rows": [*map(count, clients["examples"])],
+        "Test rows": [*map(count, clients["test_examples"])],
+        **{metric.title: [*map(metric.show, clients[metric.column])] for metric in shown},
+    }
+    return _table("Each client", columns, folded=len(clients) > 10)
+
+
+def _table(title: str, columns: dict[str, list[str]], folded: bool = False) -> Table:
+    return Table(title, list(columns), list(zip(*columns.values(), strict=True)), folded)
+
+
+def _draw_histogram(axes: Axes, scores: np.ndarray, metric: Metric) -> None:
+    margin = max(0.05 * np.ptp(scores), 0.01 * scores.max(), 1e-9)
+    span = scores.min() - margin, scores.max() + margin
+    axes.hist(scores, bins=15, range=span, rwidth=0.88, color=BLUE)
+    axes.locator_params("x", nbins=6, steps=[1, 2, 5, 10])
+    axes.xaxis.set_major_formatter(lambda x, _: f"{100 * x:g}%" if metric.is_share else f"{x:g}")
+    axes.set(xlabel=f"test {metric.label}", ylabel="clients")
+    charts.count_axis(axes)
 
 
 def _by_chance(accuracy: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -1,0 +1,64 @@
+"""Making a run's model again, from its settings and its summary."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedsim import models
+from fedsim.errors import InputError
+from fedsim.experiment.model import ModelSettings
+from fedsim.experiment.sections import FROM_PYTHON
+from fedsim.randomness import seeded_globals, stream
+from fedsim.user_code import complete_options, load_function
+
+
+def rebuild(
+    settings: Mapping[str, Any],
+    summary: Mapping[str, Any],
+    state: Mapping[str, Tensor],
+    factory: Callable[..., nn.Module] | None,
+    run_code: bool,
+) -> nn.Module:
+    named = ModelSettings.model_validate(settings.get("model", {}))
+    if factory is None:
+        factory = _named_factory(named.name, run_code)
+    elif isinstance(factory, nn.Module) or not callable(factory):
+        kind = type(factory).__name__
+        raise InputError(f"model: pass the function or class that makes it, not a {kind}.")
+    _, wanted = complete_options(factory, named.options, "model", _from_the_data(summary))
+    if None in wanted.values():
+        raise InputError(
+            "model: this run is older than the record of its input shape. Make the model "
+            "yourself, and load state_dict() into it."
+        )
+    # The run's own seed, for any random buffer that the state dict leaves out.
+    with seeded_globals(stream(settings.get("seed", 0), "initial weights"), torch.device("cpu")):
+        model = factory(**named.options, **wanted)
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        cause = " ".join(str(error).split())
+        raise InputError(f"model: it does not fit the run's saved weights. {cause}") from error
+    return model.eval()
+
+
+def _named_factory(name: str, run_code: bool) -> Callable[..., nn.Module]:
+    if name == FROM_PYTHON:
+        raise InputError("model: it was a Python object. Pass its factory: run.model(factory).")
+    if name not in models.BUILT_IN and not run_code:
+        raise InputError(
+            f"model: making it would run the code in {name}. Pass its factory, as in "
+            "run.model(factory), or run.model(run_code=True) if you trust that file."
+        )
+    return load_function(name, "model", models.BUILT_IN)
+
+
+def _from_the_data(summary: Mapping[str, Any]) -> dict[str, Any]:
+    shape = summary.get("input_shape")
+    if isinstance(shape, dict):
+        shape = {key: tuple(sizes) for key, sizes in shape.items()}
+    elif shape is not None:
+        shape = tuple(shape)
+    return {"input_shape": shape, "num_outputs": (summary.get("target") or {}).get("outputs")}

@@ -1,0 +1,110 @@
+"""Choosing the loss and the metric, and trying a user's own before any training."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedsim.data.federation import Federation, Target
+from fedsim.errors import InputError
+from fedsim.experiment import Experiment
+from fedsim.experiment.sections import FROM_PYTHON
+from fedsim.learning.batches import example_losses
+from fedsim.randomness import seeded_globals, stream
+from fedsim.server.objective import Objective, criterion_for
+from fedsim.simulation.objects import Objects
+from fedsim.user_code import describe_located, load_function
+
+logger = logging.getLogger(__name__)
+
+_MOST_RANKED = 2**24  # held-out rows times classes
+_ROWS = 7  # unlikely to be the size of any other dimension
+
+
+def build_objective(experiment: Experiment, objects: Objects, federation: Federation) -> Objective:
+    target, data = federation.target, federation.train
+    loss = _own(objects.loss, experiment.model.loss, "loss")
+    metric = _own(objects.metric, experiment.model.metric, "metric")
+    objective = Objective(target, criterion_for(target, loss), metric, _has_auc(federation))
+    _, y = data.sample(_ROWS)
+    with seeded_globals(stream(0, "trial"), data.device):
+        if loss is not None:
+            prediction = _check_values("loss", objective.criterion, target, y)
+            is_private = experiment.privacy is not None and experiment.privacy.level == "sample"
+            _check_loss(objective.criterion, prediction, y, is_private)
+        if metric is not None:
+            with torch.no_grad():
+                _check_values("metric", objective.own_metric, target, y)
+    return objective
+
+
+def _own(given: Any, reference: str | None, what: str) -> Callable[..., Any] | None:
+    key = f"model.{what}"
+    if given is None and reference == FROM_PYTHON:
+        raise InputError(f"{key}: it was a Python object. Pass it to fedsim.simulate again.")
+    if given is None and reference is not None:
+        if ".py:" not in reference:
+            raise InputError(f'{key}: {reference!r} should be "file.py:function".')
+        given = load_function(reference, key, {})
+    if given is not None and (isinstance(given, type) or not callable(given)):
+        found = "a class" if isinstance(given, type) else f"a {type(given).__name__}"
+        raise InputError(f"{key}: it should be a function {what}(prediction, y), not {found}.")
+    return given
+
+
+def _has_auc(federation: Federation) -> bool:
+    target = federation.target
+    rows = max(len(data.rows) if data else 0 for data in (federation.test, federation.validation))
+    if target.kind != "class" or target.outputs == 2 or rows * target.outputs <= _MOST_RANKED:
+        return True
+    logger.info(
+        "AUC is not measured: %s held-out rows by %s classes are more than %s scores to rank.",
+        *(f"{number:,}" for number in (rows, target.outputs, _MOST_RANKED)),
+    )
+    return False
+
+
+def _check_values(what: str, function: Callable[..., Any], target: Target, y: Tensor) -> Tensor:
+    """Try it on made-up predictions, and return those."""
+    shape = y.shape if target.kind == "number" else (*y.shape, target.outputs)
+    given = f"for predictions {tuple(shape)} and labels {tuple(y.shape)} of {y.dtype}"
+    errors = []
+    for dtype in (torch.float32, torch.float64):  # the model's type is not known here
+        try:
+            prediction = torch.rand(shape, dtype=dtype, device=y.device).requires_grad_()
+            values = function(prediction, y)
+            break
+        except Exception as error:
+            errors.append(error)
+    else:
+        raise InputError(f"model.{what}: {given} it raised {describe_located(errors[0])}")
+    if not isinstance(values, Tensor):
+        raise InputError(f"model.{what}: it should return a tensor, not a {type(values).__name__}.")
+    if values.numel() == 1:
+        cure = "Pass reduction='none', or leave" if what == "loss" else "Leave"
+        raise InputError(
+            f"model.{what}: it is reduced to one number for the batch, and should give a value for "
+            f"each example. {cure} out the mean or the sum."
+        )
+    if len(values) != len(y) or values.numel() > prediction.numel():
+        raise InputError(
+            f"model.{what}: {given} it returned {tuple(values.shape)}. It should give a value for "
+            "each example, with the batch as its first dimension."
+        )
+    return prediction
+
+
+def _check_loss(loss: Callable[..., Any], prediction: Tensor, y: Tensor, is_private: bool) -> None:
+    together = example_losses(loss, prediction, y)
+    if not together.requires_grad:
+        raise InputError("model.loss: it has no gradient. Compute it from the prediction in torch.")
+    if is_private:
+        rows = zip(prediction.split(1), y.split(1), strict=True)
+        alone = torch.cat([example_losses(loss, *row) for row in rows])
+        if not torch.allclose(together, alone, rtol=1e-3, atol=1e-6, equal_nan=True):
+            raise InputError(
+                "model.loss: sample-level privacy cannot cover it, as an example's loss depends on "
+                'the rest of its batch or on chance. Change that, or use level = "client".'
+            )
