@@ -1,6 +1,31 @@
 """The keys of `[data]` that say how to read a table."""
 
+import warnings
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, PlainValidator
+
 from fedsim.experiment.sections import Section
+
+
+def _check_column(column: Any) -> Any:
+    if type(column) not in (str, int):
+        raise ValueError(f"should be a column's name or its position from 0, not {column!r}")
+    return column
+
+
+def _check_cell(cell: Any) -> Any:
+    if type(cell) not in (str, int, float, bool):
+        raise ValueError(f"should be a word or a number, not {cell!r}")
+    return cell
+
+
+_one_or_more = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+Column = Annotated[Any, PlainValidator(_check_column)]
+Cells = Annotated[list[Annotated[Any, PlainValidator(_check_cell)]], _one_or_more]
+
+# pydantic's models have a deprecated method of that name.
+warnings.filterwarnings("ignore", 'Field name "schema" in "TableSettings"')
 
 
 class TableSettings(Section):
@@ -8,3 +33,31 @@ class TableSettings(Section):
     """A separate test set, of the same kind as the source."""
     validation: str | None = None
     """A separate validation set. Under privacy, only such a one may pick the model."""
+    label: Column | None = None
+    """The column to predict, by name or by position from 0."""
+    positive: Cells | None = None
+    """The labels that count as positive. All others are negative."""
+    client_column: Column | None = None
+    """The column that says who owns each row."""
+    weight_column: Column | None = None
+    """The column with each row's weight in training."""
+    drop: Annotated[list[Column], _one_or_more] | None = None
+    """Columns that the model must not see."""
+    drop_incomplete: bool | None = None
+    """Leave out the rows that lack a value, instead of filling it in."""
+    types: dict[str, Literal["number", "category", "date"]] | None = None
+    """The types of columns that would be taken for something else."""
+    missing: Cells | None = None
+    """More ways to write that a value is missing, such as -999."""
+    columns: list[str] | None = None
+    """Names for the columns of files that have no header."""
+    header: bool | None = None
+    """Whether the files have a header, where that cannot be seen."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark, where that cannot be seen."""
+    day_first: bool | None = None
+    """Whether 01/02/2024 is in February, where that cannot be seen."""
+    sheet: str | None = None
+    """Which sheet of an Excel file to read, if several have data."""
+    schema: str | None = None  # type: ignore[assignment]
+    """A schema file. With it, nothing is learnt from the data."""

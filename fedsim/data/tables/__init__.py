@@ -1,14 +1,17 @@
-"""Tables: CSV, TSV, Excel and Parquet files."""
+"""Tables: CSV, TSV, Excel and Parquet files. pandas is imported only once one is read."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from fedsim.data.source import Source
-from fedsim.errors import InputError
+from fedsim.data.tables.files import is_table
+
+if TYPE_CHECKING:
+    from fedsim.experiment.tables import TableSettings
+
+__all__ = ["is_table", "load_table"]
 
 
-def is_table(source: str) -> bool:
-    return source.endswith(".csv")
+def load_table(source: str, settings: "TableSettings") -> Source:
+    from fedsim.data.tables.loading import load
 
-
-def load_table(source: str, settings: Any) -> Source:
-    raise InputError(f"data.source: {source} is a table, which cannot be read yet.")
+    return load(source, settings)

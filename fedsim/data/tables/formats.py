@@ -1,0 +1,172 @@
+"""Opening a file as what it is, whatever its name says: text, a workbook or Parquet."""
+
+import codecs
+import csv
+import gzip
+import io
+import warnings
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fedsim.data.tables import limits
+from fedsim.data.tables.delimited import read_delimited
+from fedsim.data.tables.record import Record
+from fedsim.data.tables.spelling import find_name, listed, tidy
+from fedsim.data.tables.table import Cells, Table, Text
+from fedsim.errors import InputError, describe
+
+if TYPE_CHECKING:
+    from fedsim.experiment.tables import TableSettings
+
+
+def read_table(
+    path: Path, names: Sequence[str], settings: "TableSettings", record: Record
+) -> Table:
+    """`names` are columns that the file is expected to have."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(4)
+        if start == b"PAR1":
+            return _read_parquet(path, record)
+        if start == b"\xd0\xcf\x11\xe0" or path.suffix.lower() == ".ods":
+            raise InputError(
+                f"{path}: .xls, .ods and locked workbooks cannot be read. Save it as .xlsx or CSV."
+            )
+        if start == b"PK\x03\x04":
+            text = iter(_sheet_as_text(path, settings.sheet))
+            return read_delimited(
+                path, text, names, settings.header, settings.decimal, record, "row"
+            )
+        return _read_text(path, start.startswith(b"\x1f\x8b"), names, settings, record)
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or describe(error)
+        raise InputError(f"{path} cannot be read: {cause}.") from error
+
+
+def _read_text(
+    path: Path, is_packed: bool, names: Sequence[str], settings: "TableSettings", record: Record
+) -> Table:
+    opener: Any = gzip.open if is_packed else open
+    with opener(path, "rb") as file:
+        encodings = _encodings(file.read(4096), path)
+    for encoding in encodings:
+        attempt = Record()
+        try:
+            with opener(path, "rt", encoding=encoding) as text:
+                table = read_delimited(
+                    path, text, names, settings.header, settings.decimal, attempt
+                )
+        except UnicodeError:
+            continue
+        if encoding == "cp1252":
+            cure = "If its letters come out wrong, save it as UTF-8."
+            record.add("Files read as Windows-1252", str(path), cure=cure)
+        record.extend(attempt)
+        return table
+    raise InputError(f"{path}: the text is not in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+
+
+def _encodings(start: bytes, path: Path) -> list[str]:
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return ["utf-32"]
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return ["utf-16"]
+    for encoding, high_bytes in (("utf-16-le", start[1::2]), ("utf-16-be", start[::2])):
+        if high_bytes.count(0) > 0.8 * len(high_bytes):
+            return [encoding]
+    is_binary = sum(0 < byte < 9 or 14 <= byte < 26 for byte in start) > len(start) / 50
+    if is_binary or start.lstrip().lower().startswith(
+        (b"<!doctype", b"<html", b"<?xml", b"{", b"[{")
+    ):
+        raise InputError(f"{path} is not a table. Save it as CSV, Excel or Parquet.")
+    return ["utf-8-sig", "cp1252"]
+
+
+def _sheet_as_text(path: Path, name: str | None) -> list[str]:
+    """A line for each row, since a sheet has the same titles and totals as a CSV file."""
+    import openpyxl
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+        limits.check(path, size, limits.EXCEL_BYTES, "unpacked bytes")
+        with (
+            warnings.catch_warnings(action="ignore"),  # about styles
+            path.open("rb") as file,
+            closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book,
+        ):
+            rows = list(_sheet_rows(_pick_sheet(book, name, path)))
+    except InputError:
+        raise
+    except Exception as error:  # openpyxl raises whatever its parsers do
+        raise InputError(f"{path} is not a sound Excel workbook: {describe(error)}.") from error
+    width, text = max(map(len, rows), default=0), io.StringIO()
+    limits.check(path, width * len(rows), limits.CELLS, "cells")
+    writer = csv.writer(text, delimiter="\t", lineterminator="\n")
+    writer.writerows(row + [""] * (width - len(row)) for row in rows)
+    return text.getvalue().splitlines(keepends=True)
+
+
+def _pick_sheet(book: Any, name: str | None, path: Path) -> Any:
+    if name is not None:
+        if found := find_name(name, book.sheetnames):
+            return book[found]
+        raise InputError(f"data.sheet: {path} has no {name!r}, only {listed(book.sheetnames)}.")
+    visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+    tables = [sheet for sheet in visible if any(len(row) > 1 for row in _sheet_rows(sheet))]
+    if len(tables) > 1:
+        titles = listed(sheet.title for sheet in tables)
+        raise InputError(f"{path}: the sheets {titles} all hold data. Name one in data.sheet.")
+    return (tables or visible)[0]
+
+
+def _sheet_rows(sheet: Any) -> Iterator[list[str]]:
+    sheet.reset_dimensions()  # some programs store wrong ones
+    for values in sheet.iter_rows(values_only=True):
+        row = ["" if value is None else " ".join(str(value).split()) for value in values]
+        while row and not row[-1]:
+            row.pop()
+        yield row
+
+
+def _read_parquet(path: Path, record: Record) -> Table:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    columns: dict[str, Cells] = {}
+    try:
+        with pq.ParquetFile(path) as file:
+            rows, width = file.metadata.num_rows, len(file.schema_arrow)
+            limits.check(path, width, limits.COLUMNS, "columns")
+            limits.check(path, rows * width, limits.CELLS, "cells")
+            table = file.read()
+        for name, column in zip(map(tidy, table.column_names), table.columns, strict=True):
+            if name in columns:
+                raise InputError(f"{path}: two columns are called {name!r}. Rename one of them.")
+            if pa.types.is_nested(column.type):
+                record.add("Columns of lists or records, left out", f"{path} ({name!r})")
+            else:
+                columns[name] = _arrow_cells(column)
+    except pa.ArrowException as error:
+        raise InputError(f"{path} is not a sound Parquet file: {describe(error)}.") from error
+    if not rows:
+        raise InputError(f"{path}: the file has no rows.")
+    return Table(path, columns, np.arange(1, rows + 1), unit="row")
+
+
+def _arrow_cells(column: Any) -> Cells:
+    import pyarrow as pa
+
+    kind = column.type
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind):
+        numbers = column.cast(pa.float64(), safe=False).to_numpy()
+        if not (pa.types.is_integer(kind) and (np.abs(numbers) >= 2**53).any()):
+            return numbers
+        column = column.cast(pa.string())
+    return Text.of(column.to_pandas())

@@ -1,0 +1,202 @@
+"""From table files to a source, which learns its scaling once the training rows are known."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from fedsim.data.examples import Resident
+from fedsim.data.federation import Indices
+from fedsim.data.source import Source
+from fedsim.data.tables import telling
+from fedsim.data.tables.columns import (
+    common_names,
+    expected_names,
+    renamed,
+    require,
+    respelt,
+    with_header_replaced,
+)
+from fedsim.data.tables.features import encode, learn_feature, moments, note_unknown
+from fedsim.data.tables.files import find_files
+from fedsim.data.tables.formats import read_table
+from fedsim.data.tables.kinds import guess_kind
+from fedsim.data.tables.labels import are_classes, encode_labels, learn_classes, without_unknown
+from fedsim.data.tables.record import Record
+from fedsim.data.tables.roles import Roles, find_roles, roles_in_schema
+from fedsim.data.tables.rows import find_owners, find_weights, usable_rows
+from fedsim.data.tables.schema import FORMAT, Label, Schema, read_schema
+from fedsim.data.tables.spelling import listed, quoted
+from fedsim.data.tables.table import Cells, Table, Text, joined
+from fedsim.errors import InputError
+
+if TYPE_CHECKING:
+    from fedsim.experiment.tables import TableSettings
+
+Sets = dict[str, list[Table]]  # the clients' files under "source", then "validation" and "test"
+
+
+@dataclass(frozen=True)
+class _Reading:
+    place: str
+    tables: list[Table]
+    names: list[str]
+    roles: Roles
+    label: Label
+    supplied: Schema | None
+    record: Record
+
+    def column(self, name: str) -> Cells:
+        return joined([table.columns[name] for table in self.tables])
+
+
+def load(place: str, settings: "TableSettings") -> Source:
+    record = Record()
+    try:
+        return _load(place, settings, record)
+    finally:  # what was left out may explain a refusal
+        record.tell()
+
+
+def _load(place: str, settings: "TableSettings", record: Record) -> Source:
+    supplied = read_schema(Path(settings.schema)) if settings.schema else None
+    sets, names = _read_sets(place, settings, supplied, record)
+    if supplied:
+        roles = roles_in_schema(supplied, sets["source"], names, settings)
+    else:
+        roles = find_roles(sets["source"], names, settings)
+    _check_columns(sets, names, roles, is_strict=not supplied)
+
+    labels = [table.columns[roles.label] for table in sets["source"]]
+    kind = roles.label_kind or guess_kind(labels, settings)
+    if kind == "date":
+        raise InputError(f"data.label: {quoted(roles.label)} holds dates. Name another column.")
+    label = supplied.label if supplied else None
+    for key, tables in sets.items():
+        sets[key] = [usable_rows(table, roles, kind, settings, record) for table in tables]
+        if not any(map(len, sets[key])):
+            raise InputError(f"data.{key}: {tables[0].path} has no row that can be used.")
+        if label is None:
+            label = _learn_label(sets[key], roles, settings, place)
+            kind = label.type
+        known_to = "the schema" if supplied else "training"
+        sets[key] = [without_unknown(table, label, known_to, record) for table in sets[key]]
+    assert label is not None
+
+    own, *separate = sets.values()
+    tables = [table for tables in sets.values() for table in tables]
+    reading = _Reading(place, tables, names, roles, label, supplied, record)
+    clients, owners = None, None
+    if len(own) > 1 or settings.client_column is not None:
+        clients, owners = find_owners(own, separate, roles.client, record)
+    y = encode_labels(reading.column(label.name), label)
+    source = Source(
+        Resident(torch.empty(len(y), 0), y),
+        label.target,
+        test_rows=sum(map(len, sets.get("test", ()))),
+        validation_rows=sum(map(len, sets.get("validation", ()))),
+        client_names=clients,
+        owners=owners,
+        weights=find_weights(own, roles.weight, len(y)) if roles.weight else None,
+    )
+    telling.tell_files(sets, clients)
+    if not supplied:
+        telling.note_spellings(own, [label.name, *roles.features, roles.client], record)
+    return replace(source, fit=partial(_fit, source, reading))
+
+
+def _read_sets(
+    place: str, settings: "TableSettings", supplied: Schema | None, record: Record
+) -> tuple[Sets, list[str]]:
+    places = {"source": place, "validation": settings.validation, "test": settings.test}
+    files = {key: find_files(place, f"data.{key}") for key, place in places.items() if place}
+    held_out = {*files.get("validation", ()), *files.get("test", ())}
+    files["source"] = [file for file in files["source"] if file not in held_out]
+    if not files["source"]:
+        raise InputError("data.source: its files are all held out, so none is left to train on.")
+
+    given = settings.columns or (supplied.columns if supplied else None)
+    in_schema = [column.name for column in (*supplied.features, supplied.label)] if supplied else []
+    expected = given or in_schema or expected_names(settings)
+    sets = {
+        "source": [read_table(file, expected, settings, record) for file in files.pop("source")]
+    }
+    names = common_names(sets["source"], given)
+    if supplied and not sets["source"][0].has_header and not given:
+        raise InputError(
+            f"{sets['source'][0].path} has no header. Name its columns in the schema's "
+            '"columns", or in data.columns.'
+        )
+    if supplied:
+        names = respelt(names, in_schema)
+    sets |= {key: [read_table(f, names, settings, record) for f in files[key]] for key in files}
+    if settings.columns:
+        sets = with_header_replaced(sets, names)
+    return {key: [renamed(t, names) for t in tables] for key, tables in sets.items()}, names
+
+
+def _check_columns(sets: Sets, names: list[str], roles: Roles, is_strict: bool) -> None:
+    for key, tables in sets.items():
+        extra = [roles.client, roles.weight] if key == "source" else []
+        for table in tables:
+            require(table, [roles.label, *roles.features, *filter(None, extra)], names)
+            others = [n for n in table.columns if n not in names and n not in roles.left_out]
+            if others and key == "source" and is_strict:
+                raise InputError(
+                    f"{table.path} has columns that other files lack: {listed(others)}. Give all "
+                    "files the same columns, or list these in data.drop."
+                )
+            roles.left_out.update(dict.fromkeys(others, "not in the clients' files"))
+
+
+def _learn_label(own: list[Table], roles: Roles, settings: "TableSettings", place: str) -> Label:
+    cells = joined([table.columns[roles.label] for table in own])
+    if (
+        isinstance(cells, Text)
+        or settings.positive
+        or (not roles.label_kind and are_classes(cells))
+    ):
+        return learn_classes(roles.label, Text.of(cells), settings.positive, place)
+    if cells.min() == cells.max():
+        raise InputError(f"data.label: {quoted(roles.label)} is {cells[0]:g} in all of {place}.")
+    return Label(name=roles.label, type="number")
+
+
+def _fit(source: Source, reading: _Reading, train: Indices) -> Source:
+    columns = {name: reading.column(name) for name in reading.roles.features}
+    labels = reading.column(reading.label.name)
+    schema = reading.supplied or _learn_schema(reading, columns, labels, train)
+    used = {feature.name for feature in schema.features}
+    constant = {name: "the same in every training row" for name in columns if name not in used}
+    left_out = reading.roles.left_out | constant
+    for table in reading.tables:
+        note_unknown(table, schema.features, reading.record)
+    x, y = encode(columns, schema.features, reading.place), encode_labels(labels, schema.label)
+    telling.tell_columns(schema, left_out, is_supplied=reading.supplied is not None)
+    telling.tell_untrained(schema.label.target, y.numpy(), train)
+    reading.record.tell()
+    read = {"rows": len(y), "columns_left_out": left_out, "notes": dict(reading.record.counts)}
+    return replace(
+        source,
+        examples=Resident(x, y),
+        target=schema.label.target,
+        schema=schema.to_dict() | {"read": read},
+    )
+
+
+def _learn_schema(
+    reading: _Reading, columns: dict[str, Cells], labels: Cells, train: Indices
+) -> Schema:
+    kinds, label = reading.roles.features, reading.label
+    learnt = (learn_feature(name, kinds[name], cells[train]) for name, cells in columns.items())
+    if not (features := [feature for feature in learnt if feature]):
+        raise InputError(
+            f"{reading.place}: no column is left to learn from. Apart from the label, they are "
+            "dropped, empty, constant, identifiers or free text. data.types keeps one that varies."
+        )
+    if label.type == "number":
+        label = label.model_copy(update=moments(np.asarray(labels)[train]))
+    return Schema(format=FORMAT, label=label, features=features, columns=reading.names)

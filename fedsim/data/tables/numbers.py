@@ -1,0 +1,66 @@
+"""Numbers as people write them: decimal commas, grouped thousands, currency and per cent."""
+
+import math
+import re
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+
+from fedsim.data.tables.spelling import fold, quoted
+from fedsim.data.tables.table import Numbers, Table, Text
+from fedsim.errors import InputError
+
+
+def _pattern(decimal: str, groups: str) -> re.Pattern[str]:
+    whole = rf"[0-9]+|[1-9][0-9]{{0,2}}(?:[{groups}][0-9]{{2,3}})*[{groups}][0-9]{{3}}"
+    digits = rf"(?:{whole})(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+"
+    return re.compile(rf"([+-]?)[$€£¥₹]? ?((?:{digits})(?:e[+-]?[0-9]+)?|inf|infinity) ?([$€£%]?)")
+
+
+_PATTERNS = {".": _pattern(".", ", '\u2019"), ",": _pattern(",", ". '\u2019")}
+
+
+def read_number(text: str, decimal: str) -> float:
+    """NaN if it is none."""
+    match = _PATTERNS[decimal].fullmatch(fold(text).replace("\N{MINUS SIGN}", "-"))
+    if not match:
+        return math.nan
+    sign, digits, unit = match.groups()
+    number = float(sign + re.sub(rf"[^0-9a-z+{decimal}-]", "", digits).replace(",", "."))
+    return number / 100 if unit == "%" else number
+
+
+def is_number(text: str) -> bool:
+    return any(not math.isnan(read_number(text, decimal)) for decimal in ".,")
+
+
+def decimal_mark(texts: Iterable[str]) -> str | None:
+    """The mark that more of them can only be read with."""
+    lead = sum(
+        math.isnan(read_number(text, ",")) - math.isnan(read_number(text, "."))
+        for text in texts
+        if "." in text or "," in text
+    )
+    return None if not lead else "." if lead > 0 else ","
+
+
+def read_numbers(cells: Text, name: str, table: Table, decimal: str | None) -> Numbers:
+    sample = cells.values[:: len(cells.values) // 2000 + 1]
+    decimal = decimal_mark(sample) or decimal or table.decimal
+    values = pd.Series(cells.values, dtype=object)
+    numbers = np.full(len(values), np.nan)
+    if decimal != ",":
+        numbers[:] = pd.to_numeric(values, errors="coerce")
+    for code in np.flatnonzero(np.isnan(numbers)):
+        text = cells.values[code]
+        numbers[code] = read_number(text, decimal or ".")
+        if math.isnan(numbers[code]):  # a cell with the other mark, which can mean only one thing
+            numbers[code] = read_number(text, "." if decimal == "," else ",")
+        elif decimal is None and "," in text and not math.isnan(read_number(text, ",")):
+            raise InputError(
+                f"{table.place(int(np.argmax(cells.codes == code)))}: the comma of {quoted(text)} "
+                f"in {quoted(name)} could mark decimals or thousands. Set data.decimal to "
+                '"," or ".".'
+            )
+    return cells.spread(numbers, math.nan)

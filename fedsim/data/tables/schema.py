@@ -1,0 +1,112 @@
+"""How a table's columns become a model's inputs and target, as schema.json holds it."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from fedsim.data.federation import Target
+from fedsim.errors import InputError
+
+FORMAT = 1
+
+Kind = Literal["number", "category", "date"]
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+
+class Column(_Part):
+    name: str
+    type: Kind
+    categories: list[str] = []
+    # A number becomes `(value - shift) / scale`. A date is first counted in days from 1970.
+    shift: float = 0.0
+    scale: Annotated[float, Field(gt=0)] = 1.0
+
+    @model_validator(mode="after")
+    def _check_categories(self) -> Self:
+        if (self.type == "category") != bool(self.categories):
+            raise ValueError('a column needs categories if its type is "category", and only then')
+        if len(set(self.categories)) < len(self.categories):
+            raise ValueError("a category is listed twice")
+        return self
+
+
+class Feature(Column):
+    flag_missing: bool = False  # adds an input that is 1 where the value is missing
+
+    @property
+    def width(self) -> int:
+        return (len(self.categories) or 1) + self.flag_missing
+
+
+class Label(Column):
+    type: Literal["number", "category"]
+    positive: list[str] = []
+
+    @model_validator(mode="after")
+    def _check_classes(self) -> Self:
+        if len(self.categories) == 1:
+            raise ValueError("a label needs at least two categories")
+        if self.positive and not set(self.positive) < set(self.categories):
+            raise ValueError("positive should be some of the categories, but not all")
+        return self
+
+    @property
+    def target(self) -> Target:
+        if self.type == "number":
+            return Target("number", 1, shift=self.shift, scale=self.scale)
+        if not self.positive:
+            return Target.of_classes(tuple(self.categories))
+        negative = [name for name in self.categories if name not in self.positive]
+        return Target.of_classes((" or ".join(negative), " or ".join(self.positive)))
+
+
+class Schema(_Part):
+    format: int
+    label: Label
+    features: Annotated[list[Feature], Field(min_length=1)]
+    columns: list[str] = []  # all of them in order, for a file that has no header
+    read: Any = None  # the record of the run that wrote it
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        names = [self.label.name, *(feature.name for feature in self.features)]
+        if len(set(names)) < len(names) or len(set(self.columns)) < len(self.columns):
+            raise ValueError("a column is listed twice")
+        if self.columns and (absent := set(names) - set(self.columns)):
+            raise ValueError(f"columns lacks {min(absent)!r}")
+        return self
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.model_dump(exclude_defaults=True)
+
+
+def read_schema(path: Path) -> Schema:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{path}: cannot read the schema: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: the schema is not valid JSON: {error}.") from None
+    version = content.get("format") if isinstance(content, dict) else None
+    if type(version) is not int:
+        raise InputError(f'{path}: a schema starts with {{"format": {FORMAT}, and this does not.')
+    if version > FORMAT:
+        raise InputError(
+            f"{path} has format {version}, and this fedsim reads up to format {FORMAT}. "
+            "Upgrade fedsim."
+        )
+    try:
+        return Schema.model_validate(content)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(map(str, problem["loc"])) or "the schema"
+        cause = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        cause = "unknown key" if problem["type"] == "extra_forbidden" else cause
+        raise InputError(f"{path}: {key}: {cause}.") from None

@@ -1,0 +1,86 @@
+"""One file's cells, column by column."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from fedsim.data.federation import Indices
+
+Numbers = NDArray[np.float64]  # NaN where missing
+
+
+@dataclass(frozen=True)
+class Text:
+    """Each cell is a code into `values`, so work on text is done once for each distinct value."""
+
+    codes: NDArray[np.integer]  # -1 where missing
+    values: list[str]
+
+    @classmethod
+    def of(cls, cells: Any) -> "Text":
+        if isinstance(cells, Text):
+            return cells
+        codes, values = pd.factorize(cells)
+        spelt = [str(v).removesuffix(".0") if type(v) is float else str(v) for v in values.tolist()]
+        return cls(codes.astype(np.int32), spelt)
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, rows: Any) -> "Text":
+        return Text(self.codes[rows], self.values)
+
+    def counts(self) -> Indices:
+        return np.bincount(self.codes + 1, minlength=len(self.values) + 1)[1:]
+
+    def spread(self, results: Any, missing: Any) -> np.ndarray:
+        """From a result for each value to one for each cell."""
+        return np.append(np.asarray(results, dtype=type(missing)), missing)[self.codes]
+
+    def cell(self, row: int) -> str:
+        return self.values[self.codes[row]]
+
+
+Cells = Numbers | Text
+
+
+def is_missing(cells: Cells) -> NDArray[np.bool_]:
+    return cells.codes < 0 if isinstance(cells, Text) else np.isnan(cells)
+
+
+def joined(parts: Sequence[Any]) -> Any:
+    """Cells of one kind, end to end."""
+    if len(parts) == 1:
+        return parts[0]
+    if not isinstance(parts[0], Text):
+        return np.concatenate(parts)
+    known: dict[str, int] = {}
+    codes = [p.spread([known.setdefault(v, len(known)) for v in p.values], -1) for p in parts]
+    return Text(np.concatenate(codes), list(known))
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    columns: dict[str, Cells]
+    lines: Indices  # where each row is in the file, from 1
+    has_header: bool = True
+    decimal: str | None = None  # the mark that its numbers were seen to use
+    unit: str = "line"
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def place(self, row: int) -> str:
+        return f"{self.path}, {self.unit} {self.lines[row]}"
+
+    def keeping(self, rows: NDArray[np.bool_]) -> "Table":
+        if rows.all():
+            return self
+        columns = {name: cells[rows] for name, cells in self.columns.items()}
+        return replace(self, columns=columns, lines=self.lines[rows])

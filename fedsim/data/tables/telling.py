@@ -1,0 +1,76 @@
+"""Saying what was read."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from fedsim.data.federation import Indices, Target
+from fedsim.data.tables.categories import spellings
+from fedsim.data.tables.record import Record
+from fedsim.data.tables.schema import Schema
+from fedsim.data.tables.spelling import counted, listed, quoted, value_key
+from fedsim.data.tables.table import Table, Text, joined
+
+logger = logging.getLogger(__name__)
+
+
+def tell_files(sets: Mapping[str, Sequence[Table]], clients: Sequence[str] | None) -> None:
+    for key, tables in sets.items():
+        rows = counted(sum(map(len, tables)), "row" if key == "source" else f"{key} row")
+        files = tables[0].path.name if len(tables) == 1 else counted(len(tables), "file")
+        bare = sum(not table.has_header for table in tables)
+        header = f", {'' if bare == len(tables) else f'{bare:,} '}with no header" if bare else ""
+        logger.info("Read %s from %s%s.", rows, files, header)
+    if clients:
+        logger.info("Clients: %s.", listed(clients))
+
+
+def tell_columns(schema: Schema, left_out: Mapping[str, str], is_supplied: bool) -> None:
+    label, classes = schema.label, schema.label.target.classes
+    if len(classes) == 2:
+        kind = f"{quoted(classes[1])} (positive) or {quoted(classes[0])}"
+    else:
+        kind = f"{len(classes):,} classes, {listed(classes)}" if classes else "a number"
+    logger.info("Label %s: %s.", quoted(label.name), kind)
+    groups = {
+        "Numbers": [f.name for f in schema.features if f.type == "number"],
+        "Categories": [f.name for f in schema.features if f.type == "category"],
+        "Dates": [f.name for f in schema.features if f.type == "date"],
+        "With missing values, filled in": [f.name for f in schema.features if f.flag_missing],
+    }
+    for name, reason in left_out.items():
+        groups.setdefault(f"Columns left out ({reason})", []).append(name)
+    for heading, names in groups.items():
+        if names:
+            logger.info("%s: %s.", heading, listed(names, 20))
+    inputs = counted(sum(feature.width for feature in schema.features), "input")
+    origin = "from the schema" if is_supplied else "learnt from the training rows"
+    logger.info("That makes %s, with scaling and categories %s.", inputs, origin)
+
+
+def tell_untrained(target: Target, y: np.ndarray, train: Indices) -> None:
+    if target.classes and len(unseen := np.setdiff1d(np.unique(y), np.unique(y[train]))):
+        logger.warning(
+            "All rows of %s are held out, so training never sees that label.",
+            listed(target.classes[at] for at in unseen),
+        )
+
+
+def note_spellings(tables: Sequence[Table], names: Sequence[str | None], record: Record) -> None:
+    """Tell of spellings that were merged, and of a file whose own share nothing with the rest."""
+    for name in filter(None, names):
+        parts = [table.columns[name] for table in tables]
+        if not isinstance(parts[0], Text):
+            continue
+        if merged := [group for group in spellings(joined(parts)) if len(group) > 1]:
+            what = f"Values of {quoted(name)} with several spellings, taken as one"
+            record.add(what, listed(merged[0]), len(merged))
+        found = [{value_key(group[0]) for group in spellings(Text.of(part))} for part in parts]
+        files = Counter(key for keys in found for key in keys)
+        for table, keys in zip(tables, found, strict=True):
+            if 1 < len(keys) < len(files) and all(files[key] == 1 for key in keys):
+                what = f"Files that share no value of {quoted(name)} with the others"
+                cure = "If they mean the same, spell them alike."
+                record.add(what, f"{table.path} ({listed(sorted(keys))})", cure=cure)
