@@ -2,12 +2,15 @@
 
 import codecs
 import copy
+import re
 import tomllib
+import unicodedata
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from fedsim.errors import InputError
+from fedsim.experiment import slips
 from fedsim.experiment.paths import anchored
 
 Settings = dict[str, Any]
@@ -21,15 +24,30 @@ _ALTERNATIVES = ({"client.epochs", "client.steps"}, {"privacy.epsilon", "privacy
 
 
 def read(path: Path) -> Settings:
+    from fedsim.experiment.schema import Experiment  # which imports this module
+
     try:
-        settings = tomllib.loads(_decoded(path.read_bytes()))
+        settings = slips.respelt(slips.parse(_decoded(path.read_bytes())), Experiment)
     except OSError as error:
         raise InputError(f"{path}: cannot read the experiment file: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise InputError(f"{path}: this is not a text file. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path}: not valid TOML: {error}.") from None
+    except ValueError as error:
+        raise InputError(f"{path}: {error}") from None
+    _lower_built_in_names(settings, path.absolute().parent)
     return anchored("", settings, path.absolute().parent)
+
+
+def _lower_built_in_names(settings: Settings, folder: Path) -> None:
+    for section, key in (("data", "source"), ("model", "name")):
+        table = settings.get(section)
+        name = table.get(key) if isinstance(table, dict) else None
+        if (
+            isinstance(name, str)
+            and re.fullmatch(r"[\w-]{1,40}", name)
+            and not (folder / name).exists()
+        ):
+            settings[section][key] = unicodedata.normalize("NFKC", name).lower()
 
 
 def _decoded(content: bytes) -> str:

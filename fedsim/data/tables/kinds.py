@@ -10,7 +10,7 @@ import pandas as pd
 
 from fedsim.data.tables import limits
 from fedsim.data.tables.dates import is_date, read_dates
-from fedsim.data.tables.numbers import is_number, read_numbers
+from fedsim.data.tables.numbers import is_number, read_numbers, without_unit
 from fedsim.data.tables.record import Record
 from fedsim.data.tables.schema import Kind
 from fedsim.data.tables.spelling import MISSING, NO_NUMBER, fold, quoted, tidy, value_key
@@ -41,7 +41,8 @@ def guess_kind(parts: Sequence[Cells], settings: "TableSettings") -> Kind:
     texts = [text for text in sample if value_key(text) not in blanks]
     total = sum(sample[text] for text in texts)
     dates = sum(sample[text] for text in texts if is_date(text))
-    numbers = [text for text in texts if is_number(text)]
+    bare, _ = without_unit(texts)
+    numbers = [text for text, number in zip(texts, bare, strict=True) if is_number(number)]
     readable = dates + sum(sample[text] for text in numbers)
     if dates > total / 10 and readable > total / 2:  # the numbers may be a spreadsheet's dates
         return "date"
@@ -108,7 +109,13 @@ def _read_text(
     if kind == "date":
         numbers = read_dates(cells, name, table, settings.day_first)
     else:
-        numbers = read_numbers(Text.of(cells), name, table, settings.decimal)
+        cells = Text.of(cells)
+        bare, unit = without_unit(cells.values)
+        if unit:
+            record.add(
+                f"Files with {quoted(name)} in {quoted(unit)}, read as numbers", str(table.path)
+            )
+        numbers = read_numbers(Text(cells.codes, bare), name, table, settings.decimal)
     text, blanks = Text.of(cells), _markers(NO_NUMBER, settings)
     is_word = np.zeros(len(text.values), dtype=bool)
     for code in np.unique(text.codes[np.isnan(numbers) & (text.codes >= 0)]):

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from fedsim.data.tables.spelling import fold, quoted
+from fedsim.data.tables.spelling import fold, quoted, tidy
 from fedsim.data.tables.table import Numbers, Table, Text
 from fedsim.errors import InputError
 
@@ -21,9 +21,14 @@ def _pattern(decimal: str, groups: str) -> re.Pattern[str]:
 _PATTERNS = {".": _pattern(".", ", '\u2019"), ",": _pattern(",", ". '\u2019")}
 
 
+_ACCOUNTANTS_MINUS = re.compile(r"^(?:\((.+)\)|(.+)-)$")
+_WITH_UNIT = re.compile(r"(.*[0-9]) ((?:[^\W\d]|°)[^ ]{0,9})")
+
+
 def read_number(text: str, decimal: str) -> float:
     """NaN if it is none."""
-    match = _PATTERNS[decimal].fullmatch(fold(text).replace("\N{MINUS SIGN}", "-"))
+    text = _ACCOUNTANTS_MINUS.sub(r"-\1\2", fold(text).replace("\N{MINUS SIGN}", "-"))
+    match = _PATTERNS[decimal].fullmatch(text)
     if not match:
         return math.nan
     sign, digits, unit = match.groups()
@@ -43,6 +48,15 @@ def decimal_mark(texts: Iterable[str]) -> str | None:
         if "." in text or "," in text
     )
     return None if not lead else "." if lead > 0 else ","
+
+
+def without_unit(texts: list[str]) -> tuple[list[str], str | None]:
+    """If most are numbers with one and the same unit, as in "12 kg"."""
+    sample = map(_WITH_UNIT.fullmatch, map(tidy, texts[:200]))
+    units = [match[2] for match in sample if match and is_number(match[1])]
+    if len(set(units)) != 1 or 2 * len(units) < len(texts[:200]):
+        return texts, None
+    return [tidy(text).removesuffix(f" {units[0]}") for text in texts], units[0]
 
 
 def read_numbers(cells: Text, name: str, table: Table, decimal: str | None) -> Numbers:

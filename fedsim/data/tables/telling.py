@@ -15,6 +15,8 @@ from fedsim.data.tables.table import Table, Text, joined
 
 logger = logging.getLogger(__name__)
 
+_SPELL_ALIKE = "If they mean the same, spell them alike."
+
 
 def tell_files(sets: Mapping[str, Sequence[Table]], clients: Sequence[str] | None) -> None:
     for key, tables in sets.items():
@@ -64,13 +66,18 @@ def note_spellings(tables: Sequence[Table], names: Sequence[str | None], record:
         parts = [table.columns[name] for table in tables]
         if not isinstance(parts[0], Text):
             continue
-        if merged := [group for group in spellings(joined(parts)) if len(group) > 1]:
+        groups = spellings(joined(parts))
+        keys = {value_key(group[0]): group[0] for group in groups}
+        for key in keys:
+            if key.endswith(".") and key[:-1] in keys:
+                what = f"Values of {quoted(name)} that differ by a full stop, kept apart"
+                record.add(what, listed([keys[key[:-1]], keys[key]]), cure=_SPELL_ALIKE)
+        if merged := [group for group in groups if len(group) > 1]:
             what = f"Values of {quoted(name)} with several spellings, taken as one"
             record.add(what, listed(merged[0]), len(merged))
         found = [{value_key(group[0]) for group in spellings(Text.of(part))} for part in parts]
-        files = Counter(key for keys in found for key in keys)
-        for table, keys in zip(tables, found, strict=True):
-            if 1 < len(keys) < len(files) and all(files[key] == 1 for key in keys):
+        files = Counter(key for own in found for key in own)
+        for table, own in zip(tables, found, strict=True):
+            if 1 < len(own) < len(files) and all(files[key] == 1 for key in own):
                 what = f"Files that share no value of {quoted(name)} with the others"
-                cure = "If they mean the same, spell them alike."
-                record.add(what, f"{table.path} ({listed(sorted(keys))})", cure=cure)
+                record.add(what, f"{table.path} ({listed(sorted(own))})", cure=_SPELL_ALIKE)
