@@ -6,10 +6,15 @@ from torch import nn
 
 from fedsim.models.convolutional import lenet, tanh_cnn
 from fedsim.models.dense import linear, mlp
+from fedsim.models.prediction import top_classes
+from fedsim.models.residual import resnet20
+
+__all__ = ["resnet20", "top_classes"]
 
 BUILT_IN: dict[str, Callable[..., nn.Module]] = {
     "linear": linear,
     "mlp": mlp,
     "lenet": lenet,
     "tanh-cnn": tanh_cnn,
+    "resnet20": resnet20,
 }

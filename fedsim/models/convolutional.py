@@ -7,11 +7,12 @@ import torch
 from torch import nn
 
 from fedsim.errors import InputError
+from fedsim.models.dense import require_tensor
 
 
 def lenet(input_shape: Sequence[int], num_outputs: int) -> nn.Sequential:
     """LeNet as in NIID-Bench (Li et al., arXiv 2102.02079)."""
-    _require_image("lenet", input_shape, smallest_side=16)
+    require_image("lenet", input_shape, smallest_side=16)
     features = OrderedDict(
         conv1=nn.Conv2d(input_shape[0], 6, kernel_size=5),
         relu1=nn.ReLU(),
@@ -33,7 +34,7 @@ def lenet(input_shape: Sequence[int], num_outputs: int) -> nn.Sequential:
 
 def tanh_cnn(input_shape: Sequence[int], num_outputs: int) -> nn.Sequential:
     """The network that Tramèr and Boneh train privately (arXiv 2011.11660)."""
-    _require_image("tanh-cnn", input_shape, smallest_side=16)
+    require_image("tanh-cnn", input_shape, smallest_side=16)
     features = OrderedDict(
         conv1=nn.Conv2d(input_shape[0], 16, kernel_size=8, stride=2, padding=2),
         tanh1=nn.Tanh(),
@@ -51,7 +52,8 @@ def tanh_cnn(input_shape: Sequence[int], num_outputs: int) -> nn.Sequential:
     return nn.Sequential(features | classifier)
 
 
-def _require_image(name: str, input_shape: Sequence[int], smallest_side: int) -> None:
+def require_image(name: str, input_shape: Sequence[int], smallest_side: int) -> None:
+    require_tensor(name, input_shape)
     if len(input_shape) != 3 or not input_shape[0] or min(input_shape[1:]) < smallest_side:
         raise InputError(
             f"model.name {name!r} takes images of shape (channels, height, width), at least "

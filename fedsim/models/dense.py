@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 from torch import nn
@@ -23,6 +23,7 @@ def mlp(
         raise InputError(
             f"model.hidden is {hidden!r}. Give a list of positive whole numbers, like [200, 200]."
         )
+    require_tensor("mlp" if hidden else "linear", input_shape)
     if not input_shape or not all(input_shape):
         raise InputError(
             f"The inputs have shape {tuple(input_shape)}, but the model needs one dimension or "
@@ -35,3 +36,11 @@ def mlp(
         if number <= len(hidden):
             layers[f"relu{number}"] = nn.ReLU()
     return nn.Sequential(layers)
+
+
+def require_tensor(name: str, input_shape: object) -> None:
+    if isinstance(input_shape, Mapping):
+        raise InputError(
+            f"model.name {name!r} takes one tensor, but the inputs are a dict with the keys "
+            f'{list(input_shape)}. Name a model of your own, as "file.py:function".'
+        )

@@ -1,5 +1,6 @@
 """Models for which a mechanism's guarantee would not hold."""
 
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedsim.errors import InputError
 from fedsim.inputs import Inputs, cloned, pick
-from fedsim.lanes.probing import draws_random_numbers, probe_copy, without_dropout
+from fedsim.lanes.probing import backbone, draws_random_numbers, probe_copy, without_dropout
 from fedsim.randomness import seeded_torch, stream
 
 _SWAP = "Use nn.GroupNorm or nn.LayerNorm in its place"
@@ -22,7 +23,8 @@ def refuse_leaky_layers(model: nn.Module) -> None:
         layer = f"the layer {name!r} ({type(module).__name__})"
         if isinstance(module, _BatchNorm):
             raise InputError(
-                f"Sample-level privacy cannot cover {layer}: it mixes examples. {_SWAP}."
+                f"Sample-level privacy cannot cover {layer}: it mixes examples. {_SWAP}. "
+                'For resnet20, set model.norm = "group".'
             )
         if getattr(module, "track_running_stats", False):
             raise InputError(
@@ -46,7 +48,11 @@ def holding_state(model: nn.Module, parameters_too: bool = False) -> Iterator[No
     """Refuse, and undo, whatever a forward pass writes into the model."""
 
     def state() -> dict[str, Tensor]:
-        return dict([*model.named_buffers(), *(model.named_parameters() if parameters_too else ())])
+        tensors: dict[str, Tensor] = dict(model.named_buffers())
+        if parameters_too:
+            shared = backbone(model)
+            tensors |= {name: p for name, p in model.named_parameters() if name not in shared}
+        return tensors
 
     before = {name: tensor.detach().clone() for name, tensor in state().items()}
     try:
@@ -64,15 +70,38 @@ def holding_state(model: nn.Module, parameters_too: bool = False) -> Iterator[No
         )
 
 
+@contextmanager
+def watching_backbone(model: nn.Module) -> Iterator[None]:
+    """Refuse a write to frozen parameters that are too large to copy, and so to put back."""
+
+    def checksums() -> dict[str, int]:
+        return {
+            name: zlib.crc32(p.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+            for name, p in backbone(model).items()
+        }
+
+    before = checksums()
+    yield
+    for name, _ in sorted(checksums().items() - before.items()):
+        raise InputError(
+            f"model: the forward pass writes to the frozen parameter {name!r}, which all clients "
+            "share, so one's data could reach the others. Remove what writes to it."
+        )
+
+
 def _differ(a: Tensor, b: Tensor) -> bool:
     return a.shape != b.shape or not bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
 @torch.no_grad()
 def refuse_writing(model: nn.Module, x: Any) -> None:
-    """Try a forward pass in the model's present mode. It leaves no trace."""
+    """Try a forward pass in the model's present mode. One that is let through leaves no trace."""
     device = next(model.parameters()).device
-    with seeded_torch(stream(0, "trial"), device), holding_state(model, parameters_too=True):
+    with (
+        seeded_torch(stream(0, "trial"), device),
+        holding_state(model, parameters_too=True),
+        watching_backbone(model),
+    ):
         model(x)
 
 

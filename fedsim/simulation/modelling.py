@@ -13,7 +13,9 @@ from fedsim.data.federation import Federation, Target
 from fedsim.errors import InputError
 from fedsim.experiment.model import ModelSettings
 from fedsim.inputs import Inputs, cloned, each_input
-from fedsim.learning.state import copy_trainable, trainable
+from fedsim.lanes.probing import scratch_copy
+from fedsim.learning.state import trainable
+from fedsim.privacy.refusals import watching_backbone
 from fedsim.randomness import seeded_globals, stream
 from fedsim.simulation.objectives import build_objective
 from fedsim.user_code import complete_options, describe_located
@@ -67,7 +69,8 @@ def _check_fit(model: nn.Module, x: Inputs, y: Tensor, target: Target) -> None:
     unfit = f"model: it does not fit the data, whose inputs are {_described(x)}"
     try:
         for is_training in (False, True):
-            output = _scratch_copy(model, x).train(is_training)(cloned(x))
+            with watching_backbone(trial := _trial_copy(model, x)):
+                output = trial.train(is_training)(cloned(x))
             _check_output(output, y, target, unfit)
     except InputError:
         raise
@@ -91,15 +94,15 @@ def _described(x: Inputs) -> str:
     return "a dict with " + ", ".join(f"{key!r} {_described(t)}" for key, t in x.items())
 
 
-def _scratch_copy(model: nn.Module, x: Inputs) -> nn.Module:
+def _trial_copy(model: nn.Module, x: Inputs) -> nn.Module:
     """Clients' rows never pass through the model itself here: a layer might keep them."""
     if not any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         with suppress(RuntimeError):
-            return copy_trainable(model)
+            return scratch_copy(model)
     # Lazy layers need a pass to get their shapes, and the old weight_norm needs one to be copied.
     with torch.no_grad():
         model.eval()(each_input(torch.zeros_like, x))
-    return copy_trainable(model)
+    return scratch_copy(model)
 
 
 def _check_output(output: Any, y: Tensor, target: Target, unfit: str) -> None:
