@@ -32,7 +32,9 @@ def read_metric(context: Context, name: str) -> float | None:
     scored = [key for key in metrics if key.startswith(_HELD_OUT) and metrics[key] is not None]
     # A round that was scored and still lacks it shows that it will never come.
     if name not in metrics or (name.startswith(_HELD_OUT) and scored and name not in scored):
-        known = [key for key, value in metrics.items() if value is not None]
+        known = [key for key in metrics if key in scored or not key.startswith(_HELD_OUT)]
+        if not scored:  # then nothing tells which held-out metrics will come
+            known = list(metrics)
         cure = suggestion(name, known)
         if name.startswith("validation_") and not any(k.startswith("validation_") for k in known):
             cure = f"Give validation data, or choose from: {', '.join(known)}."

@@ -92,6 +92,10 @@ class Interruption:
         signal.signal(signal.SIGINT, self._ask)
         try:
             yield
+        except RuntimeError as error:
+            if self._is_asked:  # a loader's workers got it too, and have gone
+                raise KeyboardInterrupt from error
+            raise
         finally:
             signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from fedsim.errors import InputError
+from fedsim.learning.batches import Means
 from fedsim.learning.callbacks.context import DEFAULT_OPTIMIZER, Context
 from fedsim.learning.callbacks.defaults import Interruption, Progress, batches_in
 from fedsim.learning.callbacks.guard import call_guarded, refuse_unreachable_hooks
@@ -39,12 +40,14 @@ class Training:
 class _Epochs:
     """The hooks from `on_fit_begin` to just before `on_fit_end`."""
 
-    def __init__(self, learner: "Learner", hooks: Hooks, training: Training) -> None:
+    def __init__(
+        self, learner: "Learner", hooks: Hooks, training: Training, overall: Means | None = None
+    ) -> None:
         self._learner, self._hooks, self._weights = learner, hooks, training.weights
         frozen = training.frozen_modules
         self._frozen = list(frozen) if isinstance(frozen, Iterator) else frozen
         self._noise = learner._noise_of(training.dp_noise)
-        self.passes = Passes(learner, hooks)
+        self._passes = Passes(learner, hooks, overall)
         self.history: list[Row] = []
         context = hooks.context
         context.optimizers[DEFAULT_OPTIMIZER] = learner.optimizer
@@ -62,10 +65,10 @@ class _Epochs:
                 return
             context.epoch, context.metrics, context.statistics = epoch, {}, None
             call("on_epoch_begin")
-            loss = self.passes.train(loader, self._weights, self._frozen, self._noise)
+            loss = self._passes.train(loader, self._weights, self._frozen, self._noise)
             self._learner._step_scheduler(loss)
             if validation is not None:
-                self.passes.validate(validation, may_stop=False)
+                self._passes.validate(validation, may_stop=False)
             try:
                 call("on_epoch_end")
             finally:  # the epoch is whole, even if Ctrl-C comes now
@@ -84,10 +87,10 @@ def fit_client(
 
     Epochs count from 1, and a stop that was asked for in an earlier round is forgotten.
     """
-    epochs = _Epochs(learner, hooks, Training(weights, frozen_modules, dp_noise))
-    epochs.run(loaders, None, done=0)
+    training, overall = Training(weights, frozen_modules, dp_noise), Means()
+    _Epochs(learner, hooks, training, overall).run(loaders, None, done=0)
     hooks.call("on_fit_end")
-    return epochs.passes.trained.result()[0]
+    return overall.result()[0]
 
 
 def fit(
@@ -116,6 +119,7 @@ def fit(
             context = hooks.context
             context.batch = context.prediction = context.loss = context.iteration = None
             context.is_training, context.is_stopping = False, True
+            learner.free_gradients()  # they may be a microbatch's, with no noise
             if progress:
                 progress.clear()
             logger.warning("Interrupted in epoch %d.", context.epoch)

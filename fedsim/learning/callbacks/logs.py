@@ -38,8 +38,9 @@ class CSVLog:
                 sets[name][metric] = value
             elif key not in place:
                 shared[key] = value
+        blanks = {metric: None for own in sets.values() for metric in own}
         rows = [
-            {"set": name, **own, **{key: shared[key] for key in shared if key not in own}}
+            {"set": name} | blanks | shared | own
             for name, own in sets.items()
             if any(value is not None for value in own.values())
         ]

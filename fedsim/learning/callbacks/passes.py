@@ -29,11 +29,12 @@ _NO_GRADIENT = (
 
 
 class Passes:
-    def __init__(self, learner: "Learner", hooks: Hooks) -> None:
+    def __init__(self, learner: "Learner", hooks: Hooks, overall: Means | None = None) -> None:
+        """`overall` adds up the loss over all the training passes."""
         self._learner = learner
         self._hooks = hooks
         self._context = hooks.context
-        self.trained = Means()  # over all the training passes
+        self._overall = overall
 
     def train(
         self,
@@ -176,7 +177,8 @@ class Passes:
 
     def _count(self, means: Means, loss: Tensor, metric: Tensor | float, examples: int) -> None:
         means.add(loss, metric, examples)
-        self.trained.add(loss, 0.0, examples)
+        if self._overall:
+            self._overall.add(loss, 0.0, examples)
 
     def _metric_total(self, prediction: Any, y: Tensor) -> Tensor | float:
         try:

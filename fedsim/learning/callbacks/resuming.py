@@ -29,11 +29,13 @@ class FitState:
         self._hooks = None
 
     def hand_to(self, hooks: Hooks) -> None:
-        saved, own = {} if self._hooks else self._loaded["callbacks"], hooks.stateful()
+        """A loaded state waits until an epoch has begun, so a fit that is refused loses none."""
+        saved = self._loaded["callbacks"] if self.epoch == self._loaded["epoch"] else {}
+        own = hooks.stateful()
         for name, state in saved.items():
             if name in own:
                 own[name].load_state_dict(state)
             else:
                 logger.warning("The checkpoint has the state of %r, which this fit lacks.", name)
         hooks.context.epoch = self.epoch
-        self._hooks, self._loaded = hooks, {}
+        self._hooks = hooks

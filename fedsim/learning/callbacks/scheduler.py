@@ -94,8 +94,9 @@ class Scheduler:
         self._loaded = state
 
     def _step(self, context: Context) -> None:
+        if not self.scheduler or not (context.epoch or context.round):
+            return  # in evaluate(), which is no part of the schedule
         if not isinstance(self.scheduler, ReduceLROnPlateau):
-            assert self.scheduler
             self.scheduler.step()
         elif (loss := _loss(context)) is not None:
             self.scheduler.step(loss)

@@ -227,6 +227,16 @@ def test_ctrl_c_waits_for_the_batch_once_and_ends_cleanly(presses, steps, caplog
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
+def test_ctrl_c_that_also_ends_the_loaders_workers_is_clean(caplog):
+    def loader():
+        yield from batches()
+        signal.raise_signal(signal.SIGINT)
+        raise RuntimeError("DataLoader worker exited unexpectedly")
+
+    assert make_learner().fit(loader()) == []
+    assert "Interrupted in epoch 1" in caplog.text
+
+
 def test_progress_gives_the_time_left_or_a_rate(capsys):
     class Endless:
         def __iter__(self):
