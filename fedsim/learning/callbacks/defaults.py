@@ -35,7 +35,8 @@ class Progress:
         self._done += 1
         if self._is_live and (now := time.perf_counter()) - self._drawn >= SECONDS_BETWEEN_REDRAWS:
             self._drawn = now
-            self._show([*self._epoch(context), f"batch {context.iteration}", self._pace()], end="")
+            batch = "validation batch" if context.epoch and not context.is_training else "batch"
+            self._show([*self._epoch(context), f"{batch} {context.iteration}", self._pace()], "")
 
     on_valid_batch_end = on_predict_batch_end = on_train_batch_end
 
