@@ -4,18 +4,18 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fedsim.cohort.schedule import draw_schedule, needs_two_rows
-from fedsim.cohort.task import Task
+from fedsim.cohort.task import Recipe, Task
 from fedsim.data.federation import ClientData, Indices
-from fedsim.learning.flat import unflatten
 from fedsim.learning.learner import Learner, RawBatch
-from fedsim.learning.state import ModelState, trainable
+from fedsim.learning.state import Buffers, ModelState, Weights, trainable
 from fedsim.privacy.optimizer import PrivateOptimizer, clipped_sum_of
 from fedsim.privacy.sample_level import SampleLevel
 from fedsim.randomness import seeded_torch, stream
@@ -32,30 +32,32 @@ class Client:
     data: ClientData
     privacy: SampleLevel | None = None
 
-    def fit(self, task: Task) -> tuple[ModelState, float]:
-        """Train from the task's start. Returns the new state and the mean loss on the way."""
-        model, recipe = self.learner.model, task.recipe
-        task.start.load_into(model)
-        parameters = list(trainable(model).values())
-        optimizer = recipe.optimizer.build(parameters)
-        if recipe.proximal_mu:
-            anchors = unflatten(task.start.parameters, parameters)
-            optimizer.register_step_pre_hook(
-                lambda *_: _add_proximal_gradient(parameters, anchors, recipe.proximal_mu)
-            )
+    def fit(self, task: Task) -> tuple[Tensor, Buffers, float]:
+        """Train. Returns the flat update, the buffers at the end, and the mean loss on the way."""
+        model, start = self.learner.model, task.start
+        if own := task.own.get(self.id):
+            start = ModelState.from_named(model, start.named(model) | own)
+        start.load_into(model)
+        optimizer = task.recipe.optimizer.build(model)
+        correction = task.corrections.get(self.id, {})
+        if task.recipe.clippings or task.recipe.proximal_mu or correction:
+            parts = model, start.named(model), correction, task.recipe
+            optimizer.register_step_pre_hook(lambda *_: _complete_gradients(*parts))
         with seeded_torch(stream(task.seed, "model", task.round, self.id), self.learner.device):
             if self.privacy:
                 loss = self._fit_privately(task, optimizer, self.privacy)
             else:
                 loss = self._fit_plainly(task, optimizer)
-        return ModelState.of(model), loss
+        end = ModelState.of(model)
+        return end.parameters - start.parameters, end.buffers, loss
 
     def _fit_plainly(self, task: Task, optimizer: Optimizer) -> float:
         fold = needs_two_rows(self.learner.model)
         plan = draw_schedule(task, self.id, self.data.rows_of(self.id), fold)
         self.learner.optimizer = optimizer
+        weights = self.data.weights if task.weights is None else task.weights
         loader = self._loader(task, plan.rows, plan.batch_sizes)
-        return self.learner.fit_epoch(loader, self.data.weights)[0]
+        return self.learner.fit_epoch(loader, weights)[0]
 
     def _fit_privately(self, task: Task, optimizer: Optimizer, privacy: SampleLevel) -> float:
         plan, start = privacy.plan(task.round, self.id, self.data.rows_of(self.id)), task.start
@@ -83,9 +85,16 @@ class Client:
 
 
 @torch.no_grad()
-def _add_proximal_gradient(
-    parameters: Sequence[Tensor], anchors: Sequence[Tensor], mu: float
+def _complete_gradients(
+    model: nn.Module, start: Weights, correction: Weights, recipe: Recipe
 ) -> None:
-    for parameter, anchor in zip(parameters, anchors, strict=True):
-        if parameter.grad is not None:
-            parameter.grad = torch.add(parameter.grad.to_dense(), parameter - anchor, alpha=mu)
+    moving: dict[str, Any] = {name: p for name, p in trainable(model).items() if p.grad is not None}
+    for parameter in moving.values():
+        parameter.grad = parameter.grad.to_dense()
+    for max_norm, norm_type in recipe.clippings:
+        nn.utils.clip_grad_norm_(moving.values(), max_norm, norm_type)
+    for name, parameter in moving.items():
+        if recipe.proximal_mu:
+            parameter.grad = parameter.grad.add(parameter - start[name], alpha=recipe.proximal_mu)
+        if name in correction:
+            parameter.grad = parameter.grad + correction[name]

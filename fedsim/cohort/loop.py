@@ -31,13 +31,14 @@ class LoopEngine:
     def train(self, task: Task, clients: Sequence[int]) -> Iterator[Updates | Failure]:
         for client in clients:
             try:
-                end, loss = Client(client, self._learner, self._data, self._privacy).fit(task)
+                update, buffers, loss = Client(
+                    client, self._learner, self._data, self._privacy
+                ).fit(task)
             except MACHINE_ERRORS:
                 raise
             except Exception as error:
                 yield Failure(client, describe(error))
             else:
-                update = end.parameters - task.start.parameters
-                buffers = {name: buffer[None] for name, buffer in end.buffers.items()}
+                buffers = {name: buffer[None] for name, buffer in buffers.items()}
                 losses = update.new_tensor([loss])
                 yield Updates([client], [DenseChange(update[None])], buffers, losses)

@@ -29,16 +29,22 @@ def draw_schedule(task: Task, client: int, rows: Indices, fold_single: bool) -> 
     return Schedule(client, np.concatenate(epochs)[:total], sizes)
 
 
-@lru_cache(maxsize=4096)
 def batch_sizes(examples: int, recipe: Recipe, fold_single: bool) -> tuple[int, ...]:
     """With `fold_single`, an epoch's last batch of one row joins the batch before it."""
-    full, rest = divmod(examples, recipe.batch_size)
-    epoch = [recipe.batch_size] * full
+    return _batch_sizes(examples, recipe.batch_size, recipe.epochs, recipe.steps, fold_single)
+
+
+@lru_cache(maxsize=4096)
+def _batch_sizes(
+    examples: int, batch_size: int, epochs: int, steps: int | None, fold_single: bool
+) -> tuple[int, ...]:
+    full, rest = divmod(examples, batch_size)
+    epoch = [batch_size] * full
     if rest == 1 and full and fold_single:
         epoch[-1] += 1
     elif rest:
         epoch.append(rest)
-    return tuple(islice(cycle(epoch), recipe.steps or recipe.epochs * len(epoch)))
+    return tuple(islice(cycle(epoch), steps or epochs * len(epoch)))
 
 
 def needs_two_rows(model: nn.Module) -> bool:

@@ -15,11 +15,12 @@ from pydantic import (
 from fedsim.errors import InputError
 from fedsim.experiment import reading
 from fedsim.experiment.data import DataSettings
+from fedsim.experiment.deploy import DeploySettings
 from fedsim.experiment.model import ModelSettings
 from fedsim.experiment.privacy import PrivacySettings
 from fedsim.experiment.problems import explain
 from fedsim.experiment.sections import Count, Section
-from fedsim.experiment.training import ClientSettings, ServerSettings
+from fedsim.experiment.training import ClientSettings, FaultSettings, ServerSettings
 
 
 class Experiment(Section):
@@ -41,7 +42,9 @@ class Experiment(Section):
     model: ModelSettings = ModelSettings()
     client: ClientSettings = ClientSettings()
     server: ServerSettings = ServerSettings()
+    faults: FaultSettings | None = None
     privacy: PrivacySettings | None = None
+    deploy: DeploySettings | None = None
     compare: dict[str, dict[str, Any]] | None = None
     """For `fedsim compare`: under an arm's name, the keys that it overrides. A run ignores it."""
 

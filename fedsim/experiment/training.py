@@ -1,31 +1,26 @@
-"""The `[client]` and `[server]` tables."""
+"""The `[client]`, `[server]` and `[faults]` tables."""
 
-from typing import Literal, Self
+import math
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, model_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from fedsim.experiment.sections import Count, Fraction, Named, NonNegative, Positive, Section
+from fedsim.experiment.optimizing import OptimizerSettings, ScheduleSettings
+from fedsim.experiment.sections import Count, Fraction, Named, Section
 
 
-class OptimizerSettings(Named):
-    name: Literal["sgd"] = "sgd"
-    """`torch.optim.SGD`. Its momentum starts afresh in every round."""
-    lr: Positive = 0.05
-    """The learning rate."""
-    momentum: Fraction = 0.0
-    """As in torch."""
-    dampening: Fraction = 0.0
-    """As in torch."""
-    nesterov: bool = False
-    """As in torch."""
-    weight_decay: NonNegative = 0.0
-    """As in torch."""
+class MethodSettings(Named):
+    model_config = ConfigDict(extra="allow")
 
-    @model_validator(mode="after")
-    def _check_nesterov(self) -> Self:
-        if self.nesterov and (not self.momentum or self.dampening):
-            raise ValueError("nesterov needs a momentum above 0, and no dampening")
-        return self
+    name: str
+    """`FedEM`, `SCAFFOLD`, `FedPer`, `FedBN`, `FineTune`, or `file.py:class`, with its options."""
+
+
+class CallbackSettings(Named):
+    model_config = ConfigDict(extra="allow")
+
+    name: str
+    """A class of `fedsim.callbacks`, or `file.py:class`. Other keys are its options."""
 
 
 class ClientSettings(Section):
@@ -35,7 +30,26 @@ class ClientSettings(Section):
     """Batches in a round, instead of `epochs`."""
     batch_size: Count = 32
     """An epoch's last batch may be smaller."""
+    sample_weights: Any = None
+    """`balanced`, a list with a weight for each class, or a `.npy` file with one for each row."""
     optimizer: OptimizerSettings = OptimizerSettings()
+    """Its state starts afresh in every round."""
+    schedule: ScheduleSettings | None = None
+    method: MethodSettings | None = None
+    callbacks: list[CallbackSettings] | None = None
+    """Each client gets its own copy of each."""
+
+    @field_validator("sample_weights")
+    @classmethod
+    def _check_weights(cls, value: Any) -> Any:
+        is_list = type(value) is list and any(value)
+        if is_list and all(type(w) in (int, float) and 0 <= w < math.inf for w in value):
+            return value
+        if value in (None, "balanced") or (isinstance(value, str) and value.endswith(".npy")):
+            return value
+        raise ValueError(
+            f'should be "balanced", a list of weights from 0 up, or a .npy file, not {value!r}'
+        )
 
     @model_validator(mode="after")
     def _check_length(self) -> Self:
@@ -53,7 +67,31 @@ class StrategySettings(Named):
 
 class ServerSettings(Section):
     strategy: StrategySettings = StrategySettings()
+    optimizer: OptimizerSettings | None = None
+    """Steps on the pseudo-gradient, with the strategy left at FedAvg."""
+    schedule: ScheduleSettings | None = None
     clients_per_round: Count | None = None
     """The size of a round's cohort. All clients by default."""
     evaluate_every: Count = 10
     """Rounds between scores on the test data. The last round is always scored."""
+    callbacks: list[CallbackSettings] | None = None
+    """They are called around the run, and around each round."""
+
+    @model_validator(mode="after")
+    def _check_optimizer(self) -> Self:
+        if self.optimizer and (self.strategy.name != "FedAvg" or self.strategy.options):
+            raise ValueError(f"optimizer takes the place of {self.strategy.name}. Remove one")
+        if self.schedule and not self.optimizer:
+            raise ValueError('schedule needs an optimizer. For FedAvg, add optimizer = "sgd"')
+        return self
+
+
+class FaultSettings(Section):
+    dropout: Fraction = 0.0
+    """The chance that a picked client misses its round."""
+    hostile: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share of clients that attack. They are the same ones throughout."""
+    attack: Literal["scale", "flip"] = "scale"
+    """`scale` multiplies their updates. `flip` trains on class `classes - 1 - k` in place of k."""
+    scale: float = -10.0
+    """The factor for `scale`."""

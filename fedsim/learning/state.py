@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fedsim.learning.flat import copy_into, flatten
+from fedsim.learning.flat import copy_into, flatten, unflatten
 
 Buffers = dict[str, Tensor]
+Weights = dict[str, Tensor]  # trainable parameters and buffers, by their names in the model
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -22,7 +23,10 @@ def copy_trainable(model: nn.Module) -> nn.Module:
 
 @dataclass(frozen=True)
 class ModelState:
-    """The trainable parameters as one flat tensor, and the buffers. Frozen parameters stay put."""
+    """The trainable parameters as one flat tensor, and the buffers. Frozen parameters stay put.
+
+    `buffers` may hold more than the model's: a client method's own state travels there.
+    """
 
     parameters: Tensor
     buffers: Buffers
@@ -39,8 +43,20 @@ class ModelState:
     @torch.no_grad()
     def load_into(self, model: nn.Module) -> None:
         copy_into(list(trainable(model).values()), self.parameters)
-        for name, value in self.buffers.items():
-            model.get_buffer(name).copy_(value)
+        for name, buffer in model.named_buffers():
+            buffer.copy_(self.buffers[name])
+
+    def named(self, model: nn.Module) -> Weights:
+        """Views, by their names in `model`."""
+        parameters = trainable(model)
+        pieces = unflatten(self.parameters, list(parameters.values()))
+        buffers = {name: self.buffers[name] for name, _ in model.named_buffers()}
+        return dict(zip(parameters, pieces, strict=True)) | buffers
+
+    @classmethod
+    def from_named(cls, model: nn.Module, weights: Weights) -> "ModelState":
+        buffers = {name: weights[name] for name, _ in model.named_buffers()}
+        return cls(flatten(weights[name] for name in trainable(model)), buffers)
 
     def is_finite(self, start: "ModelState") -> bool:
         """A buffer may keep an infinity that it had at the `start`, as an attention mask does."""

@@ -7,8 +7,9 @@ from fedsim.privacy.mechanism import Mechanism
 
 _NOT_COVERED = (
     "Training loss, per-client metrics and class counts, the share clipped, the signal-to-noise "
-    "ratio, cohort sizes, and scores on rows held out from clients: these are diagnostics. Nor "
-    "scaling or classes learnt from the data, or the tuning of settings."
+    "ratio, cohort sizes, clients' own models and their scores, and scores on rows held out from "
+    "clients: these are diagnostics. Nor scaling or classes learnt from the data, or the tuning "
+    "of settings."
 )
 _SEEDED = (
     "The noise is seeded, and whoever knows the seed can subtract it. This run measures the cost "

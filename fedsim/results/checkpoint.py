@@ -11,6 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from fedsim.cohort.states import ClientStates
 from fedsim.data.federation import Indices
 from fedsim.errors import InputError, describe
 from fedsim.files import write_atomically
@@ -38,14 +39,19 @@ class Checkpoint:
     strategy: SavedStrategy
     rounds_trained: Indices  # by each client
     privacy: SavedPrivacy | None
+    clients: ClientStates
+    callbacks: Tensor | None  # their state, packed
 
     def save(self, path: Path) -> None:
         tensors = {
             "parameters": self.model.parameters,
             "rounds_trained": torch.from_numpy(self.rounds_trained),
-            **{f"buffers/{name}": b.contiguous() for name, b in self.model.buffers.items()},
+            **{f"buffers/{name}": b for name, b in self.model.buffers.items()},
             **{f"strategy/{name}": tensor for name, tensor in self.strategy.tensors.items()},
+            **{f"clients/{name}": tensor for name, tensor in self.clients.to_tensors().items()},
         }
+        if self.callbacks is not None:
+            tensors["callbacks"] = self.callbacks
         if self.privacy:
             tensors["privacy/noise_multipliers"] = torch.tensor(self.privacy.noise_multipliers)
             tensors["privacy/steps"] = torch.tensor(self.privacy.steps)
@@ -58,7 +64,7 @@ class Checkpoint:
             "strategy": self.strategy.tree,
             "unsaved": self.strategy.unsaved,
         }
-        write_atomically(path, safetensors.torch.save(tensors, {"fedsim": json.dumps(header)}))
+        write_tensors(path, tensors, {"fedsim": json.dumps(header)})
 
     @classmethod
     def load(cls, path: Path) -> "Checkpoint":
@@ -77,9 +83,19 @@ class Checkpoint:
                 SavedStrategy(header["strategy"], _under("strategy/", tensors), header["unsaved"]),
                 tensors["rounds_trained"].numpy(),
                 SavedPrivacy(header["privacy"], **arrays) if arrays else None,
+                ClientStates.from_tensors(_under("clients/", tensors)),
+                tensors.get("callbacks"),
             )
         except (OSError, SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
             raise InputError(f"{path} is damaged, and cannot resume: {describe(error)}") from error
+
+
+def write_tensors(
+    path: Path, tensors: dict[str, Tensor], header: dict[str, str] | None = None
+) -> None:
+    write_atomically(
+        path, safetensors.torch.save({n: t.contiguous() for n, t in tensors.items()}, header)
+    )
 
 
 def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -9,6 +9,7 @@ import math
 import secrets
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ from fedsim.randomness import seeded_globals, stream
 from fedsim.server.averaging import RunningMean
 from fedsim.server.records import NOT_FINITE, Reply
 from fedsim.server.screening import describe_failures
-from fedsim.server.simulated_grid import SimulatedGrid
+from fedsim.server.simulated_grid import Nodes, SimulatedGrid
 
 logger = logging.getLogger(__name__)
 
@@ -46,10 +47,9 @@ class Attendance:
 
 
 class PrivateGrid(SimulatedGrid):
-    def __init__(self, mechanism: Any, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, mechanism: Any, nodes: Nodes) -> None:
+        super().__init__(nodes)
         self._mechanism = mechanism
-        self._admitted: set[int] = set()
         self._has_warned = False
         self.attendance = Attendance()
 
@@ -61,19 +61,19 @@ class PrivateGrid(SimulatedGrid):
         # Dropout masks are dealt out in order, so one more example changes everyone else's.
         # That is harmless only while the masks are secret.
         self._seed = secrets.randbits(256)
-        with seeded_globals(stream(self._seed, "globals"), self._like.parameters.device):
+        with seeded_globals(stream(self._seed, "globals"), self._nodes.like.parameters.device):
             return super().send_and_receive(messages)
 
     def _begin(self, round: int, groups: list[list[int]]) -> None:
         self.attendance = Attendance()
-        asked = sorted(client for group in groups for client in group)
-        self._admitted = set(self._mechanism.admit(round, asked))
-        if not self._has_warned and any(self._sizes[c] and c not in self._admitted for c in asked):
+        asked = self._present(round, sorted(chain(*groups)))
+        self._active = set(self._mechanism.admit(round, asked))
+        if not self._has_warned and any(self._sizes[c] and c not in self._active for c in asked):
             self._has_warned = True
             logger.warning("From round %d, clients that have spent their budget sit out.", round)
 
     def _outcomes(self, task: Task, clients: list[int]) -> Iterator[Updates | Failure]:
-        for outcome in super()._outcomes(task, [c for c in clients if c in self._admitted]):
+        for outcome in super()._outcomes(task, clients):
             if isinstance(outcome, Failure):
                 self.attendance.failures[outcome.client] = outcome.reason
             else:
@@ -109,7 +109,7 @@ class LocalLevelGrid(PrivateGrid):
         for client, update in self._updates(task, clients):
             released = start.parameters + self._mechanism.release(task.round, client, update)
             reply = Reply([client], ModelState(released, start.buffers), examples=1, loss=None)
-            if self._merge:
+            if self._nodes.merge:
                 mean.add_reply(reply)
             else:
                 yield reply
@@ -119,7 +119,7 @@ class LocalLevelGrid(PrivateGrid):
 
     def _updates(self, task: Task, clients: list[int]) -> Iterator[tuple[int, Tensor]]:
         """A client that is empty or fails has an update of zero. Its silence would tell."""
-        silent = self._admitted.intersection(clients)
+        silent = self._active.intersection(clients)
         for outcome in self._outcomes(task, clients):
             if isinstance(outcome, Updates):
                 silent -= set(outcome.clients)
@@ -145,10 +145,10 @@ class ClientLevelGrid(PrivateGrid):
                 "the same message. Set the cohort with server.clients_per_round"
             )
         self.attendance = Attendance()
-        self._admitted = set(self._mechanism.begin(round))
+        self._active = set(self._present(round, self._mechanism.begin(round)))
 
     def _train(self, task: Task, clients: list[int]) -> Iterator[Reply]:
-        outcomes = self._outcomes(task, sorted(self._admitted))
+        outcomes = self._outcomes(task, sorted(self._active))
         groups: Any = filter(lambda outcome: isinstance(outcome, Updates), outcomes)
         start = task.start
         mean = self._mechanism.release(task.round, groups, like=start.parameters)
@@ -156,7 +156,6 @@ class ClientLevelGrid(PrivateGrid):
         self._warn_of_zeros(task.round)
 
 
-def private_grid(mechanism: Mechanism, *args: Any) -> PrivateGrid:
-    """`args` are those of a SimulatedGrid."""
+def private_grid(mechanism: Mechanism, nodes: Nodes) -> PrivateGrid:
     kinds = {"sample": SampleLevelGrid, "local": LocalLevelGrid, "client": ClientLevelGrid}
-    return kinds[mechanism.level](mechanism, *args)
+    return kinds[mechanism.level](mechanism, nodes)

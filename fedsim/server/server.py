@@ -13,6 +13,7 @@ from flwr.serverapp.strategy import Strategy
 from torch import Tensor
 
 from fedsim.cohort.engine import MACHINE_ERRORS
+from fedsim.cohort.methods.server_side import ServerSide
 from fedsim.errors import RunError
 from fedsim.learning.learner import Learner
 from fedsim.learning.state import ModelState, copy_trainable
@@ -25,6 +26,8 @@ from fedsim.server.strategies import needs_centring
 from fedsim.user_code import describe_located
 
 logger = logging.getLogger(__name__)
+
+_CPU = torch.device("cpu")
 
 
 class Diverged(RunError):
@@ -49,11 +52,18 @@ class Server:
     """After a round, `learner` holds the new model, with the pseudo-gradient in `.grad`."""
 
     def __init__(
-        self, learner: Learner, strategy: Strategy, grid: Grid, cohort_size: int, seed: int
+        self,
+        learner: Learner,
+        strategy: Strategy,
+        grid: Grid,
+        cohort_size: int,
+        seed: int,
+        side: ServerSide,
     ) -> None:
         self.learner = learner
         self.strategy = strategy
-        self.state = ModelState.of(learner.model).to(torch.device("cpu"))
+        self.state = side.first_state(learner.model).to(_CPU)
+        self._side = side
         self._start = Learner(copy_trainable(learner.model), None, None, learner.device, None)
         self._grid = grid
         self._cohort_size = cohort_size
@@ -62,6 +72,11 @@ class Server:
     def load(self, state: ModelState) -> None:
         self.state = state
         state.load_into(self.learner.model)
+
+    def adopt_model(self) -> None:
+        """Take up whatever a callback did to `learner`'s model."""
+        own = ModelState.of(self.learner.model).to(_CPU)
+        self.state = ModelState(own.parameters, self.state.buffers | own.buffers)
 
     def run_round(self, round: int) -> Outcome:
         # Flower's strategies, and perhaps the user's code, draw from the global generators.
@@ -87,7 +102,8 @@ class Server:
             diverging = not mean and records.NOT_FINITE in screened.failures.values()
             return Outcome([], 0, None, len(screened.failures), setback or None, diverging)
 
-        new = ModelState(parameters, mean.state.buffers)
+        buffers = self._side.next_buffers(self.state.buffers, mean.state.buffers, mean.examples)
+        new = ModelState(parameters, buffers)
         if not new.is_finite(self.state):
             raise Diverged.in_round(round, "the strategy's model is not finite")
         self.load(new)

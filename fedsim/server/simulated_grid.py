@@ -3,11 +3,13 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from flwr.app import Error, Message, MessageType, RecordDict
 
 from fedsim.cohort.engine import Engine, Failure, Updates
+from fedsim.cohort.faults import Dropouts
 from fedsim.cohort.task import Recipe, Task
 from fedsim.data.federation import Indices
 from fedsim.learning.state import ModelState
@@ -18,26 +20,28 @@ from fedsim.server.records import NOT_FINITE, Reply, pack_reply, unpack_state
 logger = logging.getLogger(__name__)
 
 
-class SimulatedGrid(InProcessGrid):
-    """A node's id is its client's number. With `merge`, one reply holds the clients' mean."""
+@dataclass(frozen=True)
+class Nodes:
+    engine: Engine
+    sizes: Indices
+    like: ModelState  # a model as it travels, on the engine's device
+    seed: int
+    recipe: Recipe
+    merge: bool  # whether one reply may hold the clients' mean
+    dropouts: Dropouts = field(default_factory=Dropouts)
 
-    def __init__(
-        self,
-        engine: Engine,
-        sizes: Indices,
-        like: ModelState,
-        seed: int,
-        recipe: Recipe,
-        merge: bool,
-    ) -> None:
+
+class SimulatedGrid(InProcessGrid):
+    """A node's id is its client's number."""
+
+    def __init__(self, nodes: Nodes) -> None:
         super().__init__()
-        self._engine = engine
-        self._sizes = sizes
-        self._like = like
-        self._seed = seed
-        self._recipe = recipe
-        self._merge = merge
+        self._nodes = nodes
+        self._sizes = nodes.sizes
+        self._seed = nodes.seed
         self._unknown_keys: set[str] = set()
+        self._active: set[int] = set()  # who trains in this round
+        self.dropped = 0  # in the last round
 
     def get_node_ids(self) -> Iterable[int]:
         return range(len(self._sizes))
@@ -62,6 +66,12 @@ class SimulatedGrid(InProcessGrid):
 
     def _begin(self, round: int, groups: list[list[int]]) -> None:
         """Called before anyone trains. Under privacy, this is where the round is charged."""
+        self._active = set(self._present(round, sorted(chain(*groups))))
+
+    def _present(self, round: int, asked: list[int]) -> list[int]:
+        present = self._nodes.dropouts.present(round, asked)
+        self.dropped = len(asked) - len(present)
+        return present
 
     def _answer(self, task: Task, instructions: dict[int, Message]) -> Iterator[Message]:
         silent = set(instructions)
@@ -81,20 +91,22 @@ class SimulatedGrid(InProcessGrid):
             if key not in self._unknown_keys:
                 self._unknown_keys.add(key)
                 logger.warning("Clients ignore the strategy's %r. They read lr, proximal-mu.", key)
-        lr, mu = config.get("lr", self._recipe.optimizer.lr), config.get("proximal-mu", 0.0)
+        recipe, like = self._nodes.recipe, self._nodes.like
+        lr, mu = config.get("lr", recipe.optimizer.lr), config.get("proximal-mu", 0.0)
         if not (isinstance(lr, int | float) and isinstance(mu, int | float) and min(lr, mu) >= 0):
             raise ValueError(f"lr is {lr!r} and proximal-mu is {mu!r}; neither may be negative")
-        optimizer = replace(self._recipe.optimizer, lr=lr)
-        recipe = replace(self._recipe, optimizer=optimizer, proximal_mu=mu)
-        start = unpack_state(content, self._like).to(self._like.parameters.device)
-        return Task(self._seed, int(config["server-round"]), start, recipe)  # type: ignore[arg-type]
+        round = int(config["server-round"])  # type: ignore[arg-type]
+        recipe = replace(recipe.with_lr(lr).in_round(round), proximal_mu=mu)
+        return Task(
+            self._seed, round, unpack_state(content, like).to(like.parameters.device), recipe
+        )
 
     def _train(self, task: Task, clients: list[int]) -> Iterator[Reply | Failure]:
         mean = RunningMean(task.start)
         for outcome in self._outcomes(task, clients):
             if isinstance(outcome, Failure):
                 yield outcome
-            elif self._merge:
+            elif self._nodes.merge:
                 yield from self._add(outcome, task.start, mean)
             else:
                 yield from self._replies(outcome, task.start)
@@ -103,7 +115,8 @@ class SimulatedGrid(InProcessGrid):
             yield merged
 
     def _outcomes(self, task: Task, clients: list[int]) -> Iterator[Updates | Failure]:
-        return self._engine.train(task, [client for client in clients if self._sizes[client]])
+        holders = [client for client in clients if client in self._active and self._sizes[client]]
+        return self._nodes.engine.train(task, holders)
 
     def _replies(self, updates: Updates, start: ModelState) -> Iterator[Reply]:
         for index, loss in enumerate(updates.losses.tolist()):

@@ -12,6 +12,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from fedsim.errors import InputError, suggestion
 from fedsim.experiment.problems import cause
 from fedsim.experiment.sections import Count, Fraction, NonNegative, Positive
+from fedsim.server.optimizing import ServerOptimizer
 from fedsim.user_code import complete_options, describe_located
 
 logger = logging.getLogger(__name__)
@@ -45,6 +46,8 @@ _MINIMUMS = ("min_train_nodes", "min_available_nodes")
 
 def needs_only_mean(strategy: Strategy) -> bool:
     """Never true of a subclass, or of an instance that was given functions of its own."""
+    if type(strategy) is ServerOptimizer:
+        return True
     if type(strategy) not in _MEAN_ONLY:
         return False
     plain = vars(flower.FedAvg())

@@ -10,6 +10,7 @@ from flwr.serverapp.strategy import Strategy
 from torch import nn
 from torch.utils.data import Dataset
 
+from fedsim.cohort.methods import Method
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.learning.batches import Criterion, Metric
@@ -33,7 +34,7 @@ def simulate(
     strategy: Callable[..., Strategy] | None = None,
     loss: Criterion | None = None,
     metric: Metric | None = None,
-    method: Any = None,
+    method: Method | None = None,
     callbacks: Sequence[object] = (),
     client_callbacks: Sequence[object] = (),
     sample_weights: Sequence[Any] | None = None,

@@ -19,7 +19,7 @@ from fedsim.user_code import code_digest, split_reference
 logger = logging.getLogger(__name__)
 
 _MAY_RISE = ("rounds", "privacy.epsilon")
-_NOT_IDENTITY: Any = {"compare": True, "privacy": {"calibrated_for"}}
+_NOT_IDENTITY: Any = {"compare": True, "deploy": True, "privacy": {"calibrated_for"}}
 
 
 def identify(setup: Setup) -> dict[str, Any]:
@@ -40,6 +40,7 @@ def identify(setup: Setup) -> dict[str, Any]:
         "contents": {
             **{f"the code that {key} names": digest for key, digest in code.items()},
             "the data": setup.federation.fingerprint,
+            "the sample weights": _digest(setup.federation.train.weights),
             "the model's layout or frozen parameters": _model_digest(learner.model),
             "the strategy's class": type(setup.server.strategy).__name__,
         },
@@ -94,6 +95,10 @@ def _dotted(table: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, A
             yield from _dotted(dict(enumerate(value)), f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
+
+
+def _digest(tensor: torch.Tensor | None) -> str | None:
+    return None if tensor is None else hashlib.sha256(tensor.cpu().numpy().tobytes()).hexdigest()
 
 
 def _model_digest(model: nn.Module) -> str:

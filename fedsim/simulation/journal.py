@@ -1,6 +1,6 @@
 """The record of a run in progress: its two growing tables, and a checkpoint that matches them.
 
-A round is committed in memory, and reaches the disk within about a second. A kill loses the
+A round is committed in memory, and usually reaches the disk within a second. A kill loses the
 rounds in between, which costs nothing but their time: a resumed run repeats them bit for bit.
 """
 
@@ -42,11 +42,12 @@ class Journal:
         """Begin at round 0, or put the server back where the folder's checkpoint left it."""
         self._server = setup.server
         self._mechanism = setup.mechanism
+        self._states = setup.clients.states
         self._rounds = setup.experiment.rounds
         self._ledger_path = folder / "ledger.jsonl"
         self._path = folder / CHECKPOINT
         self._identity = identify(setup)
-        self._saved_at = -np.inf
+        self._next_save = -np.inf
         self._has_warned = False
         if self._path.exists():
             self._resume(Checkpoint.load(self._path), folder)
@@ -81,10 +82,11 @@ class Journal:
         self.latest = self._checkpoint(progress, rounds_trained)
         # With secure noise, a lost round would be paid for twice.
         is_costly = self._mechanism is not None and self._mechanism.terms.secure
-        if is_costly or time.monotonic() - self._saved_at >= SECONDS_BETWEEN_SAVES:
+        if is_costly or time.monotonic() >= self._next_save:
             self.save()
 
     def save(self) -> None:
+        started = time.monotonic()
         if self.progress.round:  # a checkpoint must never be ahead of its tables
             for table in self._tables.values():
                 table.sync()
@@ -92,11 +94,14 @@ class Journal:
                 self._mechanism.ledger.sync()
         self._path.parent.mkdir(exist_ok=True)
         self.latest.save(self._path)
-        self._saved_at = time.monotonic()
+        # Many clients' states make a large checkpoint. It may take a tenth of the run's time.
+        now = time.monotonic()
+        self._next_save = now + SECONDS_BETWEEN_SAVES * max(1, 10 * (now - started))
 
     def settle(self) -> None:
         """Make the model, the tables and the saved checkpoint all stand at the last commit."""
         self._server.load(self.latest.model)
+        self._states.load(self.latest.clients)
         self.save()
         for name, table in self._tables.items():
             table.cut_to(self.latest.tables[name])
@@ -112,7 +117,7 @@ class Journal:
         if mechanism := self._mechanism:
             steps = mechanism.ledger.steps.copy()
             privacy = SavedPrivacy(mechanism.state(), mechanism.noise_multipliers, steps)
-        state = self._server.state, strategy, rounds_trained, privacy
+        state = self._server.state, strategy, rounds_trained, privacy, self._states.copy(), None
         return Checkpoint(self._identity, asdict(progress), marks, *state)
 
     def _resume(self, saved: Checkpoint, folder: Path) -> None:
@@ -123,6 +128,7 @@ class Journal:
         except CannotRestore as error:
             raise InputError(f"{folder} cannot resume: {error} was not saved. {_CURE}") from error
         self._server.load(saved.model)
+        self._states.load(saved.clients)
         if self._mechanism and saved.privacy:
             done = saved.progress["round"]
             self._mechanism.restore(saved.privacy.state, saved.privacy.noise_multipliers)

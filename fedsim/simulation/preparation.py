@@ -1,7 +1,7 @@
 """Turning an experiment into data, a model, an engine and a server. All bad input ends here."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,29 +9,38 @@ from torch import nn
 
 from fedsim import models
 from fedsim.cohort.batched.engine import default_chunk_bytes
-from fedsim.cohort.choice import choose_engine
 from fedsim.cohort.engine import Engine
-from fedsim.cohort.task import Recipe, Sgd
+from fedsim.cohort.faults import Dropouts
+from fedsim.cohort.methods.method import Method
+from fedsim.cohort.methods.server_side import ServerSide
 from fedsim.data.federation import Federation
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.experiment.sections import FROM_PYTHON
-from fedsim.experiment.training import ClientSettings
 from fedsim.learning.learner import Learner
-from fedsim.learning.state import ModelState, copy_trainable
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.sample_level import SampleLevel
-from fedsim.randomness import seeded_globals, stream
-from fedsim.server import strategies
 from fedsim.server.objective import Objective
 from fedsim.server.private_grids import private_grid
 from fedsim.server.server import Server
-from fedsim.server.simulated_grid import SimulatedGrid
+from fedsim.server.simulated_grid import Nodes, SimulatedGrid
+from fedsim.server.strategies import needs_only_mean
+from fedsim.simulation import baselines
+from fedsim.simulation.clients import (
+    ClientPlan,
+    Clients,
+    Models,
+    build_clients,
+    build_models,
+    plan_clients,
+)
 from fedsim.simulation.loading import load_federation
 from fedsim.simulation.modelling import build_model, build_objective, is_double
+from fedsim.simulation.naming import factory
 from fedsim.simulation.objects import Objects
-from fedsim.simulation.protection import build_mechanism, plan_budget, refuse_model, refuse_strategy
-from fedsim.user_code import load_function
+from fedsim.simulation.protection import build_mechanism, plan_budget, refuse_clients, refuse_model
+from fedsim.simulation.serving import build_strategy, cohort_size_of, strategy_factory
+from fedsim.simulation.weighting import with_sample_weights
 
 
 @dataclass(frozen=True)
@@ -39,10 +48,14 @@ class Setup:
     experiment: Experiment  # with every default filled in
     federation: Federation
     objective: Objective
-    engine: Engine
+    clients: Clients
     server: Server
     grid: SimulatedGrid
     mechanism: Mechanism | None
+
+    @property
+    def engine(self) -> Engine:
+        return self.clients.engine
 
     def experiment_file(self) -> str:
         """The settings that repeat this run, even if it was extended with its noise unchanged."""
@@ -66,72 +79,76 @@ class Setup:
 
 
 def prepare(experiment: Experiment, objects: Objects, is_resumed: bool = False) -> Setup:
-    device = find_device(experiment.device)
-    seed, recipe = experiment.seed, _recipe(experiment.client)
+    if experiment.baseline:
+        experiment, objects = baselines.without_federation(experiment, objects)
+    device, seed = find_device(experiment.device), experiment.seed
+    megabytes = experiment.chunk_megabytes or default_chunk_bytes(device) // 2**20
+    experiment = experiment.updated({"chunk_megabytes": megabytes})
 
     # The quick checks come first, so that a slip does not wait for the data.
-    named_model, named_strategy = experiment.model, experiment.server.strategy
-    make_model = _factory(objects.model, named_model.name, "model", models.BUILT_IN)
-    make_strategy = _factory(
-        objects.strategy, named_strategy.name, strategies.KEY, strategies.BUILT_IN
-    )
+    plan = plan_clients(experiment, objects)
+    make_model = factory(objects.model, experiment.model.name, "model", models.BUILT_IN)
+    make_strategy = strategy_factory(experiment, objects)
+
     federation, data_settings = load_federation(experiment.data, objects, seed, device)
-    clients = federation.train.num_clients
-    cohort_size = experiment.server.clients_per_round or clients
-    if cohort_size > clients:
-        raise InputError(
-            f"server.clients_per_round: {cohort_size:,} is more than the {clients:,} clients that "
-            "there are. Lower it, or raise data.clients."
-        )
-    with seeded_globals(stream(seed, "strategy"), device):
-        strategy, strategy_options = strategies.build_strategy(
-            make_strategy, named_strategy.options, cohort_size, recipe.optimizer.lr
-        )
-    if experiment.privacy:
-        refuse_strategy(experiment.privacy.level, strategy)
-    model, model_options = build_model(make_model, named_model.options, federation, seed)
+    asked = cohort_size = cohort_size_of(experiment, federation.train.num_clients)
+    if experiment.baseline == "pooled":
+        train, recipe = baselines.pooled(federation.train, plan.recipe, cohort_size)
+        federation, plan = replace(federation, train=train), replace(plan, recipe=recipe)
+        cohort_size = train.num_clients
+    federation = with_sample_weights(federation, experiment.client.sample_weights)
+    both, model_settings = prepare_models(experiment, objects, make_model, plan, federation)
+    model = both.served
     federation = federation.widened() if is_double(model) else federation
     objective = build_objective(experiment, objects, federation)
+    strategy, server_settings = build_strategy(
+        experiment, objects, make_strategy, model, cohort_size, plan.recipe.optimizer.lr
+    )
 
-    mechanism = None
+    mechanism, sizes = None, federation.train.sizes
     if experiment.privacy:
+        refuse_clients(experiment, plan.method, model)
         refuse_model(experiment.privacy.level, model, federation.train)
-        mechanism = build_mechanism(experiment, federation.train.sizes, recipe, cohort_size)
+        mechanism = build_mechanism(experiment, sizes, plan.recipe, cohort_size)
         if not is_resumed:
             plan_budget(mechanism, experiment)
 
-    criterion = objective.criterion
-    megabytes = experiment.chunk_megabytes or default_chunk_bytes(device) // 2**20
-    train = federation.train
-    engine = choose_engine(
-        experiment.engine,
-        copy_trainable(model),
-        criterion,
-        train,
-        recipe,
-        cohort_size,
-        megabytes * 2**20,
-        mechanism if isinstance(mechanism, SampleLevel) else None,
+    in_clients = mechanism if isinstance(mechanism, SampleLevel) else None
+    active = 1 if experiment.baseline == "pooled" else cohort_size
+    clients = build_clients(
+        experiment, plan, both, federation, objective.criterion, active, in_clients
     )
-    merge = strategies.needs_only_mean(strategy)
-    nodes = engine, train.sizes, ModelState.of(model), seed, recipe, merge
-    grid = private_grid(mechanism, *nodes) if mechanism else SimulatedGrid(*nodes)
-    server = Server(
-        Learner(model, criterion, None, device, None), strategy, grid, cohort_size, seed
-    )
+    side = ServerSide(plan.method or Method(), int(sizes.sum()))
+    dropouts = Dropouts(seed, experiment.faults.dropout if experiment.faults else 0.0)
+    like, merge = side.first_state(model), needs_only_mean(strategy)
+    nodes = Nodes(clients.engine, sizes, like, seed, plan.recipe, merge, dropouts)
+    grid = private_grid(mechanism, nodes) if mechanism else SimulatedGrid(nodes)
+    learner = Learner(model, objective.criterion, None, device, None)
+    server = Server(learner, strategy, grid, cohort_size, seed, side)
 
-    filled = {
-        "chunk_megabytes": megabytes,
-        **data_settings,
-        "model": {"name": FROM_PYTHON if objects.model else named_model.name, **model_options},
-        "client.epochs": None if recipe.steps else recipe.epochs,
-        "server.clients_per_round": cohort_size,
-        "server.strategy": {
-            "name": FROM_PYTHON if objects.strategy else named_strategy.name,
-            **strategy_options,
-        },
-    }
-    return Setup(experiment.updated(filled), federation, objective, engine, server, grid, mechanism)
+    filled = data_settings | model_settings | plan.settings | server_settings
+    experiment = experiment.updated(filled | {"server.clients_per_round": asked})
+    return Setup(experiment, federation, objective, clients, server, grid, mechanism)
+
+
+def prepare_models(
+    experiment: Experiment,
+    objects: Objects,
+    make: Callable[..., nn.Module],
+    plan: ClientPlan,
+    federation: Federation,
+) -> tuple[Models, dict[str, Any]]:
+    """The models, and their settings with the defaults filled in."""
+    named, seed = experiment.model, experiment.seed
+
+    def build(seed: int) -> tuple[nn.Module, dict[str, Any]]:
+        return build_model(make, named.options, federation, seed)
+
+    first, options = build(seed)
+    both = build_models(plan, first, lambda other: build(other)[0], federation.target, seed)
+    given = {key: FROM_PYTHON for key in ("loss", "metric") if getattr(objects, key)}
+    table = named.model_dump() | options | given | ({"name": FROM_PYTHON} if objects.model else {})
+    return both, {"model": table}
 
 
 def find_device(name: str) -> torch.device:
@@ -145,21 +162,3 @@ def find_device(name: str) -> torch.device:
             f'{present or "no"} {device.type.upper()} device here. Use "auto" or "cpu".'
         )
     return device
-
-
-def _recipe(client: ClientSettings) -> Recipe:
-    optimizer = Sgd(**client.optimizer.model_dump(exclude={"name"}))
-    return Recipe(optimizer, client.batch_size, client.epochs or 1, client.steps)
-
-
-def _factory(given: Any, name: str, key: str, built_in: Mapping[str, Any]) -> Callable[..., Any]:
-    if given is None:
-        if name == FROM_PYTHON:
-            raise InputError(f"{key}: it was a Python object. Pass it to fedsim.simulate again.")
-        return load_function(name, key, built_in)
-    if isinstance(given, nn.Module) or not callable(given):
-        raise InputError(
-            f"{key}: pass a function or class that makes it, not a {type(given).__name__}. "
-            "The seed then fixes how it starts."
-        )
-    return given

@@ -8,6 +8,7 @@ from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy import Strategy
 from torch import nn
 
+from fedsim.cohort.methods import FedBN, FedPer, Method
 from fedsim.cohort.task import Recipe
 from fedsim.data.federation import ClientData
 from fedsim.errors import InputError
@@ -47,6 +48,29 @@ def refuse_strategy(level: str, strategy: Strategy) -> None:
         raise InputError(
             f"server.strategy: {name} needs each client's loss, a second message that privacy "
             "does not cover. Use FedAvg, or any strategy that needs only the updates."
+        )
+
+
+def refuse_clients(experiment: Experiment, method: Method | None, model: nn.Module) -> None:
+    """At the other two levels a client may do what it likes, since all that it sends is clipped."""
+    assert experiment.privacy is not None
+    name = type(method).__name__
+    if method and method.server_state(model):
+        raise InputError(
+            f"client.method: {name} sends a second message beside the update, which privacy does "
+            "not cover. Against drift, use the strategy FedProx."
+        )
+    if experiment.privacy.level != "sample":
+        return
+    if method and type(method) not in (FedPer, FedBN):
+        raise InputError(
+            f"client.method: {name} uses a client's rows outside the noised steps, which "
+            'sample-level privacy does not cover. Use FedPer, or level = "client".'
+        )
+    if experiment.client.sample_weights == "balanced":
+        raise InputError(
+            "client.sample_weights: balanced weights count a client's classes, so each example "
+            "changes the others'. Under sample-level privacy, list a public weight for each class."
         )
 
 

@@ -18,21 +18,22 @@ from fedsim.errors import RunError, describe
 from fedsim.files import write_atomically
 from fedsim.learning.learner import Learner
 from fedsim.learning.statistics import round_statistics
-from fedsim.randomness import seeded_globals, stream
 from fedsim.results import outputs
+from fedsim.results.checkpoint import write_tensors
 from fedsim.results.run import load_run
-from fedsim.server.evaluation import Scores, score
+from fedsim.server.evaluation import Scores
 from fedsim.server.flower_internals import standalone_flower
 from fedsim.server.private_grids import PrivateGrid
 from fedsim.server.server import Diverged, Outcome
 from fedsim.simulation.journal import Journal, Progress
 from fedsim.simulation.preparation import Setup
+from fedsim.simulation.scoring import personal_models, score_splits
 from fedsim.simulation.summary import split_metrics, summarise
 
 logger = logging.getLogger(__name__)
 
 _PATIENCE = 3  # rounds in a row without a new model, before the run gives up
-_SPLITS = ("test", "validation")
+_WRITTEN_AT_THE_END = ("clients.csv", "clients.safetensors", "report.html")
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class Runner:
 
     def _begin(self) -> None:
         self._journal.begin()
-        for name in ("clients.csv", "report.html"):  # an earlier stop's would understate epsilon
+        for name in _WRITTEN_AT_THE_END:  # an earlier stop's would understate epsilon
             (self._folder / name).unlink(missing_ok=True)
         write_atomically(self._folder / "experiment.toml", self._setup.experiment_file())
         outputs.write_data_files(self._folder, self._setup.federation)
@@ -123,7 +124,7 @@ class Runner:
         statistics = round_statistics(learner.model)
         is_last = number == experiment.rounds or self._is_spent()
         is_scored = is_last or number % experiment.server.evaluate_every == 0
-        scores = self._score(number) if is_scored else {}
+        scores = score_splits(self._setup, number) if is_scored else {}
         # Under privacy, held-out rows may not decide which model is kept.
         if not mechanism and not all(
             math.isfinite(part.overall()["loss"]) for part in scores.values()
@@ -139,6 +140,7 @@ class Runner:
             "seconds": None,
             "examples": outcome.examples,
             "failed": outcome.failed,
+            "dropped": self._setup.grid.dropped,
             "pseudo_gradient_norm": float(torch.linalg.vector_norm(learner.get_grad_tensor())),
             **split_metrics(self._setup.objective, scores, "validation"),
             "clip": clip,
@@ -164,30 +166,27 @@ class Runner:
         logger.warning("Round %d leaves the model as it was.", number)
         return count
 
-    def _score(self, number: int) -> dict[str, Scores]:
-        learner, federation = self._server.learner, self._setup.federation
-        with seeded_globals(stream(self._setup.experiment.seed, "score", number), learner.device):
-            return {
-                split: score(
-                    data, self._setup.objective, [(learner.model, np.arange(len(data.rows)))]
-                )
-                for split in _SPLITS
-                if (data := getattr(federation, split))
-            }
-
     def _conclude(self, status: str, message: str | None = None) -> None:
         from fedsim.results.report import write_report  # matplotlib is slow to import
 
         self._journal.settle()
-        scores = self._score(self.rounds_done)
+        scores = score_splits(self._setup, self.rounds_done)
         outputs.write_model(self._folder, self._server.learner.model)
-        epsilons = None
-        if (mechanism := self._mechanism) and mechanism.has_noise:
-            epsilons = mechanism.accounts.each(mechanism.ledger.steps)
-        facts = {"rounds": self._journal.latest.rounds_trained, "epsilon": epsilons}
-        outputs.write_clients(self._folder, self._setup.federation, scores.get("test"), facts)
+        self._write_clients(scores.get("test"))
         self._write_summary(status, message, scores)
         write_report(load_run(self._folder))
+
+    def _write_clients(self, test: Scores | None) -> None:
+        setup, rounds = self._setup, self._journal.latest.rounds_trained
+        facts: dict[str, np.ndarray | None] = {"rounds": rounds, "epsilon": None}
+        if (mechanism := self._mechanism) and mechanism.has_noise:
+            facts["epsilon"] = mechanism.accounts.each(mechanism.ledger.steps)
+        if setup.clients.hostile is not None:
+            facts["hostile"] = setup.clients.hostile.astype(int)
+        outputs.write_clients(self._folder, setup.federation, test, facts)
+        listed = np.flatnonzero(rounds + (test.data.sizes if test else 0)).tolist()
+        if (own := personal_models(setup, self.rounds_done, listed)) is not None:
+            write_tensors(self._folder / "clients.safetensors", own)
 
     def _salvage(self, status: str, message: str | None = None) -> None:
         """Keep what can be kept at once. The disk may be full, and the last checkpoint will do."""

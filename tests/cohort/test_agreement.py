@@ -1,5 +1,6 @@
 """The batched engine gives the loop's result."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -9,11 +10,12 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fedsim.cohort.batched import low_rank
-from fedsim.cohort.task import Recipe, Sgd, Task
+from fedsim.cohort.task import Recipe, Task
 from fedsim.data.sources import load_source
 from fedsim.data.split import federate
 from fedsim.learning.state import ModelState
 from fedsim.models import BUILT_IN
+from fedsim.optim import AdamConfig, LambConfig, SGDConfig
 from tests.cohort.zoo import VOCABULARY, ZOO
 from tests.support import CLASSES, client_data, make_engine, small_mlp, train_all
 
@@ -27,14 +29,24 @@ def assert_engines_agree(model, data, recipe, tolerance, chunk_bytes=2**27, clie
     return engine
 
 
+# A gradient that is zero but for rounding is magnified by one over epsilon.
+ADAPTIVE = [
+    AdamConfig(0.01, epsilon=1e-4, max_norm_clip=0.3, lambda_coef=0.1),
+    AdamConfig(0.01, epsilon=1e-4, max_norm_clip=math.inf, do_bias_correction=False),
+    LambConfig(0.01, epsilon=1e-4, lambda_coef=0.1, ratio_max=2.0),
+]
+
+
 @st.composite
-def recipes(draw):
+def recipes(draw, adaptive=True):
     momentum = draw(st.sampled_from([0.0, 0.0, 0.5, 0.9]))
     nesterov = bool(momentum) and draw(st.booleans())
     dampening = 0.0 if nesterov else draw(st.sampled_from([0.0, 0.3]))
-    sgd = Sgd(0.02, momentum, dampening, nesterov, draw(st.sampled_from([0.0, 0.1])))
+    sgd = SGDConfig(0.02, momentum, dampening, nesterov, draw(st.sampled_from([0.0, 0.1])))
+    optimizer = draw(st.sampled_from([sgd, *ADAPTIVE])) if adaptive and draw(st.booleans()) else sgd
     return Recipe(
-        sgd,
+        optimizer,
+        clippings=draw(st.sampled_from([(), (), ((0.3, 2.0),), ((0.1, math.inf), (1.0, 1.0))])),
         batch_size=draw(st.integers(1, 9)),
         epochs=draw(st.integers(1, 3)),
         steps=draw(st.none() | st.integers(1, 6)),
@@ -88,7 +100,7 @@ def test_mixes_of_layers_sizes_and_options(image, flat, sizes, recipe, weighted,
 
 @pytest.mark.parametrize("use_low_rank", [True, False])
 @settings(max_examples=40)
-@given(sizes=st.lists(st.integers(1, 20), min_size=2, max_size=6), recipe=recipes())
+@given(sizes=st.lists(st.integers(1, 20), min_size=2, max_size=6), recipe=recipes(False))
 def test_each_form_of_linear_weight_and_its_weighted_sum(use_low_rank, sizes, recipe):
     torch.manual_seed(0)
     model, data = small_mlp().double(), client_data(sizes, weighted=True)
@@ -103,7 +115,7 @@ def test_each_form_of_linear_weight_and_its_weighted_sum(use_low_rank, sizes, re
 
 
 @pytest.mark.parametrize(("factory", "shape", "tokens", "may_pad"), ZOO)
-@pytest.mark.parametrize("sgd", [Sgd(0.05), Sgd(0.02, momentum=0.9, weight_decay=0.1)])
+@pytest.mark.parametrize("sgd", [SGDConfig(0.05), SGDConfig(0.02, momentum=0.9, weight_decay=0.1)])
 def test_users_own_modules(factory, shape, tokens, may_pad, sgd):
     vocabulary = VOCABULARY if tokens else None
     data = client_data([9, 9, 8, 4, 7, 3, 9], shape, weighted=True, vocabulary=vocabulary)
@@ -117,9 +129,17 @@ def test_users_own_modules(factory, shape, tokens, may_pad, sgd):
     assert len(chunks[0]) >= 3
 
 
+@pytest.mark.parametrize("kind", [SGDConfig, AdamConfig, LambConfig])
+def test_parameter_groups(kind):
+    decay = "weight_decay" if kind is SGDConfig else "lambda_coef"
+    groups = [{"params": ["0.weight"], "lr": 0.1, decay: 0.5}, {"params": ["2.bias"], "lr": 0.0}]
+    recipe = Recipe(kind(0.01, params=groups), batch_size=2, proximal_mu=0.1)
+    assert_engines_agree(small_mlp().double(), client_data([6, 5, 3]), recipe, 1e-10)
+
+
 def test_low_rank_storage_grows_when_the_trace_foresaw_too_few_rows():
     model = nn.Sequential(nn.Linear(6, 64), nn.Linear(64, 64), nn.Linear(64, CLASSES)).double()
-    data, recipe = client_data([12, 8]), Recipe(Sgd(0.05), batch_size=4)
+    data, recipe = client_data([12, 8]), Recipe(SGDConfig(0.05), batch_size=4)
     engine = make_engine("batched", model, data, recipe)
     (use,) = engine.trace.uses["1.weight"]
     engine.trace.uses["1.weight"] = [replace(use, output_size=use.output_size / 4)]
@@ -140,7 +160,7 @@ def test_a_round_of_many_small_clients_in_float32(source, name, partition):
         **{"clients": 1000, "partition": partition, "alpha": 0.5, "shards_per_client": 2},
         **{"test_fraction": 0, "validation_fraction": 0, "seed": 0, "device": torch.device("cpu")},
     ).train
-    model, recipe = BUILT_IN[name]((1, 28, 28), 10), Recipe(Sgd(0.05), batch_size=10)
+    model, recipe = BUILT_IN[name]((1, 28, 28), 10), Recipe(SGDConfig(0.05), batch_size=10)
     task = Task(0, 1, ModelState.of(model), recipe)
     shares = torch.tensor(data.sizes / data.sizes[:100].sum(), dtype=torch.float32)
 

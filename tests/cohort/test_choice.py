@@ -10,13 +10,14 @@ import torch.nn.functional as F
 from torch import nn
 
 from fedsim.cohort.batched.stack import client_bytes
-from fedsim.cohort.task import Recipe, Sgd
+from fedsim.cohort.task import Recipe
 from fedsim.errors import InputError
 from fedsim.lanes import rules
+from fedsim.optim import SGDConfig
 from tests.cohort.zoo import VOCABULARY, Attention, Recurrent, parametrised
 from tests.support import CLASSES, client_data, make_engine, small_mlp, train_all
 
-RECIPE = Recipe(Sgd(0.1), batch_size=4)
+RECIPE = Recipe(SGDConfig(0.1), batch_size=4)
 
 
 class Branching(nn.Linear):

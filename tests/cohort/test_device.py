@@ -7,12 +7,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fedsim.cohort.task import Recipe, Sgd, Task
+from fedsim.cohort.task import Recipe, Task
 from fedsim.learning.state import ModelState
+from fedsim.optim import AdamConfig, LambConfig, SGDConfig
 from tests.cohort.zoo import IMAGE, Residual, Tutorial
 from tests.support import client_data, make_engine, train_all
 
-RECIPE = Recipe(Sgd(0.05, momentum=0.9, weight_decay=0.01), batch_size=4, proximal_mu=0.1)
+RECIPE = Recipe(SGDConfig(0.05, momentum=0.9, weight_decay=0.01), batch_size=4, proximal_mu=0.1)
 SIZES = [8, 8, 7, 4]
 
 
@@ -32,14 +33,16 @@ class Crossings(TorchDispatchMode):
         return result
 
 
+@pytest.mark.parametrize("optimizer", [RECIPE.optimizer, AdamConfig(), LambConfig()])
 @pytest.mark.parametrize("factory", [Tutorial, Residual])
-def test_no_step_waits_for_the_host_or_copies_from_it(factory):
+def test_no_step_waits_for_the_host_or_copies_from_it(factory, optimizer):
     model, data = factory().double(), client_data([8, 8, 8], IMAGE, weighted=True)
     engine = make_engine("batched", model, data, RECIPE)
     engine = replace(engine, model=model.to("meta"), data=moved(data, "meta"))
 
     def crossings(steps):
-        task = Task(0, 1, ModelState.of(model), replace(RECIPE, steps=steps))
+        recipe = replace(RECIPE, steps=steps, optimizer=optimizer, clippings=((1.0, 2.0),))
+        task = Task(0, 1, ModelState.of(model), recipe)
         with Crossings() as counter:
             (updates,) = engine.train(task, range(3))
             assert updates.weighted_sum(torch.ones(3, device="meta").double()).is_meta

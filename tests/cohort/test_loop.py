@@ -12,14 +12,15 @@ from hypothesis import strategies as st
 from torch.nn.utils import parameters_to_vector
 
 from fedsim.cohort.schedule import batch_sizes, draw_schedule
-from fedsim.cohort.task import Recipe, Sgd, Task
+from fedsim.cohort.task import Recipe, Task
+from fedsim.optim import SGDConfig
 from tests.support import client_data, make_engine, small_mlp, train_all
 
 
 @pytest.mark.parametrize("mu", [0.0, 0.8])
 def test_a_client_follows_a_plain_torch_loop_with_the_proximal_term_in_its_loss(mu):
     model, data = small_mlp().double(), client_data([7, 10], weighted=True)
-    recipe = Recipe(Sgd(0.1, momentum=0.9, weight_decay=0.01), 4, epochs=2, proximal_mu=mu)
+    recipe = Recipe(SGDConfig(0.1, momentum=0.9, weight_decay=0.01), 4, epochs=2, proximal_mu=mu)
     result = train_all(make_engine("loop", model, data, recipe), model, data, recipe)[1]
 
     plain, start = copy.deepcopy(model), parameters_to_vector(model.parameters()).detach()
@@ -45,13 +46,13 @@ def test_a_client_follows_a_plain_torch_loop_with_the_proximal_term_in_its_loss(
 @given(size=st.integers(1, 40), batch=st.integers(1, 50), epochs=st.integers(1, 3))
 def test_each_epoch_takes_every_row_once(size, batch, epochs):
     rows = np.arange(100, 100 + size)
-    plan = draw_schedule(Task(0, 1, None, Recipe(Sgd(1), batch, epochs)), 0, rows, False)
+    plan = draw_schedule(Task(0, 1, None, Recipe(SGDConfig(1), batch, epochs)), 0, rows, False)
     assert sum(plan.batch_sizes) == len(plan.rows) == size * epochs
     assert all(Counter(epoch) == Counter(rows) for epoch in plan.rows.reshape(epochs, size))
 
 
 def test_the_order_changes_with_seed_round_client_and_epoch():
-    recipe, rows = Recipe(Sgd(1), 5, epochs=2), np.arange(30)
+    recipe, rows = Recipe(SGDConfig(1), 5, epochs=2), np.arange(30)
     keys = [(0, 1, 0), (1, 1, 0), (0, 2, 0), (0, 1, 1)]
     plans = [draw_schedule(Task(s, r, None, recipe), c, rows, False) for s, r, c in keys]
     assert len({tuple(epoch) for plan in plans for epoch in plan.rows.reshape(2, 30)}) == 8
@@ -68,4 +69,4 @@ def test_the_order_changes_with_seed_round_client_and_epoch():
     ],
 )
 def test_batch_sizes(examples, options, fold, expected):
-    assert batch_sizes(examples, Recipe(Sgd(1), 4, **options), fold) == expected
+    assert batch_sizes(examples, Recipe(SGDConfig(1), 4, **options), fold) == expected

@@ -55,7 +55,7 @@ def test_paths_are_relative_to_the_file_or_for_set_to_the_shell(file, tmp_path, 
     ("assignment", "message"),
     [
         ("client.batchsize=4", "client.batchsize: unknown key. Did you mean 'batch_size'?"),
-        ("client.lr=0.1", "Did you mean 'client.optimizer.lr'?"),
+        ("client.lr=0.1", "Did you mean 'client.optimizer.lr'"),
         ("rounds=2.5", "rounds: should be a valid integer, not 2.5"),
         ("rounds=true", "rounds: should be a valid integer"),
         ("client.optimizer.lr=nan", "lr: should be a finite number"),

@@ -5,12 +5,14 @@ import torch
 from torch import nn
 
 from fedsim import Learner
-from fedsim.cohort.task import Recipe, Sgd
+from fedsim.cohort.methods.server_side import ServerSide
+from fedsim.cohort.task import Recipe
 from fedsim.learning.state import ModelState
+from fedsim.optim import SGDConfig
 from fedsim.server import strategies
 from fedsim.server.flower_internals import standalone_flower
 from fedsim.server.server import Server
-from fedsim.server.simulated_grid import SimulatedGrid
+from fedsim.server.simulated_grid import Nodes, SimulatedGrid
 from tests.support import CLASSES, CRITERION, client_data, make_engine, small_mlp, train_all
 
 
@@ -29,7 +31,7 @@ class WatchedGrid(SimulatedGrid):
 
 
 class Rig:
-    recipe = Recipe(Sgd(0.1), batch_size=4)
+    recipe = Recipe(SGDConfig(0.1), batch_size=4)
 
     def __init__(
         self,
@@ -51,9 +53,9 @@ class Rig:
         engine = make_engine(engine, self.model, self.data, self.recipe)
         merge = strategies.needs_only_mean(strategy) if merge is None else merge
         like = ModelState.of(self.model)
-        self.grid = WatchedGrid(engine, self.data.sizes, like, 1, self.recipe, merge)
+        self.grid = WatchedGrid(Nodes(engine, self.data.sizes, like, 1, self.recipe, merge))
         learner = Learner(self.model, CRITERION, None, "cpu", None)
-        self.server = Server(learner, strategy, self.grid, cohort, seed=1)
+        self.server = Server(learner, strategy, self.grid, cohort, seed=1, side=ServerSide())
 
     def play(self, rounds, first=1):
         with standalone_flower():

@@ -90,7 +90,7 @@ class BatchedEngine:
         fold, start = needs_two_rows(self.model), task.start.parameters
         schedules = [draw_schedule(task, c, self.data.rows_of(c), fold) for c in chunk]
         widths = batch_size_table(schedules).max(axis=1).tolist()
-        stack = ModelStack(self.model.train(), self.trace, task, len(chunk), widths)
+        stack = ModelStack(self.model.train(), self.trace, task, chunk, widths)
         losses, examples = start.new_zeros(2, len(chunk))
         with seeded_torch(stream(task.seed, "model", task.round, chunk[0]), start.device):
             for step in steps(task, schedules, self.data):

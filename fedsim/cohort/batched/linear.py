@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedsim.cohort.batched.dense import DenseParameter
+from fedsim.cohort.batched.dense import DenseParameter, Factors
 from fedsim.cohort.engine import Change
 from fedsim.lanes.program import Lanes
 
@@ -19,8 +19,7 @@ from fedsim.lanes.program import Lanes
 class LinearWeight(ABC):
     """The `[out, in]` weight W of each client. Arguments cover the k clients still training."""
 
-    def __init__(self) -> None:
-        self.factors: list[tuple[Tensor, Tensor]] = []  # (A, G) of each call in this step
+    calls: tuple[Factors, ...] = ()  # that this step's backward pass has been through
 
     @abstractmethod
     def forward(self, x: Tensor) -> Tensor:
@@ -31,36 +30,24 @@ class LinearWeight(ABC):
         """`gradient W`, from `[k, rows, out]` to `[k, rows, in]`."""
 
     @abstractmethod
-    def descend(self, inputs: Tensor, gradients: Tensor) -> None:
-        """Take an optimiser step on the gradient `gradients^T inputs`."""
+    def step(self, gradient: Factors) -> None: ...
 
     @abstractmethod
     def finish(self) -> Change: ...
 
-    def step(self) -> None:
-        factors, self.factors = self.factors, []
-        if len(factors) == 1:
-            self.descend(*factors[0])
-        elif factors:  # a layer called twice has, in effect, seen more rows
-            self.descend(*(torch.cat(parts, dim=1) for parts in zip(*factors, strict=True)))
+    def take_gradient(self) -> Factors | None:
+        calls, self.calls = self.calls, ()
+        if len(calls) > 1:  # a layer called twice has, in effect, seen more rows
+            return Factors(*(torch.cat(parts, dim=1) for parts in zip(*calls, strict=True)))
+        return calls[0] if calls else None
 
 
-class DenseWeight(LinearWeight):
-    def __init__(self, parameter: DenseParameter) -> None:
-        super().__init__()
-        self._parameter = parameter
-
+class DenseWeight(DenseParameter, LinearWeight):
     def forward(self, x: Tensor) -> Tensor:
-        return torch.bmm(x, self._parameter.values[: len(x)].mT)
+        return torch.bmm(x, self.values[: len(x)].mT)
 
     def backward(self, gradient: Tensor) -> Tensor:
-        return torch.bmm(gradient, self._parameter.values[: len(gradient)])
-
-    def descend(self, inputs: Tensor, gradients: Tensor) -> None:
-        self._parameter.step_product(gradients.mT, inputs)
-
-    def finish(self) -> Change:
-        return self._parameter.finish()
+        return torch.bmm(gradient, self.values[: len(gradient)])
 
 
 def linear(
@@ -100,7 +87,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (x,), gradient = ctx.saved_tensors, gradients[0].contiguous()
-        ctx.weight.factors.append((x.detach(), gradient))
+        ctx.weight.calls += (Factors(x.detach(), gradient),)
         for_x, for_bias = ctx.needs_input_grad[:2]
         return (
             ctx.weight.backward(gradient) if for_x else None,

@@ -16,9 +16,10 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from fedsim.cohort.batched.dense import Factors
 from fedsim.cohort.batched.linear import LinearWeight
 from fedsim.cohort.engine import Change
-from fedsim.cohort.task import Recipe
+from fedsim.learning.optimizers.configs import SGDConfig
 from fedsim.privacy.norms import joint_norm, product_squared_norms, rounding_allowance
 
 
@@ -29,25 +30,26 @@ def pays(shape: torch.Size, rows: int) -> bool:
 
 
 @lru_cache(maxsize=64)
-def coefficients(recipe: Recipe, steps: int) -> Tensor:
+def coefficients(sgd: SGDConfig, mu: float, steps: int) -> Tensor:
     """The table c, found by running the optimiser on coordinates in the basis W0, G_s^T A_s."""
     basis = torch.eye(steps + 1, dtype=torch.float64, device="cpu")
     weight = basis[0].clone()
-    optimizer = recipe.optimizer.build([weight])
+    optimizer = torch.optim.SGD([weight], **sgd.defaults)
     table = [weight - basis[0]]
     for step in range(steps):
-        weight.grad = basis[1 + step] + recipe.proximal_mu * (weight - basis[0])
+        weight.grad = basis[1 + step] + mu * (weight - basis[0])
         optimizer.step()
         table.append(weight - basis[0])
     return torch.stack(table)
 
 
 class LowRankWeight(LinearWeight):
-    def __init__(self, start: Tensor, clients: int, steps: int, rows: int, recipe: Recipe) -> None:
+    def __init__(
+        self, start: Tensor, clients: int, steps: int, rows: int, sgd: SGDConfig, mu: float
+    ) -> None:
         """`steps` and `rows` are the most that any client will bring."""
-        super().__init__()
         self._start = start
-        table = coefficients(recipe, steps)
+        table = coefficients(sgd, mu, steps)
         self._shrinkage: list[float] = table[:, 0].tolist()
         self._table = table[:, 1:].to(start, non_blocking=start.is_cuda)
         self._inputs = start.new_empty(clients, rows, start.shape[1])  # A
@@ -71,7 +73,8 @@ class LowRankWeight(LinearWeight):
             y.baddbmm_(overlaps, far[:clients, :rows], beta=1 + self._shrinkage[step])
         return y
 
-    def descend(self, inputs: Tensor, gradients: Tensor) -> None:
+    def step(self, gradient: Factors) -> None:
+        inputs, gradients = gradient
         clients, step, first = len(inputs), len(self._rows_after) - 1, self._rows_after[-1]
         last = first + inputs.shape[1]
         if last > self._inputs.shape[1]:  # a model may call a layer more often than it was seen to

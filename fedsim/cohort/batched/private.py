@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from fedsim.cohort.batched.dense import DenseParameter
+from fedsim.cohort.batched.descent import descend
 from fedsim.cohort.batched.engine import BatchedEngine
 from fedsim.cohort.engine import Failure, Updates
 from fedsim.cohort.loop import LoopEngine
 from fedsim.cohort.task import Recipe, Task
 from fedsim.data.federation import ClientData
 from fedsim.learning.batches import example_losses
-from fedsim.learning.flat import unflatten
 from fedsim.learning.state import trainable
 from fedsim.privacy.clipping import PADDING, without_padding
 from fedsim.privacy.one_pass import Microbatches, OnePass
@@ -55,9 +55,10 @@ class PrivateBatchedEngine(BatchedEngine):
         plans = [self.privacy.plan(task.round, c, self.data.rows_of(c)) for c in chunk]
         clipping = plans[0].clipping  # but for the divisor, it is the same for all
         divisors = start.new_tensor([[plan.clipping.divisor] for plan in plans])
+        starts = task.start.named(self.model)
         stores = {
-            name: DenseParameter(value, len(chunk), task.recipe)
-            for name, value in zip(own, unflatten(start, list(own.values())), strict=True)
+            name: DenseParameter(name, starts[name], task, chunk, optimizer)
+            for name, optimizer in task.recipe.optimizer.by_parameter(self.model).items()
         }
         losses, tally = start.new_zeros(len(chunk)), Tally()
         with seeded_torch(stream(task.seed, "model", task.round, chunk[0]), start.device):
@@ -67,10 +68,12 @@ class PrivateBatchedEngine(BatchedEngine):
                 clipped = one_pass.clip(values, batch, clipping.clip)
                 noised = torch.stack([plan.noise(start) for plan in plans[:active]])
                 pieces = noised.split([parameter.numel() for parameter in own.values()], dim=1)
+                means = {}
                 for (name, store), piece in zip(stores.items(), pieces, strict=True):
                     if name in clipped.sums:
                         piece += clipped.sums[name].reshape(active, -1)
-                    store.step(piece.div_(divisors[:active]).view(values[name].shape))
+                    means[store] = piece.div_(divisors[:active]).view(values[name].shape)
+                descend(means, task.recipe)
 
                 is_real = batch.weights != 0
                 weighted = torch.where(is_real, clipped.losses * batch.weights, 0)

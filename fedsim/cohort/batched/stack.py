@@ -9,47 +9,59 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedsim.cohort.batched import low_rank
-from fedsim.cohort.batched.dense import DenseParameter
+from fedsim.cohort.batched.dense import DenseParameter, Gradient, each_clients
+from fedsim.cohort.batched.descent import descend
 from fedsim.cohort.batched.linear import DenseWeight, LinearWeight, linear
 from fedsim.cohort.batched.steps import Step
 from fedsim.cohort.engine import Change
 from fedsim.cohort.task import Recipe, Task
 from fedsim.lanes import program
-from fedsim.lanes.rules import RULES
+from fedsim.lanes.rules import RULES, USER_RULES
 from fedsim.lanes.trace import Trace
 from fedsim.learning.batches import Criterion, example_losses
-from fedsim.learning.flat import unflatten
+from fedsim.learning.optimizers.configs import SGDConfig
 from fedsim.learning.state import trainable
 
 
 class ModelStack:
     def __init__(
-        self, model: nn.Module, trace: Trace, task: Task, clients: int, widths: Sequence[int]
+        self,
+        model: nn.Module,
+        trace: Trace,
+        task: Task,
+        chunk: Sequence[int],
+        widths: Sequence[int],
     ) -> None:
         """`widths` has the size of the padded batch at each step."""
         self._model = model
+        self._recipe = task.recipe
         self._own = trainable(model)
         self._stores: dict[str, DenseParameter | LinearWeight] = {}
-        starts = unflatten(task.start.parameters, list(self._own.values()))
-        for name, start in zip(self._own, starts, strict=True):
-            if rows := _low_rank_rows(trace, name, start, sum(widths)):
+        starts = task.start.named(model)
+        personal = {*task.own.get(chunk[0], ()), *task.corrections.get(chunk[0], ())}
+        for name, optimizer in task.recipe.optimizer.by_parameter(model).items():
+            start, rows = starts[name], _low_rank_rows(trace, name, starts[name], sum(widths))
+            if rows and isinstance(optimizer, SGDConfig) and name not in personal:
                 self._stores[name] = low_rank.LowRankWeight(
-                    start, clients, len(widths), rows, task.recipe
+                    start, len(chunk), len(widths), rows, optimizer, task.recipe.proximal_mu
                 )
             else:
-                dense = DenseParameter(start, clients, task.recipe)
-                self._stores[name] = DenseWeight(dense) if _is_linear(trace, name, start) else dense
-        self._dense = {n: s for n, s in self._stores.items() if isinstance(s, DenseParameter)}
+                kind = DenseWeight if _is_linear(trace, name, start) else DenseParameter
+                self._stores[name] = kind(name, start, task, chunk, optimizer)
+        self._dense = {n: s for n, s in self._stores.items() if not isinstance(s, LinearWeight)}
         self._linear = {
             id(self._own[n]): s for n, s in self._stores.items() if isinstance(s, LinearWeight)
         }
         self._anchor = task.start.parameters.new_zeros(()).requires_grad_()
         self._rules: program.Rules = {
             **RULES,
+            **USER_RULES,
             F.linear: partial(linear, self._linear, self._anchor),
         }
         self.buffers = {
-            name: buffer.repeat(clients, *[1] * buffer.ndim)
+            name: buffer.repeat(len(chunk), *[1] * buffer.ndim)
+            if (own := each_clients(task.own, name, chunk)) is None
+            else own
             for name, buffer in task.start.buffers.items()
         }
 
@@ -65,11 +77,11 @@ class ModelStack:
         inputs = [*leaves.values(), *self._own.values(), self._anchor]
         gradients = torch.autograd.grad((totals / step.sizes).sum(), inputs, allow_unused=True)
         program.refuse_strays(self._own, gradients[len(leaves) : -1])
-        for parameter, gradient in zip(self._dense.values(), gradients, strict=False):
-            if gradient is not None:
-                parameter.step(gradient)
-        for weight in self._linear.values():
-            weight.step()
+        found: dict[object, Gradient | None] = {
+            **dict(zip(self._dense.values(), gradients, strict=False)),
+            **{weight: weight.take_gradient() for weight in self._linear.values()},
+        }
+        descend({store: each for store, each in found.items() if each is not None}, self._recipe)
         return totals.detach()
 
     def finish(self) -> list[Change]:
@@ -81,7 +93,8 @@ def client_bytes(model: nn.Module, trace: Trace, recipe: Recipe, widths: Sequenc
     total = 2 * trace.example_bytes * max(widths)  # activations and their gradients
     total += sum(buffer.nbytes for buffer in model.buffers())
     for name, parameter in trainable(model).items():
-        if rows := _low_rank_rows(trace, name, parameter, sum(widths)):
+        rows = _low_rank_rows(trace, name, parameter, sum(widths))
+        if rows and isinstance(recipe.optimizer, SGDConfig):
             total += rows * sum(parameter.shape) * parameter.element_size()
         else:
             total += DenseParameter.copies(recipe) * parameter.nbytes

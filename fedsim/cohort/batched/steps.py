@@ -45,8 +45,8 @@ def steps(task: Task, schedules: Sequence[Schedule], data: ClientData) -> Iterat
 
     all_rows, all_sizes = sent(rows), sent(sizes).to(dtype)
     all_weights = sent(slots < sizes[..., None]).to(dtype)
-    if data.weights is not None:
-        all_weights *= data.weights[all_rows]
+    if (weights := data.weights if task.weights is None else task.weights) is not None:
+        all_weights *= weights[all_rows]
 
     for step, step_sizes in enumerate(sizes):
         clients, width = int(np.count_nonzero(step_sizes)), int(step_sizes.max())

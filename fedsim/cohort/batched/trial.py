@@ -15,17 +15,18 @@ from fedsim.cohort.batched.engine import BatchedEngine
 from fedsim.cohort.batched.private import PrivateBatchedEngine
 from fedsim.cohort.engine import Engine, Failure
 from fedsim.cohort.loop import LoopEngine
-from fedsim.cohort.task import Recipe, Sgd, Task
+from fedsim.cohort.task import Recipe, Task
 from fedsim.data.examples import Resident
 from fedsim.data.federation import ClientData
 from fedsim.inputs import floats_as
 from fedsim.lanes.probing import draws_random_numbers, probe_copy, without_dropout
 from fedsim.learning.flat import flatten
+from fedsim.learning.optimizers.configs import SGDConfig
 from fedsim.learning.state import ModelState, trainable
 from fedsim.privacy.one_pass import Microbatches
 
 _SIZES = (8, 8, 7, 6)  # two that share a chunk in any case, and two that need padding
-_RECIPE = Recipe(Sgd(lr=0.01), batch_size=4)
+_RECIPE = Recipe(SGDConfig(lr=0.01), batch_size=4)
 
 
 class CannotBatch(Exception):

@@ -1,0 +1,104 @@
+"""Clients that drop out of rounds, flip their labels or scale their updates."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsim.cohort.engine import Change, Engine, Failure, Updates
+from fedsim.cohort.task import Task
+from fedsim.data.examples import Examples
+from fedsim.data.federation import ClientData
+from fedsim.inputs import Inputs
+from fedsim.randomness import stream
+
+
+@dataclass(frozen=True)
+class Dropouts:
+    seed: int = 0
+    chance: float = 0.0
+
+    def present(self, round: int, clients: Sequence[int]) -> list[int]:
+        """Each client's draw is its own, so it says nothing about any other."""
+        if not self.chance:
+            return list(clients)
+        return [c for c in clients if stream(self.seed, "drop", round, c).random() >= self.chance]
+
+
+def draw_hostile(seed: int, clients: int, share: float) -> np.ndarray:
+    """Whether each client is hostile. A larger share adds to those of a smaller one."""
+    return stream(seed, "hostile").permutation(clients) < round(share * clients)
+
+
+def with_flipped_labels(data: ClientData, hostile: np.ndarray, classes: int) -> ClientData:
+    is_flipped = torch.zeros(len(data.examples), dtype=torch.bool)
+    for client in np.flatnonzero(hostile).tolist():
+        is_flipped[data.rows_of(client)] = True
+    return replace(data, examples=_Flipped(data.examples, is_flipped.to(data.device), classes))
+
+
+@dataclass(frozen=True)
+class _Flipped:
+    """Class k becomes `classes - 1 - k`."""
+
+    honest: Examples
+    is_flipped: Tensor
+    classes: int
+    labels = None
+
+    def __len__(self) -> int:
+        return len(self.honest)
+
+    @property
+    def device(self) -> torch.device:
+        return self.honest.device
+
+    def take(self, rows: Tensor) -> tuple[Inputs, Tensor]:
+        x, y = self.honest.take(rows)
+        return x, torch.where(self.is_flipped[rows], self.classes - 1 - y, y)
+
+    def to(self, device: torch.device) -> "_Flipped":
+        return _Flipped(self.honest.to(device), self.is_flipped.to(device), self.classes)
+
+    def widened(self) -> "_Flipped":
+        return replace(self, honest=self.honest.widened())
+
+    def digest(self) -> bytes:
+        return self.honest.digest()
+
+
+@dataclass(frozen=True)
+class ScalingEngine:
+    """Multiplies each client's update by its entry in `factors`."""
+
+    honest: Engine
+    factors: np.ndarray
+
+    @property
+    def name(self) -> str:
+        return self.honest.name
+
+    def train(self, task: Task, clients: Sequence[int]) -> Iterator[Updates | Failure]:
+        for outcome in self.honest.train(task, clients):
+            if isinstance(outcome, Updates):
+                factors = task.start.parameters.new_tensor(self.factors[outcome.clients])
+                outcome = replace(outcome, changes=[_Scaled(c, factors) for c in outcome.changes])
+            yield outcome
+            del outcome  # frees this chunk before the next is trained
+
+
+@dataclass(frozen=True)
+class _Scaled:
+    change: Change
+    factors: Tensor
+
+    def of(self, index: int) -> Tensor:
+        return self.factors[index] * self.change.of(index)
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        return self.change.weighted_sum(weights * self.factors)
+
+    def squared_norms(self) -> Tensor:
+        return self.factors.square() * self.change.squared_norms()

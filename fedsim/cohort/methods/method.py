@@ -1,0 +1,69 @@
+"""What a client method is written against.
+
+A method is written for one client. Where it wants training done, it yields a request, and gets the
+trained weights back. So the requests of a whole cohort can go to either engine together.
+"""
+
+from collections.abc import Callable, Generator
+from dataclasses import KW_ONLY, dataclass, field
+
+from torch import Tensor, nn
+
+from fedsim.learning.optimizers.configs import OptimizerConfig
+from fedsim.learning.state import Weights
+
+
+@dataclass(frozen=True)
+class Training:
+    """A request to train the experiment's model on the client's rows, from `start`."""
+
+    start: Weights
+    _: KW_ONLY
+    sample_weights: Tensor | None = None  # one for each row; they multiply the data's own
+    correction: Weights | None = None  # added to these parameters' gradients at every step
+    epochs: int | None = None  # in place of the experiment's length
+    lr: float | None = None  # in place of the round's rate
+
+
+Steps = Generator[Training, Weights, Weights]
+
+
+@dataclass
+class ClientView:
+    """One client in one round. Other clients share these tensors, so change only `state`'s."""
+
+    id: int
+    round: int
+    examples: int
+    steps: int  # that a Training takes by default
+    optimizers: dict[str, OptimizerConfig]  # this round's, for each trainable parameter
+    initial: Weights  # the server's model before the first round
+    received: Weights  # the server's model now
+    server_state: Weights
+    state: Weights  # kept until this client's next round; empty in its first
+    losses: Callable[[Weights], Tensor]  # of each of its rows, under those weights
+    report: Weights = field(default_factory=dict)  # for `aggregate`, shaped as `server_state` is
+
+
+class Method:
+    """Plain federated training. Override what differs, and keep nothing about clients on `self`."""
+
+    def server_model(self, make_model: Callable[[], nn.Module]) -> nn.Module:
+        """The model that is aggregated, scored and saved."""
+        return make_model()
+
+    def server_state(self, model: nn.Module) -> Weights:
+        """What the server keeps and sends beside its model, at the start."""
+        return {}
+
+    def fit(self, client: ClientView) -> Steps:
+        """Return the weights to send."""
+        return (yield Training(client.received))
+
+    def aggregate(self, server_state: Weights, report: Weights, share: float) -> Weights:
+        """The next server state. `report` is the mean by examples, over `share` of all examples."""
+        return server_state
+
+    def personalize(self, client: ClientView) -> Steps | Weights:
+        """Return the weights that score this client's held-out rows."""
+        return client.received

@@ -1,0 +1,1 @@
+"""Optimiser configurations, and the arithmetic of their steps."""

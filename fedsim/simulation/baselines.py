@@ -1,0 +1,35 @@
+"""What a federation is measured against: all rows pooled, or each client alone."""
+
+import logging
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from fedsim.cohort.task import Recipe
+from fedsim.data.federation import ClientData
+from fedsim.errors import InputError
+from fedsim.experiment import Experiment
+from fedsim.simulation.objects import Objects
+
+logger = logging.getLogger(__name__)
+
+
+def without_federation(experiment: Experiment, objects: Objects) -> tuple[Experiment, Objects]:
+    if experiment.privacy:
+        raise InputError("baseline: a baseline has no privacy. Remove it, or [privacy].")
+    idle = ("server.optimizer", "server.schedule", "client.method", "faults")
+    plain = experiment.updated({"server.strategy": {"name": "FedAvg"}, **dict.fromkeys(idle)})
+    logger.info("This is a baseline, so no strategy, client method or fault applies.")
+    return plain, replace(objects, strategy=None, method=None)
+
+
+def pooled(train: ClientData, recipe: Recipe, cohort_size: int) -> tuple[ClientData, Recipe]:
+    """Client 0 holds every row, and visits as many in a round as a cohort would."""
+    rows, share = int(train.offsets[-1]), cohort_size / train.num_clients
+    if recipe.steps:
+        recipe = replace(recipe, steps=recipe.steps * cohort_size)
+    elif share < 1:
+        recipe = replace(recipe, steps=math.ceil(share * recipe.epochs * rows / recipe.batch_size))
+    offsets = np.minimum(np.arange(train.num_clients + 1), 1) * rows
+    return replace(train, offsets=offsets), recipe

@@ -1,0 +1,161 @@
+"""The clients' side of an experiment: their recipe, their method, and the engine that runs them."""
+
+import copy
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from fedsim.cohort import methods
+from fedsim.cohort.choice import choose_engine
+from fedsim.cohort.engine import Engine
+from fedsim.cohort.faults import ScalingEngine, draw_hostile, with_flipped_labels
+from fedsim.cohort.methods.engine import MethodEngine
+from fedsim.cohort.methods.local_layers import LocalLayers
+from fedsim.cohort.methods.lockstep import Lockstep
+from fedsim.cohort.methods.method import Method
+from fedsim.cohort.states import ClientStates
+from fedsim.cohort.task import Recipe
+from fedsim.data.federation import Federation, Target
+from fedsim.errors import InputError
+from fedsim.experiment import Experiment
+from fedsim.experiment.optimizing import options_of
+from fedsim.experiment.sections import FROM_PYTHON
+from fedsim.learning.batches import Criterion
+from fedsim.learning.state import ModelState, copy_trainable
+from fedsim.privacy.sample_level import SampleLevel
+from fedsim.randomness import seeded_globals, stream
+from fedsim.simulation.naming import instance
+from fedsim.simulation.objects import Objects
+from fedsim.user_code import describe_located
+
+_SGD_LR = 0.05
+_METHOD = "client.method"
+
+
+@dataclass(frozen=True)
+class ClientPlan:
+    """All that `[client]` says. It needs no data."""
+
+    recipe: Recipe
+    method: Method | None
+    settings: dict[str, Any]  # by dotted key, with the defaults filled in
+
+
+@dataclass(frozen=True)
+class Models:
+    trained: nn.Module  # what a client trains
+    served: nn.Module  # what the server holds: the same, unless a method builds on it
+
+
+@dataclass(frozen=True)
+class Clients:
+    engine: Engine
+    recipe: Recipe
+    states: ClientStates
+    personal: MethodEngine | None  # if each client has a model of its own
+    hostile: np.ndarray | None
+
+
+def plan_clients(experiment: Experiment, objects: Objects) -> ClientPlan:
+    client = experiment.client
+    optimizer = client.optimizer.config(_SGD_LR)
+    schedule = client.schedule and client.schedule.ending_at(experiment.rounds)
+    recipe = Recipe(optimizer, client.batch_size, client.epochs or 1, client.steps)
+    method, method_table = _method(experiment, objects)
+    settings = {
+        "client.epochs": None if recipe.steps else recipe.epochs,
+        "client.optimizer": options_of(optimizer),
+        "client.schedule": schedule and schedule.model_dump(),
+        _METHOD: method_table,
+    }
+    recipe = replace(recipe, rate_schedule=schedule.factor_in if schedule else None)
+    return ClientPlan(recipe, method, settings)
+
+
+def _method(experiment: Experiment, objects: Objects) -> tuple[Method | None, Any]:
+    if experiment.baseline == "alone":
+        return LocalLayers(), None
+    if objects.method is not None:
+        method, table = copy.deepcopy(objects.method), {"name": FROM_PYTHON}
+    elif experiment.client.method:
+        method, table = instance(experiment.client.method, _METHOD, methods.BUILT_IN)
+    else:
+        return None, None
+    if not isinstance(method, Method):
+        found = (
+            f"the class {method.__name__}" if isinstance(method, type) else type(method).__name__
+        )
+        raise InputError(f"{_METHOD}: expected an instance of fedsim.extend.Method, not {found}.")
+    if isinstance(method, methods.Scaffold) and experiment.client.optimizer.name != "sgd":
+        raise InputError(f'{_METHOD}: SCAFFOLD corrects SGD steps. Use optimizer = "sgd".')
+    return method, table
+
+
+def build_models(
+    plan: ClientPlan, first: nn.Module, build: Callable[[int], nn.Module], target: Target, seed: int
+) -> Models:
+    """`first` is the experiment's model, and `build(seed)` gives another."""
+    try:
+        plan.recipe.optimizer.by_parameter(first)
+    except InputError as error:
+        raise InputError(f"client.optimizer.params: {error}") from None
+    if plan.method is None:
+        return Models(first, first)
+    if isinstance(plan.method, methods.FedEM) and target.kind != "class":
+        raise InputError(f"{_METHOD}: FedEM mixes class probabilities. Try FedPer or FineTune.")
+    numbers = itertools.count()
+
+    def make_model() -> nn.Module:
+        model = copy_trainable(first)  # so that all share the frozen parameters
+        if number := next(numbers):
+            ModelState.of(build(seed + number * 2**63)).load_into(model)  # no run has these seeds
+        return model
+
+    device = next(first.parameters()).device
+    try:
+        with seeded_globals(stream(seed, "method"), device):
+            return Models(first, plan.method.server_model(make_model).to(device))
+    except Exception as error:
+        cause = error if isinstance(error, InputError) else describe_located(error)
+        raise InputError(f"{_METHOD}: {cause}") from error
+
+
+def build_clients(
+    experiment: Experiment,
+    plan: ClientPlan,
+    models: Models,
+    federation: Federation,
+    criterion: Criterion,
+    cohort_size: int,
+    privacy: SampleLevel | None,
+) -> Clients:
+    """`experiment` has its `chunk_megabytes` filled in."""
+    assert experiment.chunk_megabytes is not None
+    train, faults, room = federation.train, experiment.faults, experiment.chunk_megabytes * 2**20
+    hostile = None
+    if faults and faults.hostile:
+        hostile = draw_hostile(experiment.seed, train.num_clients, faults.hostile)
+        if not hostile.any():
+            raise InputError(
+                f"faults.hostile: {faults.hostile:g} of the clients is none. Raise it."
+            )
+        if faults.attack == "flip":
+            if federation.target.kind != "class":
+                raise InputError('faults.attack: only classes can be flipped. Use "scale".')
+            train = with_flipped_labels(train, hostile, federation.target.outputs)
+
+    model, states, personal = copy_trainable(models.trained), ClientStates(), None
+    engine = choose_engine(
+        experiment.engine, model, criterion, train, plan.recipe, cohort_size, room, privacy
+    )
+    if plan.method:
+        lockstep = Lockstep(engine, model, train)
+        engine = MethodEngine(plan.method, lockstep, models.served, criterion, states, room)
+        personal = engine if engine.is_personal else None
+    if faults and hostile is not None and faults.attack == "scale":
+        engine = ScalingEngine(engine, np.where(hostile, faults.scale, 1.0))
+    return Clients(engine, plan.recipe, states, personal, hostile)

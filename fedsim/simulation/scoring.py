@@ -1,0 +1,72 @@
+"""Scoring a run's model or, where clients have their own, each client's on its own rows."""
+
+import logging
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from torch import Tensor, nn
+
+from fedsim.cohort.engine import Failure
+from fedsim.cohort.task import Task
+from fedsim.data.federation import ClientData, Indices
+from fedsim.lanes.swapping import swapped
+from fedsim.learning.state import Weights
+from fedsim.randomness import seeded_globals, stream
+from fedsim.server.evaluation import Scores, score
+from fedsim.server.screening import describe_failures
+from fedsim.simulation.preparation import Setup
+
+logger = logging.getLogger(__name__)
+
+SPLITS = ("test", "validation")
+_MOST_SAVED_BYTES = 2**30
+
+
+def score_splits(setup: Setup, round: int) -> dict[str, Scores]:
+    with seeded_globals(stream(setup.experiment.seed, "score", round), setup.server.learner.device):
+        return {
+            split: score(data, setup.objective, _parts(setup, round, data))
+            for split in SPLITS
+            if (data := getattr(setup.federation, split))
+        }
+
+
+def personal_models(setup: Setup, round: int, clients: Sequence[int]) -> dict[str, Tensor] | None:
+    """Under `{client}/{name}`, the entries in which their own models differ from the server's."""
+    if setup.clients.personal is None:
+        return None
+    tensors: dict[str, Tensor] = {}
+    size = 0
+    with seeded_globals(stream(setup.experiment.seed, "score", round), setup.server.learner.device):
+        for client, entries in _own_entries(setup, round, clients):
+            size += sum(tensor.nbytes for tensor in entries.values())
+            if size > _MOST_SAVED_BYTES:
+                logger.warning("The clients' own models are over 1 GiB, and are not saved.")
+                return None
+            tensors |= {f"{client}/{n}": t.to("cpu", copy=True) for n, t in entries.items()}
+    return tensors
+
+
+def _parts(setup: Setup, round: int, data: ClientData) -> Iterator[tuple[nn.Module, Indices]]:
+    model, is_left = setup.server.learner.model, np.ones(len(data.rows), dtype=bool)
+    if setup.clients.personal:
+        for client, entries in _own_entries(setup, round, np.flatnonzero(data.sizes).tolist()):
+            places = np.arange(data.offsets[client], data.offsets[client + 1])
+            is_left[places] = False
+            with swapped(model, entries):
+                yield model, places
+    yield model, np.flatnonzero(is_left)
+
+
+def _own_entries(setup: Setup, round: int, clients: Sequence[int]) -> Iterator[tuple[int, Weights]]:
+    server, sizes, failures = setup.server, setup.federation.train.sizes, {}
+    assert setup.clients.personal is not None
+    start, recipe = server.state.to(server.learner.device), setup.clients.recipe
+    task = Task(setup.experiment.seed, round, start, recipe.in_round(max(round, 1)))
+    for outcome in setup.clients.personal.personalize(task, [c for c in clients if sizes[c]]):
+        if isinstance(outcome, Failure):
+            failures[outcome.client] = outcome.reason
+        else:
+            yield outcome
+    if failures:
+        logger.warning("The server's model stands in for that of %s.", describe_failures(failures))
