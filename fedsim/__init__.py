@@ -20,6 +20,7 @@ __all__ = [
     "Learner",
     "callbacks",
     "compare",
+    "extend",
     "load_run",
     "monitor",
     "optim",
