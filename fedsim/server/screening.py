@@ -1,7 +1,7 @@
 """Sorting a round's replies into those that may be used and those that are set aside."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from flwr.app import Message
@@ -20,10 +20,10 @@ class Screened:
     failures: dict[int, str]  # the reason for each client
 
 
-def describe_failures(failures: dict[int, str]) -> str:
+def describe_failures(failures: dict[int, str], names: Sequence[str] | None = None) -> str:
     clients = defaultdict(list)
     for client, reason in sorted(failures.items()):
-        clients[reason].append(client)
+        clients[reason].append(names[client] if names else str(client))
     return "; ".join(f"{_names(group)}: {reason}" for reason, group in clients.items())
 
 
@@ -54,7 +54,7 @@ def screen(replies: Iterable[Message], asked: Iterable[int], start: ModelState) 
     return Screened(usable, mean.result(), failures)
 
 
-def _names(clients: list[int]) -> str:
-    shown = ", ".join(map(str, clients[:_NAMES_SHOWN]))
+def _names(clients: list[str]) -> str:
+    shown = ", ".join(clients[:_NAMES_SHOWN])
     more = f" and {len(clients) - _NAMES_SHOWN} more" if len(clients) > _NAMES_SHOWN else ""
     return f"client{'s' * (len(clients) > 1)} {shown}{more}"

@@ -59,11 +59,13 @@ class Server:
         cohort_size: int,
         seed: int,
         side: ServerSide,
+        names: Sequence[str] | None = None,
     ) -> None:
         self.learner = learner
         self.strategy = strategy
         self.state = side.first_state(learner.model).to(_CPU)
         self._side = side
+        self._names = names
         self._start = Learner(copy_trainable(learner.model), None, None, learner.device, None)
         self._grid = grid
         self._cohort_size = cohort_size
@@ -90,15 +92,12 @@ class Server:
             parameters = self._aggregate(round, screened.usable) if mean else None
 
         self._expose_pseudo_gradient(mean.state if mean else self.state)
-        if screened.failures:
-            logger.warning(
-                "Round %d goes on without %s.", round, describe_failures(screened.failures)
-            )
+        missing = describe_failures(screened.failures, self._names)
+        if missing:
+            logger.warning("Round %d goes on without %s.", round, missing)
         if mean is None or parameters is None:
             self.load(self.state)
-            setback = (
-                "the strategy returned no model" if mean else describe_failures(screened.failures)
-            )
+            setback = "the strategy returned no model" if mean else missing
             diverging = not mean and records.NOT_FINITE in screened.failures.values()
             return Outcome([], 0, None, len(screened.failures), setback or None, diverging)
 

@@ -41,7 +41,7 @@ def identify(setup: Setup) -> dict[str, Any]:
             **{f"the code that {key} names": digest for key, digest in code.items()},
             "the data": setup.federation.fingerprint,
             "the sample weights": _digest(setup.federation.train.weights),
-            "the model's layout or frozen parameters": _model_digest(learner.model),
+            "the model's layout or frozen parameters": model_digest(learner.model),
             "the strategy's class": type(setup.server.strategy).__name__,
         },
         "arithmetic": {
@@ -101,7 +101,7 @@ def _digest(tensor: torch.Tensor | None) -> str | None:
     return None if tensor is None else hashlib.sha256(tensor.cpu().numpy().tobytes()).hexdigest()
 
 
-def _model_digest(model: nn.Module) -> str:
+def model_digest(model: nn.Module) -> str:
     """The checkpoint holds no frozen parameters, so the factory must give the same ones again."""
     digest = hashlib.sha256()
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):

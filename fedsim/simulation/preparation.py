@@ -78,7 +78,18 @@ class Setup:
         )
 
 
-def prepare(experiment: Experiment, objects: Objects, is_resumed: bool = False) -> Setup:
+def simulated_grid(nodes: Nodes, mechanism: Mechanism | None) -> SimulatedGrid:
+    return private_grid(mechanism, nodes) if mechanism else SimulatedGrid(nodes)
+
+
+def prepare(
+    experiment: Experiment,
+    objects: Objects,
+    is_resumed: bool = False,
+    load: Callable[..., tuple[Federation, dict[str, Any]]] | None = None,
+    connect: Callable[[Nodes, Mechanism | None], SimulatedGrid] = simulated_grid,
+) -> Setup:
+    """In deployment, `load` gives only what one party holds, and `connect` reaches the sites."""
     if experiment.baseline:
         experiment, objects = baselines.without_federation(experiment, objects)
     device, seed = find_device(experiment.device), experiment.seed
@@ -90,7 +101,7 @@ def prepare(experiment: Experiment, objects: Objects, is_resumed: bool = False) 
     make_model = factory(objects.model, experiment.model.name, "model", models.BUILT_IN)
     make_strategy = strategy_factory(experiment, objects)
 
-    federation, data_settings = load_federation(experiment.data, objects, seed, device)
+    federation, data_settings = (load or load_federation)(experiment.data, objects, seed, device)
     asked = cohort_size = cohort_size_of(experiment, federation.train.num_clients)
     if experiment.baseline == "pooled":
         train, recipe = baselines.pooled(federation.train, plan.recipe, cohort_size)
@@ -122,9 +133,9 @@ def prepare(experiment: Experiment, objects: Objects, is_resumed: bool = False) 
     dropouts = Dropouts(seed, experiment.faults.dropout if experiment.faults else 0.0)
     like, merge = side.first_state(model), needs_only_mean(strategy)
     nodes = Nodes(clients.engine, sizes, like, seed, plan.recipe, merge, dropouts)
-    grid = private_grid(mechanism, nodes) if mechanism else SimulatedGrid(nodes)
+    grid = connect(nodes, mechanism)
     learner = Learner(model, objective.criterion, None, device, None)
-    server = Server(learner, strategy, grid, cohort_size, seed, side)
+    server = Server(learner, strategy, grid, cohort_size, seed, side, federation.client_names)
 
     filled = data_settings | model_settings | plan.settings | server_settings
     experiment = experiment.updated(filled | {"server.clients_per_round": asked})

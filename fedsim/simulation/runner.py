@@ -124,7 +124,7 @@ class Runner:
         statistics = round_statistics(learner.model)
         is_last = number == experiment.rounds or self._is_spent()
         is_scored = is_last or number % experiment.server.evaluate_every == 0
-        scores = score_splits(self._setup, number) if is_scored else {}
+        scores = self._score(number) if is_scored else {}
         # Under privacy, held-out rows may not decide which model is kept.
         if not mechanism and not all(
             math.isfinite(part.overall()["loss"]) for part in scores.values()
@@ -166,11 +166,14 @@ class Runner:
         logger.warning("Round %d leaves the model as it was.", number)
         return count
 
+    def _score(self, number: int) -> dict[str, Scores]:
+        return score_splits(self._setup, number)
+
     def _conclude(self, status: str, message: str | None = None) -> None:
         from fedsim.results.report import write_report  # matplotlib is slow to import
 
         self._journal.settle()
-        scores = score_splits(self._setup, self.rounds_done)
+        scores = self._score(self.rounds_done)
         outputs.write_model(self._folder, self._server.learner.model)
         self._write_clients(scores.get("test"))
         self._write_summary(status, message, scores)
