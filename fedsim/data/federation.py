@@ -20,6 +20,26 @@ Augmentation = Callable[[Inputs, Tensor, Moment], Inputs]
 
 
 @dataclass(frozen=True)
+class Runs:
+    """Reads like the array of all clients' rows, where each client's are consecutive."""
+
+    starts: Indices  # [clients]: each one's first row
+    offsets: Indices  # [clients + 1]
+
+    def __len__(self) -> int:
+        return int(self.offsets[-1])
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Indices:
+        return self[:]
+
+    def __getitem__(self, places: slice | Indices) -> Indices:
+        if isinstance(places, slice):
+            places = np.arange(*places.indices(len(self)))
+        clients = np.searchsorted(self.offsets, places, side="right") - 1
+        return self.starts[clients] + places - self.offsets[clients]
+
+
+@dataclass(frozen=True)
 class ClientData:
     """Examples, divided among clients without being copied.
 
@@ -28,7 +48,7 @@ class ClientData:
     """
 
     examples: Examples
-    rows: Indices
+    rows: Any  # Indices, or Runs. Take `rows[places]`: all at once may not fit in memory.
     offsets: Indices  # [clients + 1]
     weights: Tensor | None = None  # a sample weight for each of the examples
     augment: Augmentation | None = None
@@ -51,7 +71,10 @@ class ClientData:
         return np.repeat(np.arange(self.num_clients), self.sizes)
 
     def rows_of(self, client: int) -> Indices:
-        return self.rows[self.offsets[client] : self.offsets[client + 1]]
+        first, end = self.offsets[client], self.offsets[client + 1]
+        if isinstance(self.rows, Runs):
+            return self.rows.starts[client] + np.arange(end - first)
+        return self.rows[first:end]
 
     def read(self, rows: Indices) -> tuple[Inputs, Tensor]:
         """As they are stored."""
@@ -97,6 +120,7 @@ class Federation:
     client_names: tuple[str, ...] | None = None  # else, they go by their numbers
     separate: frozenset[str] = frozenset()  # the splits that were not held out from clients
     schema: dict[str, Any] | None = None  # how files became examples, as schema.json holds it
+    scored_clients: int | None = None  # how many, if only a sample's held-out rows are scored
 
     @property
     def input_shape(self) -> tuple[int, ...] | dict[str, tuple[int, ...]]:

@@ -1,5 +1,6 @@
 """Data sets that a function of the user's returns, named as `file.py:function`."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,8 +13,8 @@ from fedsim.user_code import describe_located, load_function, split_reference
 _SPLITS = {"train", "validation", "test"}
 
 
-def call(reference: str, key: str, seed: int) -> Any:
-    """What the function returns. Its random draws, and its file's, follow the seed."""
+def call(reference: str, key: str, seed: int, /, **offered: Any) -> Any:
+    """Pass the function those of `offered` that it accepts. Its random draws follow the seed."""
     if not split_reference(reference):
         raise InputError(
             f"{key}: the source is torch data sets, so this must be one too. "
@@ -22,7 +23,8 @@ def call(reference: str, key: str, seed: int) -> Any:
     with seeded_globals(stream(seed, key), torch.device("cpu")):
         function = load_function(reference, key, {})
         try:
-            result = function()
+            names = inspect.signature(function).parameters
+            result = function(**{name: offered[name] for name in offered if name in names})
         except Exception as error:
             raise InputError(f"{key}: calling it raised {describe_located(error)}") from error
     if result is None:

@@ -1,23 +1,13 @@
 """The published IDX data sets, and getting hold of their files."""
 
-import io
 from dataclasses import dataclass
-from http.client import HTTPException
+from functools import partial
 from pathlib import Path
-from urllib.request import urlopen
-
-from filelock import FileLock
-from platformdirs import user_cache_path
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from fedsim.data import idx
-from fedsim.errors import InputError, describe
-from fedsim.files import write_atomically
-from fedsim.terminal import console
+from fedsim.data.download import cache_of, fill_cache
 
 SYSTEM_FOLDER = Path("/usr/share/datasets")
-TIMEOUT_SECONDS = 30.0  # of silence, not for the whole download
-CHUNK_BYTES = 2**16
 
 
 @dataclass(frozen=True)
@@ -69,9 +59,10 @@ def obtain(published: Published) -> tuple[Path, str]:
     system = SYSTEM_FOLDER / published.name
     if not _missing(published, system):
         return system, "Reinstall its system package, or name another copy in data.folder."
-    cache = user_cache_path("fedsim") / published.name
-    if _missing(published, cache):
-        _fill(cache, published)
+    cache = cache_of(published.name)
+    if missing := _missing(published, cache):
+        checks = {f"{published.url}/{name}.gz": partial(_verify, missing[name]) for name in missing}
+        fill_cache(cache, checks)
     return cache, "Delete it, and the next run will download it again."
 
 
@@ -80,44 +71,6 @@ def _missing(published: Published, folder: Path) -> dict[str, str]:
     return {name: checksum for name, checksum in files if not idx.find(folder, name)}
 
 
-def _fill(cache: Path, published: Published) -> None:
-    try:
-        cache.mkdir(parents=True, exist_ok=True)
-        # Of several runs that start together, one downloads and the others find the files.
-        with FileLock(cache.with_suffix(".lock")):
-            for name, checksum in _missing(published, cache).items():
-                content = _download(f"{published.url}/{name}.gz", checksum)
-                write_atomically(cache / f"{name}.gz", content)
-    except OSError as error:
-        raise InputError(
-            f"Cannot save {published.name} in {cache} ({describe(error)}). "
-            "Make room or grant access there, or name a copy in data.folder."
-        ) from error
-
-
-def _download(url: str, checksum: str) -> bytes:
-    cure = "Try again, or fetch the four IDX files yourself and name their folder in data.folder."
-    try:
-        content = _receive(url)
-    except (OSError, HTTPException) as error:
-        raise InputError(f"Cannot download {url} ({describe(error)}). {cure}") from error
-    try:
-        unpacked = idx.unpack(content)
-    except ValueError as error:
-        raise InputError(f"The download of {url} {error}. {cure}") from error
-    if idx.checksum(unpacked) != checksum:
-        raise InputError(f"The download of {url} does not have the published checksum. {cure}")
-    return content
-
-
-def _receive(url: str) -> bytes:
-    columns = "{task.description}", BarColumn(), DownloadColumn(), TimeRemainingColumn()
-    content = io.BytesIO()
-    with (
-        urlopen(url, timeout=TIMEOUT_SECONDS) as response,
-        Progress(*columns, console=console) as progress,
-    ):
-        task = progress.add_task(f"Downloading {url.rpartition('/')[2]}", total=response.length)
-        while chunk := response.read(CHUNK_BYTES):
-            progress.advance(task, content.write(chunk))
-    return content.getvalue()
+def _verify(checksum: str, content: bytes) -> None:
+    if idx.checksum(idx.unpack(content)) != checksum:
+        raise ValueError("does not have the published checksum")

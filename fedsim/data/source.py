@@ -28,6 +28,14 @@ class Source:
     # Gives the finished source, once it is known which rows train. Until then, only the labels and
     # the number of the examples need be right.
     fit: Callable[[Indices], "Source"] | None = None
+    # In place of names and owners, for a population made on demand: client after client.
+    sizes: Indices | None = None
+
+    @property
+    def num_clients(self) -> int | None:
+        """If it has clients of its own."""
+        listed = self.client_names if self.sizes is None else self.sizes
+        return None if listed is None else len(listed)
 
     @property
     def train_rows(self) -> int:

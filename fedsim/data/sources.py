@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedsim.data import idx
+from fedsim.data import idx, synthetic
+from fedsim.data.cifar import CIFAR10, CIFAR100, load_cifar
 from fedsim.data.examples import Resident
 from fedsim.data.federation import Target
 from fedsim.data.published import FASHION_MNIST, MNIST, Published, obtain
@@ -27,12 +28,16 @@ def load_source(source: str, folder: Path | None = None) -> Source:
     path = Path(source)
     if not path.is_absolute() or not path.is_dir():
         raise InputError(
-            f"data.source {source!r} is neither a built-in name nor a folder of IDX files. "
-            + suggestion(path.name, SOURCES)
+            f"data.source {source!r} is neither a built-in name nor a file or folder. "
+            + suggestion(path.name, BUILT_IN)
         )
     if folder is not None:
         raise InputError("data.source is a folder already. Remove data.folder.")
     return _load_own_folder(path, expected=None)
+
+
+def is_idx_folder(path: Path) -> bool:
+    return any(idx.find(path, name) for name in idx.FILE_NAMES)
 
 
 def _load_digits(folder: Path | None) -> Source:
@@ -118,7 +123,10 @@ def _join(files: list[_File], classes: tuple[str, ...] | None, cure: str) -> Sou
 
 
 SOURCES: dict[str, Callable[[Path | None], Source]] = {
+    "cifar10": partial(load_cifar, CIFAR10),
+    "cifar100": partial(load_cifar, CIFAR100),
     "digits": _load_digits,
     "fashion-mnist": partial(_load_published, FASHION_MNIST),
     "mnist": partial(_load_published, MNIST),
 }
+BUILT_IN = (*SOURCES, synthetic.NAME)

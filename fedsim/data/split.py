@@ -10,6 +10,7 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
+from fedsim.data import population
 from fedsim.data.examples import Resident
 from fedsim.data.federation import ClientData, Federation, Indices
 from fedsim.data.partitions import PARTITIONS, Division, deal, rows_by_class, shuffled_ranks
@@ -37,6 +38,15 @@ def federate(
     normalize: bool = False,
 ) -> Federation:
     """Divide `source` among clients. A fraction applies if it has no separate set of that kind."""
+    if source.sizes is not None:
+        if partition != NATURAL or normalize:
+            raise InputError(
+                f"data.{'normalize' if normalize else 'partition'}: these clients are made on "
+                "demand, so their rows are never all at hand. Remove it, or lower data.clients."
+            )
+        return population.federate_population(
+            source, test_fraction, validation_fraction, seed, device
+        )
     if partition != NATURAL:
         division = Division(clients, alpha, shards_per_client)
         source = replace(
@@ -100,6 +110,7 @@ class _Split:
     train: Indices
     test: Indices
     validation: Indices
+    scored_clients: int | None
 
 
 def _split(
@@ -109,6 +120,7 @@ def _split(
     owners, ends = source.owners, np.cumsum([source.train_rows, source.validation_rows])
     train, validation, test = np.split(np.arange(len(source.examples)), ends)
     owners = np.pad(owners, (0, len(source.examples) - len(owners)), constant_values=UNDEALT)
+    train = train[owners[train] < clients]  # a partitioner may leave rows out
     if len(shared := np.flatnonzero(owners == UNDEALT)):
         strata, rng = _strata(source), stream(seed, "deal test set")
         owners[shared] = _deal_shared(strata[shared], strata[train], owners[train], clients, rng)
@@ -119,7 +131,13 @@ def _split(
         train, validation = _hold_out(train, owners, validation_fraction, key, seed)
     if empty := clients - len(np.unique(owners[train])):
         logger.info("%d of the %d clients have no rows to train on.", empty, clients)
-    return _Split(clients, owners, train, test, validation)
+    cap = population.SCORED_CLIENTS
+    if clients <= cap or not any(r[0] < source.train_rows for r in (test, validation) if len(r)):
+        return _Split(clients, owners, train, test, validation, None)
+    is_scored = np.isin(owners, population.scored_sample(clients, cap, seed))
+    is_scored[source.train_rows :] = True  # a separate set is scored whole
+    test, validation = test[is_scored[test]], validation[is_scored[validation]]
+    return _Split(clients, owners, train, test, validation, cap)
 
 
 def _deal_shared(
@@ -146,8 +164,7 @@ def _hold_out(
     rng = stream(seed, key)
     owners = owners[rows]
     sizes = np.bincount(owners)
-    # Rounding at random keeps the fraction right over many small clients.
-    counts = np.minimum(np.floor(sizes * fraction + rng.random(len(sizes))), sizes - 1)
+    counts = population.held_counts(sizes, fraction, rng)
     starts = np.cumsum(sizes) - sizes
     held = shuffled_ranks(owners, rng) - starts[owners] < counts[owners]
     if fraction and not held.any():
@@ -183,6 +200,7 @@ def _place(source: Source, split: _Split, device: torch.device, normalize: bool)
         client_names=source.client_names,
         separate=frozenset(name for name, rows in separate.items() if rows),
         schema=source.schema,
+        scored_clients=split.scored_clients,
     )
 
 

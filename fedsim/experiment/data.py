@@ -2,24 +2,49 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
-from fedsim.experiment.sections import Count, Fraction, Positive
+from fedsim.experiment.sections import Count, Fraction, Positive, Section
 from fedsim.experiment.tables import TableSettings
+from fedsim.user_code import split_reference
+
+_PARTITIONS = ("iid", "dirichlet", "shards", "quantity", "natural")
+
+
+def _check_partition(name: str) -> str:
+    if name not in _PARTITIONS and not split_reference(name):
+        known = ", ".join(map(repr, _PARTITIONS))
+        raise ValueError(f'should be {known} or "file.py:function", not {name!r}')
+    return name
+
+
+class SyntheticSettings(Section):
+    alpha: Annotated[float, Field(ge=0, le=1000)] = 1.0
+    """The deviation of the mean of a client's rule."""
+    beta: Annotated[float, Field(ge=0, le=1000)] = 1.0
+    """The deviation of the mean of a client's inputs."""
+    rows: Annotated[int, Field(ge=1, le=10_000)] | None = None
+    """How many rows each client has. By default, a long-tailed number from 50 up."""
 
 
 class DataSettings(TableSettings):
     source: str | None = None
-    """`digits`, `fashion-mnist`, `mnist`, a file, a folder, or `file.py:function`."""
+    """A built-in name, a file, a folder, a glob, or `file.py:function`."""
     folder: str | None = None
     """Where a built-in source's files are. With it, nothing is downloaded."""
+    synthetic: SyntheticSettings | None = None
+    """For the source of that name."""
+    image_size: Annotated[int, Field(ge=1, le=4096)] | None = None
+    """The side of the square to which a folder's images are scaled and cut."""
     num_classes: Annotated[int, Field(ge=2, le=1_000_000)] | None = None
     """How many classes or tokens numbered labels stand for. By default, the largest plus one."""
     normalize: bool = False
     """Standardise each channel by the training rows' mean and deviation."""
+    augment: list[Literal["crop", "flip"]] | None = None
+    """Shift and mirror the training images at random, anew for each step."""
     clients: Count | None = None
     """How many clients share the training rows. 10, unless the source has clients of its own."""
-    partition: Literal["iid", "dirichlet", "shards", "quantity", "natural"] | None = None
+    partition: Annotated[str, AfterValidator(_check_partition)] | None = None
     """How the rows are divided. `natural` if the source has clients of its own, else `iid`."""
     alpha: Positive = 0.5
     """The concentration for `dirichlet` and `quantity`. Smaller is more skewed."""

@@ -6,44 +6,58 @@ from typing import Any
 
 import torch
 
-from fedsim.data import functions
+from fedsim.data import functions, synthetic
+from fedsim.data.augment import augmented
 from fedsim.data.datasets import from_datasets
 from fedsim.data.description import describe_source
 from fedsim.data.federation import Federation
+from fedsim.data.flower_partitions import partitioned, require_flower_datasets
+from fedsim.data.layouts import load_files
 from fedsim.data.source import Source
-from fedsim.data.sources import SOURCES, load_source
+from fedsim.data.sources import BUILT_IN, is_idx_folder, load_source
 from fedsim.data.split import NATURAL, federate
 from fedsim.data.tables import is_table, load_table
 from fedsim.errors import InputError
-from fedsim.experiment.data import DataSettings
+from fedsim.experiment.data import DataSettings, SyntheticSettings
 from fedsim.experiment.sections import FROM_PYTHON
+from fedsim.experiment.tables import TableSettings
+from fedsim.randomness import seeded_globals, stream
 from fedsim.simulation.objects import Objects
 from fedsim.user_code import split_reference
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_CLIENTS = 10
+_TABLE_KEYS = TableSettings.model_fields.keys() - {"test", "validation"}
+# Only some sources read each of these.
+_SOURCE_KEYS = ("folder", "synthetic", "image_size", "num_classes", *sorted(_TABLE_KEYS))
 
 
 def load_federation(
     data: DataSettings, objects: Objects, seed: int, device: torch.device
 ) -> tuple[Federation, dict[str, Any]]:
     """The federation, and the settings that its source decided."""
-    source = _load(data, objects, seed)
-    partition = data.partition or ("iid" if source.client_names is None else NATURAL)
     clients = data.clients or DEFAULT_CLIENTS
+    partitioner = _partitioner(data.partition, clients, seed)
+    source, keys_read = _load(data, objects, seed)
+    partition = data.partition or ("iid" if source.num_clients is None else NATURAL)
+    if partitioner is not None:
+        with seeded_globals(stream(seed, "partitioner"), torch.device("cpu")):
+            source = partitioned(source, partitioner, stream(seed, "partition"))
     settings = {"alpha", "shards_per_client", "normalize", "test_fraction", "validation_fraction"}
     federation = federate(
         source,
         clients=clients,
-        partition=partition,
+        partition=partition if partitioner is None else NATURAL,
         seed=seed,
         device=device,
         **data.model_dump(include=settings),
     )
+    if data.augment:
+        federation = augmented(federation, data.augment)
     used = {
+        **{key: key in keys_read for key in _SOURCE_KEYS},
         "clients": data.clients == federation.train.num_clients,
-        "folder": objects.clients is None,
         "alpha": partition in ("dirichlet", "quantity"),
         "shards_per_client": partition == "shards",
         "test_fraction": not source.test_rows,
@@ -56,28 +70,58 @@ def load_federation(
         "data.source": data.source if objects.clients is None else FROM_PYTHON,
         "data.clients": federation.train.num_clients,
         "data.partition": partition,
+        **({"data.synthetic": _synthetic(data).model_dump()} if "synthetic" in keys_read else {}),
     }
 
 
-def _load(data: DataSettings, objects: Objects, seed: int) -> Source:
+def _partitioner(partition: str | None, clients: int, seed: int) -> Any:
+    if not (partition and split_reference(partition)):
+        return None
+    require_flower_datasets()
+    own_seed = int(stream(seed, "partitioner's seed").integers(2**31))
+    return functions.call(partition, "data.partition", seed, num_partitions=clients, seed=own_seed)
+
+
+def _load(data: DataSettings, objects: Objects, seed: int) -> tuple[Source, set[str]]:
+    """The source, and those of `_SOURCE_KEYS` that it reads."""
     if objects.clients is not None:
         splits = {"train": objects.clients, "test": objects.test}
-        source = _from_splits(splits, data, seed, objects.sample_weights)
+        source, keys = _from_splits(splits, data, seed, objects.sample_weights), {"num_classes"}
     elif objects.test is not None or objects.sample_weights is not None:
         raise InputError("A test set or sample weights can be passed only together with clients.")
     elif data.source == FROM_PYTHON:
         raise InputError("data.source: it was Python objects. Pass them to fedsim.simulate again.")
     elif data.source is None:
-        raise InputError(f"data.source: this key is required. Choose from: {', '.join(SOURCES)}.")
+        raise InputError(f"data.source: this key is required. Choose from: {', '.join(BUILT_IN)}.")
     elif split_reference(data.source):
         splits = functions.splits_of(functions.call(data.source, "data.source", seed))
-        source = _from_splits(splits, data, seed)
+        source, keys = _from_splits(splits, data, seed), {"num_classes"}
     elif is_table(data.source):
-        return load_table(data.source, data)  # which says for itself what it read
+        return load_table(data.source, data), _TABLE_KEYS  # which says for itself what it read
+    elif (path := Path(data.source)).is_absolute() and not is_idx_folder(path):
+        keys = {"num_classes", "image_size"}
+        source = load_files(data.source, **data.model_dump(include={"test", "validation", *keys}))
     else:
-        source = load_source(data.source, Path(data.folder) if data.folder else None)
+        source, keys = _built_in(data.source, data, seed)
     logger.info("%s", describe_source(source))
-    return source
+    return source, keys
+
+
+def _built_in(name: str, data: DataSettings, seed: int) -> tuple[Source, set[str]]:
+    for split in "test", "validation":
+        if getattr(data, split):
+            raise InputError(
+                f"data.{split}: a built-in source or a folder of IDX files takes no other file. "
+                f"Remove the key. data.{split}_fraction holds out clients' rows."
+            )
+    if name != synthetic.NAME:
+        return load_source(name, Path(data.folder) if data.folder else None), {"folder"}
+    clients, settings = data.clients or synthetic.DEFAULT_CLIENTS, _synthetic(data).model_dump()
+    return synthetic.synthetic(clients, seed=seed, **settings), {"synthetic"}
+
+
+def _synthetic(data: DataSettings) -> SyntheticSettings:
+    return data.synthetic or SyntheticSettings()
 
 
 def _from_splits(

@@ -7,9 +7,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
 from fedsim.data.datasets import from_datasets
 from fedsim.errors import InputError
-from fedsim.experiment.data import DataSettings
-from fedsim.simulation.loading import load_federation
-from fedsim.simulation.objects import Objects
+from tests.data.loading import load
 
 
 class Counted(Dataset):
@@ -30,11 +28,6 @@ class Counted(Dataset):
 class Jittered(Counted):
     def __getitem__(self, row):
         return torch.tensor([torch.rand(()), random.random(), np.random.rand()]), row % 3
-
-
-def load(datasets, test=None, seed=0, **settings):
-    objects = Objects(clients=datasets, test=test)
-    return load_federation(DataSettings(**settings), objects, seed, torch.device("cpu"))[0]
 
 
 def test_a_lazy_data_set_is_only_sampled(caplog):

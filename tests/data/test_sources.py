@@ -1,17 +1,14 @@
 import gzip
 import hashlib
 import struct
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from fedsim.data import published, sources
+from fedsim.data import download, published, sources
 from fedsim.data.sources import load_source
 from fedsim.errors import InputError
 
@@ -54,45 +51,15 @@ def folder(tmp_path):
 
 
 @pytest.fixture
-def host(tmp_path, monkeypatch):
-    """A loopback server that publishes the source "tiny", with an empty cache and system."""
-    host = SimpleNamespace(
-        files={f"/{name}.gz": gzip.compress(content) for name, content in FILES.items()},
-        requests=[],
-        answering=threading.Event(),
-        cache=tmp_path / "cache/tiny",
-        system=tmp_path / "system/tiny",
-    )
-    host.answering.set()
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            host.requests.append(self.path)
-            if not host.answering.is_set():
-                host.answering.wait()
-            elif self.path not in host.files:
-                self.send_error(404)
-            else:
-                self.send_response(200)
-                self.send_header("Content-Length", str(len(host.files[self.path])))
-                self.end_headers()
-                self.wfile.write(host.files[self.path])
-
-        def log_message(self, *args):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.005]).start()
-        checksums = tuple(hashlib.md5(content).hexdigest() for content in FILES.values())
-        url = f"http://127.0.0.1:{server.server_port}"
-        tiny = published.Published("tiny", url, checksums, ("a", "b", "c"))
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setitem(sources.SOURCES, "tiny", partial(sources._load_published, tiny))
-        monkeypatch.setattr(published, "SYSTEM_FOLDER", host.system.parent)
-        monkeypatch.setattr(published, "user_cache_path", lambda _: host.cache.parent)
-        yield host
-        host.answering.set()
-        server.shutdown()
+def host(server, tmp_path, monkeypatch):
+    """The server publishes the source "tiny", which the cache and the system lack."""
+    server.files |= {f"/{name}.gz": gzip.compress(content) for name, content in FILES.items()}
+    server.cache, server.system = tmp_path / "cache/tiny", tmp_path / "system/tiny"
+    checksums = tuple(hashlib.md5(content).hexdigest() for content in FILES.values())
+    tiny = published.Published("tiny", server.url, checksums, ("a", "b", "c"))
+    monkeypatch.setitem(sources.SOURCES, "tiny", partial(sources._load_published, tiny))
+    monkeypatch.setattr(published, "SYSTEM_FOLDER", server.system.parent)
+    return server
 
 
 def test_digits():
@@ -202,7 +169,7 @@ def test_a_bad_download_leaves_nothing_and_can_be_repeated(host, content, cause)
 
 
 def test_a_silent_host_times_out(host, monkeypatch):
-    monkeypatch.setattr(published, "TIMEOUT_SECONDS", 0.05)
+    monkeypatch.setattr(download, "TIMEOUT_SECONDS", 0.05)
     host.answering.clear()
     with pytest.raises(InputError, match="timed out"):
         load_source("tiny")

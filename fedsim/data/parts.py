@@ -1,0 +1,187 @@
+"""What a file or folder holds, and how several such parts become one source."""
+
+import logging
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsim.data import checks
+from fedsim.data.checks import naming_rows
+from fedsim.data.description import counted, listing
+from fedsim.data.examples import Examples, Moment, Resident
+from fedsim.data.federation import Indices, Target
+from fedsim.data.on_demand import Block, OnDemand, concatenate
+from fedsim.data.source import UNDEALT, Source
+from fedsim.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+SPLITS = ("train", "validation", "test")  # in a source's order
+SPLIT_NAMES = {name: name for name in SPLITS} | {"val": "validation", "valid": "validation"}
+LARGE_BYTES = 2**28  # inputs that take more, as they are stored, stay on disk
+_SAMPLE_ROWS = 100
+_RARE = 0.1  # the share of a held-out set that may be of classes that training lacks
+_CHANNELS = (1, 3, 4)
+
+
+class Stored(Protocol):
+    """An array, in memory or not."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def itemsize(self) -> int: ...
+
+    def __getitem__(self, rows: Any, /) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Part:
+    split: str
+    name: str
+    x: Stored
+    y: np.ndarray  # numbers, or the names of classes
+    place: Callable[[int], str]  # where the user finds a row
+    clients: Sequence[str] | None = None
+    owners: Indices | None = None  # into `clients`
+    weights: np.ndarray | None = None
+    classes: tuple[str, ...] = ()  # if the format fixes them
+
+
+def assemble(parts: Sequence[Part], num_classes: int | None = None) -> Source:
+    parts = sorted(parts, key=lambda part: SPLITS.index(part.split))
+    _check_alike(parts)
+    classes = parts[0].classes
+    if parts[0].y.dtype.kind == "U":
+        parts, classes = _numbered(parts)
+    if classes and num_classes:
+        raise InputError("data.num_classes: this source names its classes. Remove the key.")
+    examples = concatenate([_examples(part) for part in parts])
+    assert examples.labels is not None
+    target = checks.infer_target(examples.labels, len(classes) or num_classes)
+    rows = {split: sum(len(p.y) for p in parts if p.split == split) for split in SPLITS}
+    return Source(
+        examples,
+        Target.of_classes(classes) if classes and target.kind == "class" else target,
+        rows["test"],
+        rows["validation"],
+        *_owners(parts),
+        weights=_weights(parts),
+    )
+
+
+def as_inputs(array: np.ndarray) -> Tensor:
+    """Images of bytes as [channels, height, width] in [0, 1]. Else int64, or else float32."""
+    if array.dtype == np.uint8 and array.ndim in (3, 4):
+        if array.ndim == 3:
+            array = array[:, None]
+        elif array.shape[1] not in _CHANNELS and array.shape[3] in _CHANNELS:
+            array = array.transpose(0, 3, 1, 2)
+        return torch.from_numpy(array.astype(np.float32, order="C")).div_(255)
+    with np.errstate(over="ignore"):  # the result is infinite, which is refused
+        dtype = np.int64 if array.dtype.kind in "iu" else np.float32
+        return torch.from_numpy(np.require(array, dtype, ["C", "W"]))
+
+
+def in_natural_order(names: Iterable[str]) -> list[str]:
+    """So that 10 comes after 9."""
+    return sorted(names, key=lambda name: (re.sub(r"\d+", lambda n: n[0].zfill(20), name), name))
+
+
+def _check_alike(parts: Sequence[Part]) -> None:
+    def form(part: Part) -> str:
+        with naming_rows(part.place):
+            x = as_inputs(part.x[np.arange(1)])
+        kind = {"U": "text", "f": "floats"}.get(part.y.dtype.kind, "integers")
+        labels = f"{counted(prod(part.y.shape[1:]), 'label')} a row, as {kind}"
+        return f"inputs {tuple(x.shape[1:])} of {x.dtype} and {labels}"
+
+    first, expected = parts[0], form(parts[0])
+    for part in parts[1:]:
+        if (found := form(part)) != expected:
+            raise InputError(
+                f"{part.name} has {found}, but {first.name} has {expected}. Store them alike."
+            )
+        for what in ("clients", "weights") if part.split == "train" else ():
+            if (getattr(part, what) is None) != (getattr(first, what) is None):
+                raise InputError(
+                    f"Only one of {first.name} and {part.name} has {what}. Store them alike."
+                )
+
+
+def _numbered(parts: Sequence[Part]) -> tuple[list[Part], tuple[str, ...]]:
+    """Number the classes that the parts name. Those that training lacks come last."""
+    found = [np.unique(part.y.ravel(), return_inverse=True, return_counts=True) for part in parts]
+    in_training = (f[0].tolist() for p, f in zip(parts, found, strict=True) if p.split == "train")
+    trained = in_natural_order(set().union(*in_training))
+    numbers = {name: number for number, name in enumerate(trained)}
+    numbered = []
+    for part, (names, places, counts) in zip(parts, found, strict=True):
+        own = np.array([numbers.setdefault(name, len(numbers)) for name in names.tolist()])
+        if strangers := int(counts[own >= len(trained)].sum()):
+            fact = (
+                f"{part.name} has {counted(strangers, 'row')} of classes that training lacks: "
+                f"{listing(map(repr, names[own >= len(trained)].tolist()))}."
+            )
+            if strangers > _RARE * part.y.size:
+                cure = f"Training has {listing(map(repr, trained))}. Spell them alike."
+                raise InputError(f"{fact} {cure}")
+            logger.warning("%s", fact)
+        numbered.append(replace(part, y=own[places].reshape(part.y.shape)))
+    return numbered, tuple(numbers)
+
+
+def _examples(part: Part) -> Examples:
+    with naming_rows(part.place), np.errstate(over="ignore"):
+        dtype = np.float32 if part.y.dtype.kind == "f" else np.int64
+        y = checks.checked_labels(torch.from_numpy(part.y.astype(dtype)))
+
+    def inputs(rows: Any, place: Callable[[int], str]) -> Tensor:
+        with naming_rows(place):
+            x = as_inputs(part.x[rows])
+            checks.check_inputs(x)
+        return x
+
+    if type(part.x) is np.ndarray:
+        return Resident(inputs(slice(None), part.place), y)
+
+    def read(rows: Indices, moment: Moment | None = None) -> Block:
+        return inputs(rows, lambda index: part.place(rows[index])), y[torch.from_numpy(rows)]
+
+    if prod(part.x.shape) * part.x.itemsize <= LARGE_BYTES:
+        return Resident(*read(np.arange(len(y))))
+    sample, _ = read(np.linspace(0, len(y) - 1, min(len(y), _SAMPLE_ROWS)).astype(np.int64))
+    return OnDemand(read, len(y), y, Resident(sample, y).digest())
+
+
+def _owners(parts: Sequence[Part]) -> tuple[tuple[str, ...] | None, Indices | None]:
+    if parts[0].clients is None:
+        return None, None
+    names = dict.fromkeys(n for part in parts if part.split == "train" for n in part.clients or ())
+    numbers: Mapping[str, int] = {name: number for number, name in enumerate(names)}
+    owners = [
+        np.full(len(part.y), UNDEALT)
+        if part.clients is None
+        else np.array([numbers.get(name, len(names)) for name in part.clients])[part.owners]
+        for part in parts
+    ]
+    return tuple(names), np.concatenate(owners)
+
+
+def _weights(parts: Sequence[Part]) -> Tensor | None:
+    if parts[0].weights is None:
+        return None
+    vectors = [
+        torch.ones(len(part.y))
+        if part.weights is None
+        else checks.checked_weights(as_inputs(part.weights).float(), len(part.y), part.name)
+        for part in parts
+    ]
+    return torch.cat(vectors)
