@@ -36,6 +36,9 @@ def choose_engine(
     if setting == "loop":
         return LoopEngine(model, criterion, data, privacy)
     try:
+        if recipe.callbacks:
+            names = ", ".join(type(each).__name__ for each in recipe.callbacks.originals)
+            raise CannotBatch(f"its callbacks ({names}) run on one client at a time")
         with seeded_globals(stream(0, "trial"), data.device):
             engine = _batched(model, criterion, data, chunk_bytes, privacy)
     except CannotBatch as cause:

@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fedsim.cohort.schedule import draw_schedule, needs_two_rows
+from fedsim.cohort.schedule import batch_sizes, draw_schedule, needs_two_rows
 from fedsim.cohort.task import Recipe, Task
 from fedsim.data.federation import ClientData, Indices
+from fedsim.learning.callbacks.fitting import fit_client
 from fedsim.learning.learner import Learner, RawBatch
 from fedsim.learning.state import Buffers, ModelState, Weights, trainable
 from fedsim.privacy.optimizer import PrivateOptimizer, clipped_sum_of
@@ -57,7 +59,13 @@ class Client:
         self.learner.optimizer = optimizer
         weights = self.data.weights if task.weights is None else task.weights
         loader = self._loader(task, plan.rows, plan.batch_sizes)
-        return self.learner.fit_epoch(loader, weights)[0]
+        if task.recipe.callbacks is None:
+            return self.learner.fit_epoch(loader, weights)[0]
+        one_epoch = replace(task.recipe, epochs=1, steps=None)
+        length = len(batch_sizes(len(self.data.rows_of(self.id)), one_epoch, fold))
+        epochs = (islice(loader, length) for _ in range(0, len(plan.batch_sizes), length))
+        with task.recipe.callbacks.of(self.id, task.round, self.learner.model) as hooks:
+            return fit_client(self.learner, epochs, weights, hooks)
 
     def _fit_privately(self, task: Task, optimizer: Optimizer, privacy: SampleLevel) -> float:
         plan, start = privacy.plan(task.round, self.id, self.data.rows_of(self.id)), task.start

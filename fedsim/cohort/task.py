@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
+from fedsim.cohort.callbacks import ClientCallbacks
 from fedsim.learning.optimizers.configs import OptimizerConfig
 from fedsim.learning.state import ModelState, Weights
 
@@ -24,6 +25,7 @@ class Recipe:
     proximal_mu: float = 0.0  # adds mu/2 times the squared distance from the client's start
     clippings: tuple[tuple[float, float], ...] = ()  # the largest norm, and its type
     rate_schedule: Callable[[int], float] | None = None  # a factor for each round
+    callbacks: ClientCallbacks | None = None  # only the loop engine calls them
 
     def with_lr(self, lr: float | None) -> "Recipe":
         """The rates of parameter groups move in step."""

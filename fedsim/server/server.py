@@ -75,8 +75,11 @@ class Server:
         self.state = state
         state.load_into(self.learner.model)
 
-    def adopt_model(self) -> None:
-        """Take up whatever a callback did to `learner`'s model."""
+    @contextmanager
+    def lending_model(self, purpose: str, round: int) -> Iterator[None]:
+        """Whatever a callback does to `learner`'s model then holds."""
+        with seeded_globals(stream(self._seed, purpose, round), self.learner.device):
+            yield
         own = ModelState.of(self.learner.model).to(_CPU)
         self.state = ModelState(own.parameters, self.state.buffers | own.buffers)
 

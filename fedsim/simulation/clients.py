@@ -10,6 +10,7 @@ import numpy as np
 from torch import nn
 
 from fedsim.cohort import methods
+from fedsim.cohort.callbacks import ClientCallbacks
 from fedsim.cohort.choice import choose_engine
 from fedsim.cohort.engine import Engine
 from fedsim.cohort.faults import ScalingEngine, draw_hostile, with_flipped_labels
@@ -20,14 +21,16 @@ from fedsim.cohort.methods.method import Method
 from fedsim.cohort.states import ClientStates
 from fedsim.cohort.task import Recipe
 from fedsim.data.federation import Federation, Target
-from fedsim.errors import InputError
+from fedsim.errors import InputError, describe
 from fedsim.experiment import Experiment
 from fedsim.experiment.optimizing import options_of
 from fedsim.experiment.sections import FROM_PYTHON
 from fedsim.learning.batches import Criterion
+from fedsim.learning.callbacks.clipping import GradientClipping
 from fedsim.learning.state import ModelState, copy_trainable
 from fedsim.privacy.sample_level import SampleLevel
 from fedsim.randomness import seeded_globals, stream
+from fedsim.simulation.callbacks import check_monitors, make_callbacks
 from fedsim.simulation.naming import instance
 from fedsim.simulation.objects import Objects
 from fedsim.user_code import describe_located
@@ -42,6 +45,7 @@ class ClientPlan:
 
     recipe: Recipe
     method: Method | None
+    states: ClientStates  # empty, to be filled as clients take part
     settings: dict[str, Any]  # by dotted key, with the defaults filled in
 
 
@@ -65,15 +69,33 @@ def plan_clients(experiment: Experiment, objects: Objects) -> ClientPlan:
     optimizer = client.optimizer.config(_SGD_LR)
     schedule = client.schedule and client.schedule.ending_at(experiment.rounds)
     recipe = Recipe(optimizer, client.batch_size, client.epochs or 1, client.steps)
+    callbacks, callback_tables = make_callbacks(
+        "client", client.callbacks, objects.client_callbacks, schedule is not None
+    )
+    recipe = _with_callbacks(recipe, callbacks, states := ClientStates())
     method, method_table = _method(experiment, objects)
     settings = {
         "client.epochs": None if recipe.steps else recipe.epochs,
         "client.optimizer": options_of(optimizer),
         "client.schedule": schedule and schedule.model_dump(),
         _METHOD: method_table,
+        "client.callbacks": callback_tables,
     }
     recipe = replace(recipe, rate_schedule=schedule.factor_in if schedule else None)
-    return ClientPlan(recipe, method, settings)
+    return ClientPlan(recipe, method, states, settings)
+
+
+def _with_callbacks(recipe: Recipe, callbacks: list[Any], states: ClientStates) -> Recipe:
+    if all(type(each) is GradientClipping for each in callbacks):  # both engines do this themselves
+        return replace(recipe, clippings=tuple((c.max_norm, c.norm_type) for c in callbacks))
+    check_monitors("client", callbacks, ["train_loss"], "A client measures only 'train_loss'.")
+    try:
+        copy.deepcopy(callbacks)
+    except Exception as error:
+        raise InputError(
+            f"client.callbacks: each client needs a copy, and copying raised {describe(error)}."
+        ) from error
+    return replace(recipe, callbacks=ClientCallbacks(callbacks, states))
 
 
 def _method(experiment: Experiment, objects: Objects) -> tuple[Method | None, Any]:
@@ -148,7 +170,7 @@ def build_clients(
                 raise InputError('faults.attack: only classes can be flipped. Use "scale".')
             train = with_flipped_labels(train, hostile, federation.target.outputs)
 
-    model, states, personal = copy_trainable(models.trained), ClientStates(), None
+    model, states, personal = copy_trainable(models.trained), plan.states, None
     engine = choose_engine(
         experiment.engine, model, criterion, train, plan.recipe, cohort_size, room, privacy
     )

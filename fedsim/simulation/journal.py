@@ -43,6 +43,7 @@ class Journal:
         self._server = setup.server
         self._mechanism = setup.mechanism
         self._states = setup.clients.states
+        self._hooks = setup.hooks
         self._rounds = setup.experiment.rounds
         self._ledger_path = folder / "ledger.jsonl"
         self._path = folder / CHECKPOINT
@@ -117,7 +118,14 @@ class Journal:
         if mechanism := self._mechanism:
             steps = mechanism.ledger.steps.copy()
             privacy = SavedPrivacy(mechanism.state(), mechanism.noise_multipliers, steps)
-        state = self._server.state, strategy, rounds_trained, privacy, self._states.copy(), None
+        state = (
+            self._server.state,
+            strategy,
+            rounds_trained,
+            privacy,
+            self._states.copy(),
+            self._hooks.state(),
+        )
         return Checkpoint(self._identity, asdict(progress), marks, *state)
 
     def _resume(self, saved: Checkpoint, folder: Path) -> None:
@@ -129,6 +137,7 @@ class Journal:
             raise InputError(f"{folder} cannot resume: {error} was not saved. {_CURE}") from error
         self._server.load(saved.model)
         self._states.load(saved.clients)
+        self._hooks.load(saved.callbacks)
         if self._mechanism and saved.privacy:
             done = saved.progress["round"]
             self._mechanism.restore(saved.privacy.state, saved.privacy.noise_multipliers)

@@ -26,6 +26,7 @@ from fedsim.server.server import Server
 from fedsim.server.simulated_grid import Nodes, SimulatedGrid
 from fedsim.server.strategies import needs_only_mean
 from fedsim.simulation import baselines
+from fedsim.simulation.callbacks import RoundHooks, make_callbacks
 from fedsim.simulation.clients import (
     ClientPlan,
     Clients,
@@ -52,6 +53,7 @@ class Setup:
     server: Server
     grid: SimulatedGrid
     mechanism: Mechanism | None
+    hooks: RoundHooks
 
     @property
     def engine(self) -> Engine:
@@ -100,6 +102,9 @@ def prepare(
     plan = plan_clients(experiment, objects)
     make_model = factory(objects.model, experiment.model.name, "model", models.BUILT_IN)
     make_strategy = strategy_factory(experiment, objects)
+    callbacks, callback_tables = make_callbacks(
+        "server", experiment.server.callbacks, objects.callbacks, bool(experiment.server.schedule)
+    )
 
     federation, data_settings = (load or load_federation)(experiment.data, objects, seed, device)
     asked = cohort_size = cohort_size_of(experiment, federation.train.num_clients)
@@ -118,7 +123,7 @@ def prepare(
 
     mechanism, sizes = None, federation.train.sizes
     if experiment.privacy:
-        refuse_clients(experiment, plan.method, model)
+        refuse_clients(experiment, plan.method, plan.recipe, model)
         refuse_model(experiment.privacy.level, model, federation.train)
         mechanism = build_mechanism(experiment, sizes, plan.recipe, cohort_size)
         if not is_resumed:
@@ -136,10 +141,16 @@ def prepare(
     grid = connect(nodes, mechanism)
     learner = Learner(model, objective.criterion, None, device, None)
     server = Server(learner, strategy, grid, cohort_size, seed, side, federation.client_names)
+    # Scores of clients' own models depend on their rows, whatever the test set.
+    public = frozenset() if clients.personal else federation.separate
+    hooks = RoundHooks(callbacks, server, public if mechanism else None)
+    hooks.check(measured_columns(federation, objective, mechanism is not None))
 
     filled = data_settings | model_settings | plan.settings | server_settings
-    experiment = experiment.updated(filled | {"server.clients_per_round": asked})
-    return Setup(experiment, federation, objective, clients, server, grid, mechanism)
+    experiment = experiment.updated(
+        filled | {"server.clients_per_round": asked, "server.callbacks": callback_tables}
+    )
+    return Setup(experiment, federation, objective, clients, server, grid, mechanism, hooks)
 
 
 def prepare_models(
@@ -160,6 +171,13 @@ def prepare_models(
     given = {key: FROM_PYTHON for key in ("loss", "metric") if getattr(objects, key)}
     table = named.model_dump() | options | given | ({"name": FROM_PYTHON} if objects.model else {})
     return both, {"model": table}
+
+
+def measured_columns(federation: Federation, objective: Objective, is_private: bool) -> list[str]:
+    """Those of rounds.csv that a callback might follow."""
+    splits = [split for split in ("validation", "test") if getattr(federation, split)]
+    scores = [f"{split}_{metric}" for split in splits for metric in objective.metrics]
+    return ["train_loss", "pseudo_gradient_norm", *scores, *["epsilon"] * is_private]
 
 
 def find_device(name: str) -> torch.device:

@@ -51,7 +51,9 @@ def refuse_strategy(level: str, strategy: Strategy) -> None:
         )
 
 
-def refuse_clients(experiment: Experiment, method: Method | None, model: nn.Module) -> None:
+def refuse_clients(
+    experiment: Experiment, method: Method | None, recipe: Recipe, model: nn.Module
+) -> None:
     """At the other two levels a client may do what it likes, since all that it sends is clipped."""
     assert experiment.privacy is not None
     name = type(method).__name__
@@ -66,6 +68,12 @@ def refuse_clients(experiment: Experiment, method: Method | None, model: nn.Modu
         raise InputError(
             f"client.method: {name} uses a client's rows outside the noised steps, which "
             'sample-level privacy does not cover. Use FedPer, or level = "client".'
+        )
+    if recipe.callbacks:
+        raise InputError(
+            "client.callbacks: a hook could steer a client's steps by its rows, which sample-level "
+            "privacy does not cover. Only GradientClipping may stay. For the rate, use "
+            "client.schedule; to watch the run, server.callbacks."
         )
     if experiment.client.sample_weights == "balanced":
         raise InputError(

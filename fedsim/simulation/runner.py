@@ -63,10 +63,12 @@ class Runner:
         try:
             self._begin()
             self._train(observers)
-            if self.rounds_done == self._setup.experiment.rounds:
+            if (done := self.rounds_done) == self._setup.experiment.rounds:
                 self._conclude("finished")
+            elif self._setup.hooks.is_stopping:
+                logger.info("%s", message := f"A callback stopped the run after round {done}.")
+                self._conclude("finished", message)
             else:
-                done = self.rounds_done
                 message = f"Stopped after round {done}, as another would pass the privacy budget."
                 logger.warning("%s", message)
                 self._conclude("budget spent", message)
@@ -97,12 +99,15 @@ class Runner:
         write_atomically(self._folder / "experiment.toml", self._setup.experiment_file())
         outputs.write_data_files(self._folder, self._setup.federation)
         self._write_summary("running", None, {})
+        if on_clients := self._setup.clients.recipe.callbacks:
+            on_clients.folder = self._folder
+        self._setup.hooks.begin_fit(self.rounds_done, self._folder)
 
     def _train(self, observers: Sequence[Callable[[Round], object]]) -> None:
         self._clock = time.perf_counter()
         with standalone_flower():
             for number in range(self.rounds_done + 1, self._setup.experiment.rounds + 1):
-                if self._is_spent():
+                if self._is_spent() or self._setup.hooks.is_stopping:
                     return
                 round = self._play(number)
                 for observer in observers:
@@ -115,6 +120,7 @@ class Runner:
         experiment, mechanism = self._setup.experiment, self._mechanism
         before, learner = self._journal.progress, self._server.learner
         clip = mechanism.clip if mechanism else None
+        self._setup.hooks.begin_round(number)
         outcome = self._server.run_round(number)
         setbacks = self._count_setbacks(number, outcome, before.setbacks)
         if isinstance(self._setup.grid, PrivateGrid):  # whose replies tell none of this
@@ -150,6 +156,7 @@ class Runner:
         # From one row to the next, so that writing rows and checkpoints is counted too.
         started, self._clock = self._clock, time.perf_counter()
         seconds = metrics["seconds"] = self._clock - started
+        self._setup.hooks.end_round(metrics, statistics)
         progress = Progress(number, before.seconds + seconds, outcome.train_loss, setbacks)
         self._journal.commit(progress, outcome.clients, metrics, {"round": number, **statistics})
         return Round(number, metrics, statistics, learner)
@@ -173,6 +180,9 @@ class Runner:
         from fedsim.results.report import write_report  # matplotlib is slow to import
 
         self._journal.settle()
+        # After the last checkpoint, so that a resumed run goes on as an unbroken one would.
+        if status != "failed":
+            self._setup.hooks.end_fit(self.rounds_done)
         scores = self._score(self.rounds_done)
         outputs.write_model(self._folder, self._server.learner.model)
         self._write_clients(scores.get("test"))

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from torch import Tensor, nn
@@ -61,7 +62,10 @@ def _parts(setup: Setup, round: int, data: ClientData) -> Iterator[tuple[nn.Modu
 def _own_entries(setup: Setup, round: int, clients: Sequence[int]) -> Iterator[tuple[int, Weights]]:
     server, sizes, failures = setup.server, setup.federation.train.sizes, {}
     assert setup.clients.personal is not None
-    start, recipe = server.state.to(server.learner.device), setup.clients.recipe
+    start, recipe = (
+        server.state.to(server.learner.device),
+        replace(setup.clients.recipe, callbacks=None),
+    )
     task = Task(setup.experiment.seed, round, start, recipe.in_round(max(round, 1)))
     for outcome in setup.clients.personal.personalize(task, [c for c in clients if sizes[c]]):
         if isinstance(outcome, Failure):
