@@ -1,0 +1,147 @@
+"""`fedsim deploy`."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedsim.cli.common import (
+    Assignments,
+    ExperimentFile,
+    Out,
+    Resume,
+    say,
+    say_guarantee,
+    working_on,
+)
+from fedsim.errors import InputError
+from fedsim.terminal import console, printable, showing_notices
+
+app = typer.Typer(no_args_is_help=True, help="Run an experiment across machines, on Flower.")
+
+ServerPath = Annotated[Path, typer.Argument(metavar="DIR", help="The server's folder, from init.")]
+
+
+@app.command()
+def local(
+    file: ExperimentFile, assignments: Assignments = None, out: Out = None, resume: Resume = False
+) -> None:
+    """Rehearse on this machine, with a real SuperLink and a SuperNode for each client."""
+    with working_on(file, assignments) as experiment, showing_notices():
+        from fedsim.deploy.local import rehearse
+        from fedsim.results.folder import default_folder
+
+        folder = out or default_folder(file.stem, resume)
+        rehearse(experiment, folder, resume)
+    _say_result(folder)
+
+
+@app.command()
+def init(
+    file: ExperimentFile,
+    hosts: Annotated[
+        list[str],
+        typer.Option(
+            "--host", metavar="HOST", help="The server's name or address. Sites use the first."
+        ),
+    ],
+    port: Annotated[
+        int, typer.Option(min=1, max=65534, help="For the sites. The next is used on loopback.")
+    ] = 9092,
+    sites: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--site", metavar="NAME", help="Once for each site. By default, the source's clients."
+        ),
+    ] = None,
+    public_keys: Annotated[
+        list[str] | None,
+        typer.Option("--public-key", metavar="NAME=FILE", help="For a site that made its own key."),
+    ] = None,
+    assignments: Assignments = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")] = Path("deployment"),
+) -> None:
+    """Write a folder for the server, and one for each site."""
+    own_keys = {}
+    for pair in public_keys or ():
+        name, _, path = pair.partition("=")
+        if not (name and path) or name in own_keys:
+            raise InputError(f"--public-key {pair}: write NAME=FILE, once for a site.")
+        own_keys[name] = Path(path).expanduser()
+    with working_on(file, assignments) as experiment, showing_notices():
+        from fedsim.deploy.founding import found
+
+        names = found(experiment, out, hosts, (port, port + 1), sites or [], own_keys)
+    say(f"Wrote {out / 'server'}, and under {out / 'sites'}: {', '.join(names)}.")
+    say("Send each site its own folder and no other, by a way that you trust. Then:")
+    say(f"  fedsim deploy server {shlex.quote(str(out / 'server'))}")
+    say("  fedsim deploy client FOLDER --data PATH    (at each site)")
+    say(f"  fedsim deploy start {shlex.quote(str(out / 'server'))}")
+
+
+@app.command()
+def server(folder: ServerPath) -> None:
+    """Run the SuperLink and its proxy, until Ctrl-C."""
+    with _in_foreground():
+        from fedsim.deploy.link import serve
+
+        serve(folder)
+
+
+@app.command()
+def client(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="This site's folder, from init.")],
+    data: Annotated[
+        str | None, typer.Option(metavar="PATH", help="This site's own data. It stays here.")
+    ] = None,
+) -> None:
+    """Check this site's data, and take part in the server's runs until Ctrl-C."""
+    with _in_foreground():
+        from fedsim.deploy.joining import join
+
+        join(folder, data)
+
+
+@app.command()
+def start(
+    folder: ServerPath, assignments: Assignments = None, out: Out = None, resume: Resume = False
+) -> None:
+    """On the server's machine: start a run, and follow it to its end."""
+    from fedsim.deploy.bundle import EXPERIMENT
+    from fedsim.deploy.folders import ServerFolder
+    from fedsim.deploy.runs import start
+    from fedsim.results.folder import default_folder
+
+    server, out = ServerFolder.open(folder), out or default_folder("deployed", resume)
+    with working_on(folder / "app" / EXPERIMENT, assignments) as experiment, showing_notices():
+        start(server, experiment, out, resume)
+    _say_result(out)
+
+
+@contextmanager
+def _in_foreground() -> Iterator[None]:
+    try:
+        with showing_notices():
+            yield
+    except KeyboardInterrupt:
+        console.print(printable("Stopped."))
+        raise typer.Exit(130) from None
+
+
+def _say_result(folder: Path) -> None:
+    from fedsim.results.metrics import measured
+    from fedsim.results.run import load_run
+
+    summary = load_run(folder).summary
+    rounds = f"{summary['rounds']:,} round{'s' * (summary['rounds'] != 1)}"
+    say(f"{summary['status'].capitalize()} after {rounds}, in {summary['seconds']:.1f} s.")
+    for split in ("validation", "test"):
+        if values := measured(summary, split):
+            scores = (f"{m.label} {m.show(value, decimals=2)}" for m, value in values.items())
+            say(f"{split.capitalize()} {', '.join(scores)}.")
+    if summary["privacy"]:
+        say_guarantee(summary["privacy"]["guarantee"])
+    say(f"Report: {folder / 'report.html'}")

@@ -1,0 +1,113 @@
+"""The server's folder and a site's, as `deploy init` writes them."""
+
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal, Self, TypeVar
+
+from filelock import FileLock, Timeout
+from pydantic import Field, ValidationError, model_validator
+
+from fedsim.errors import InputError, describe, suggestion
+from fedsim.experiment.problems import explain
+from fedsim.experiment.sections import Positive, Section
+
+FORMAT = 1
+AUTHORITY = "ca.crt"
+
+Port = Annotated[int, Field(ge=1, le=65535)]
+
+
+class ServerFile(Section):
+    format: Literal[1]
+    port: Port
+    control_port: Port
+
+
+class Policy(Section):
+    """What a site insists on, whatever the server asks for."""
+
+    level: Literal["sample", "local"]
+    epsilon: Positive | None = None
+    delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
+
+
+class SiteFile(Section):
+    format: Literal[1]
+    name: str
+    server: str
+    privacy: Policy | None = None
+
+    @model_validator(mode="after")
+    def _check_server(self) -> Self:
+        host, _, port = self.server.rpartition(":")
+        if not (host and "/" not in host and port.isdecimal() and 0 < int(port) < 2**16):
+            raise ValueError(f"server should be HOST:PORT, not {self.server!r}")
+        return self
+
+
+@dataclass(frozen=True)
+class ServerFolder:
+    path: Path
+    settings: ServerFile
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        return cls(path.resolve(), _read(path / "server.toml", ServerFile, "the server's"))
+
+    @property
+    def app(self) -> Path:
+        return self.path / "app"
+
+
+@dataclass(frozen=True)
+class SiteFolder:
+    path: Path
+    settings: SiteFile
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        return cls(path.resolve(), _read(path / "site.toml", SiteFile, "a site's"))
+
+    @property
+    def ledger(self) -> Path:
+        return self.path / "ledger.jsonl"
+
+    def number_in(self, sites: tuple[str, ...]) -> int:
+        if (name := self.settings.name) not in sites:
+            hint = suggestion(name, sites)
+            raise InputError(f"{self.path / 'site.toml'}: name: no site is {name!r}. {hint}")
+        return sites.index(name)
+
+
+@contextmanager
+def occupying(folder: Path) -> Iterator[None]:
+    lock = FileLock(folder / ".lock", blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"{folder} is in use by another process. Stop that one first.") from None
+    except OSError as error:
+        raise InputError(f"{folder} cannot be written to: {error.strerror}.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+_File = TypeVar("_File", bound=Section)
+
+
+def _read(path: Path, kind: type[_File], whose: str) -> _File:
+    try:
+        return kind(**tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except OSError as error:
+        raise InputError(
+            f"{path} cannot be read: {error.strerror}. Give {whose} folder from fedsim deploy init."
+        ) from None
+    except ValidationError as error:
+        raise InputError(f"{path}: {explain(error, kind).removeprefix(': ')}") from None
+    except ValueError as error:
+        raise InputError(f"{path}: not valid TOML: {describe(error)}.") from None

@@ -1,0 +1,160 @@
+"""`fedsim deploy init`: a folder for the server, and one for each site."""
+
+import json
+import logging
+import re
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import tomli_w
+import torch
+from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
+
+from fedsim.data.sources import SOURCES
+from fedsim.data.tables import is_table
+from fedsim.deploy import keys, proxy
+from fedsim.deploy.bundle import write_app, write_experiment
+from fedsim.deploy.folders import AUTHORITY, FORMAT
+from fedsim.deploy.outline import Form, Outline
+from fedsim.deploy.refusals import deployable
+from fedsim.deploy.server import try_out
+from fedsim.errors import InputError, suggestion
+from fedsim.experiment import Experiment
+from fedsim.privacy.site_ledger import SiteLedger
+from fedsim.simulation.loading import load_federation
+from fedsim.simulation.objects import Objects
+
+logger = logging.getLogger(__name__)
+
+_NAME = re.compile(r"\w[\w.-]{0,63}")
+_MOST_SITES = 1000
+_POLICY = "\n# This site's own terms, over all runs. No setting of the server's overrides them.\n"
+
+
+def found(
+    experiment: Experiment,
+    out: Path,
+    hosts: list[str],
+    ports: tuple[int, int],
+    sites: Sequence[str] = (),
+    own_keys: Mapping[str, Path] = {},
+    is_rehearsal: bool = False,
+) -> tuple[str, ...]:
+    """Returns the sites' names. `ports` are for them, and for the SuperLink on loopback."""
+    deployable(experiment)
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(
+            f"{out} is not empty, and may hold keys and ledgers. Choose another --out."
+        )
+    certificates = keys.make_certificates(hosts)
+    given = {name: keys.read_public_key(path) for name, path in own_keys.items()}
+    keys.check_distinct(given)
+    with tempfile.TemporaryDirectory() as scratch:
+        experiment, outline = _outlined(experiment, tuple(sites), Path(scratch))
+        for name in given.keys() - set(outline.sites):
+            raise InputError(
+                f"--public-key: no site is {name!r}. {suggestion(name, outline.sites)}"
+            )
+        try_out(experiment, outline)
+        address = f"[{hosts[0]}]:{ports[0]}" if ":" in hosts[0] else f"{hosts[0]}:{ports[0]}"
+        at_sites = experiment if is_rehearsal else _without_source(experiment)
+        try:
+            server = _folder(out / "server", certificates)
+            _write_server(server, certificates, hosts, ports)
+            write_app(experiment, outline, server / "app")
+            for name in outline.sites:
+                site = _folder(out / "sites" / name, certificates)
+                write_experiment(at_sites, outline, site)
+                key = _write_site(site, experiment, address, given.get(name))
+                (server / "keys" / f"{name}.pub").write_bytes(keys.public_line(key))
+        except OSError as error:
+            raise InputError(f"{out} cannot be written: {error.strerror}.") from error
+    return outline.sites
+
+
+def _outlined(
+    experiment: Experiment, sites: tuple[str, ...], scratch: Path
+) -> tuple[Experiment, Outline]:
+    """With a schema and the sites' names, no data is read."""
+    data = experiment.data
+    _check_names(sites)
+    if data.schema and sites:
+        from fedsim.data.tables.schema import read_schema
+
+        schema = read_schema(Path(data.schema))
+        label = "int64" if schema.label.target.kind == "class" else "float32"
+        return experiment, Outline(
+            sites=sites,
+            inputs=Form(shape=(sum(each.width for each in schema.features),), dtype="float32"),
+            label=Form(shape=(), dtype=label),
+            target=schema.label.target,
+            at_server=tuple(split for split in ("test", "validation") if getattr(data, split)),
+        )
+
+    federation, _ = load_federation(data, Objects(), experiment.seed, torch.device("cpu"))
+    numbered = (f"client-{client}" for client in range(federation.train.num_clients))
+    names = (re.sub(r"[^\w.-]+", "-", name) for name in federation.client_names or numbered)
+    sites = sites or tuple(name.strip(".-")[:64] for name in names)
+    _check_names(sites)
+    if data.source and is_table(data.source) and not data.schema:
+        learnt = {key: value for key, value in (federation.schema or {}).items() if key != "read"}
+        (scratch / "schema.json").write_text(json.dumps(learnt, indent=2) + "\n")
+        experiment = experiment.updated({"data.schema": str(scratch / "schema.json")})
+        logger.info("The schema was learnt from %s, and every site gets a copy.", data.source)
+    return experiment, Outline.of(federation, sites)
+
+
+def _check_names(sites: tuple[str, ...]) -> None:
+    if len(sites) > _MOST_SITES:
+        raise InputError(
+            f"data.clients: {len(sites):,} sites are over the {_MOST_SITES:,} allowed."
+        )
+    seen = set()
+    for name in sites:
+        if not _NAME.fullmatch(name) or name.casefold() in seen:
+            raise InputError(
+                f"--site: {name!r} cannot name a site's folder. Give each its own name, of up to "
+                "64 letters, digits, dots and dashes."
+            )
+        seen.add(name.casefold())
+
+
+def _without_source(experiment: Experiment) -> Experiment:
+    """Paths on this machine mean nothing at a site. A built-in source is everywhere."""
+    if experiment.data.source in SOURCES:
+        return experiment
+    return experiment.updated(dict.fromkeys(("data.source", "data.test", "data.validation")))
+
+
+def _folder(path: Path, certificates: keys.Certificates) -> Path:
+    path.mkdir(mode=0o700, parents=True)
+    (path / AUTHORITY).write_bytes(certificates.authority)
+    return path
+
+
+def _write_server(
+    folder: Path, certificates: keys.Certificates, hosts: list[str], ports: tuple[int, int]
+) -> None:
+    settings = {"format": FORMAT, "port": ports[0], "control_port": ports[1]}
+    (folder / "server.toml").write_text(tomli_w.dumps(settings))
+    (folder / proxy.CONFIGURATION).write_text(proxy.configuration(hosts, *ports))
+    (folder / "server.crt").write_bytes(certificates.server)
+    keys.write_secret(folder / "server.key", certificates.server_key)
+    (folder / "keys").mkdir()
+
+
+def _write_site(
+    folder: Path, experiment: Experiment, address: str, key: EllipticCurvePublicKey | None
+) -> EllipticCurvePublicKey:
+    text = tomli_w.dumps({"format": FORMAT, "name": folder.name, "server": address})
+    privacy = experiment.privacy
+    if privacy and privacy.level != "client" and privacy.noise_multiplier != 0:
+        terms = privacy.model_dump(include={"level", "epsilon", "delta"}, exclude_none=True)
+        text += _POLICY + tomli_w.dumps({"privacy": terms})
+    (folder / "site.toml").write_text(text, encoding="utf-8")
+    SiteLedger.create(folder / "ledger.jsonl")
+    if key is None:
+        secret, key = keys.make_node_key()
+        keys.write_secret(folder / "node.key", secret)
+    return key

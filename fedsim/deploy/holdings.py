@@ -1,0 +1,97 @@
+"""The data that one party holds: a site's own rows, or the server's held-out sets."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from fedsim.data.federation import ClientData, Federation
+from fedsim.data.split import NATURAL, federate
+from fedsim.deploy.outline import Outline
+from fedsim.errors import InputError
+from fedsim.experiment.data import DataSettings
+from fedsim.simulation.loading import _load, load_federation
+from fedsim.simulation.objects import Objects
+
+
+def site_rows(
+    data: DataSettings,
+    outline: Outline,
+    client: int,
+    own: str | None,
+    seed: int,
+    device: torch.device,
+) -> Federation:
+    """A federation in which only `client` has rows: those in `own`, or its share of the source."""
+    if own is not None:
+        fractions = {f"{split}_fraction": 0.0 for split in outline.at_server}
+        whole = _alone(data.model_copy(update=fractions), own, outline, client, seed, device)
+    elif data.source is not None:
+        whole = _whole(data, outline, seed, device)
+    else:
+        raise InputError("--data: give the path of this site's own data.")
+    test, validation = (
+        _share(part, client)
+        if part and part.sizes[client] and split not in outline.at_server
+        else None
+        for split, part in (("test", whole.test), ("validation", whole.validation))
+    )
+    train, separate = _share(whole.train, client), frozenset(outline.at_server)
+    return replace(whole, train=train, test=test, validation=validation, separate=separate)
+
+
+def server_rows(
+    data: DataSettings, outline: Outline, seed: int, device: torch.device
+) -> dict[str, ClientData]:
+    """They belong to no site."""
+    found, whole = {}, None
+    unowned = {"client_column": None, "weight_column": None}
+    plain = data.model_copy(update={"test_fraction": 0.0, "validation_fraction": 0.0, **unowned})
+    for split in outline.at_server:
+        if path := getattr(data, split):
+            part = _alone(plain, path, outline, 0, seed, device).train
+        else:  # it came with the source, as the test set of a built-in one does
+            whole = whole or _whole(data, outline, seed, device)
+            part = getattr(whole, split)
+        found[split] = ClientData(part.examples, part.rows, np.zeros_like(part.offsets))
+    return found
+
+
+def _whole(data: DataSettings, outline: Outline, seed: int, device: torch.device) -> Federation:
+    federation, _ = load_federation(data, Objects(), seed, device)
+    if (clients := federation.train.num_clients) != len(outline.sites):
+        raise InputError(f"data.source: it has {clients} clients, not {len(outline.sites)}.")
+    outline.check(federation, "data.source")
+    return federation
+
+
+def _alone(
+    data: DataSettings, path: str, outline: Outline, client: int, seed: int, device: torch.device
+) -> Federation:
+    """All the rows at `path`, as that client's."""
+    if data.normalize:
+        raise InputError(
+            "data.normalize: each party would scale by its own data, and so differently. Remove "
+            "the key, and scale the inputs in the model."
+        )
+    apart = {"source": path, "test": None, "validation": None, "client_column": None}
+    source = _load(data.model_copy(update=apart), Objects(), seed)
+    owners = np.full(len(source.examples), client)
+    federation = federate(
+        replace(source, client_names=outline.sites, owners=owners),
+        clients=len(outline.sites),
+        partition=NATURAL,
+        seed=seed,
+        device=device,
+        **data.model_dump(
+            include={"alpha", "shards_per_client", "test_fraction", "validation_fraction"}
+        ),
+    )
+    outline.check(federation, path)
+    return replace(federation, target=outline.target)
+
+
+def _share(data: ClientData, client: int) -> ClientData:
+    rows = data.rows_of(client)
+    offsets = np.where(np.arange(len(data.offsets)) > client, len(rows), 0)
+    return replace(data, rows=rows, offsets=offsets)

@@ -1,0 +1,31 @@
+"""`fedsim deploy client`: checking a site's data and ledger, and only then joining."""
+
+import logging
+from pathlib import Path
+from threading import Event
+
+import torch
+
+from fedsim.deploy.bundle import EXPERIMENT
+from fedsim.deploy.folders import SiteFolder, occupying
+from fedsim.deploy.holdings import site_rows
+from fedsim.deploy.node import stay_joined
+from fedsim.deploy.outline import Outline
+from fedsim.deploy.policy import describe_spend
+from fedsim.experiment import Experiment
+from fedsim.experiment.paths import anchored
+
+logger = logging.getLogger(__name__)
+
+
+def join(path: Path, data: str | None) -> None:
+    """Until it is interrupted, or the server turns it away."""
+    site, data = SiteFolder.open(path), anchored("data.source", data, Path.cwd())
+    with occupying(site.path):
+        experiment, outline = Experiment.load(site.path / EXPERIMENT), Outline.read(site.path)
+        client, device = site.number_in(outline.sites), torch.device("cpu")
+        train = site_rows(experiment.data, outline, client, data, experiment.seed, device).train
+        logger.info("%s has %s rows to train on.", site.settings.name, f"{len(train.rows):,}")
+        del train
+        logger.info("%s", describe_spend(site))
+        stay_joined(site, data, Event())

@@ -1,0 +1,53 @@
+"""A site's last word on its privacy."""
+
+from fedsim.deploy.folders import SiteFolder
+from fedsim.deploy.protocol import Refusal
+from fedsim.experiment.privacy import PrivacySettings
+from fedsim.privacy.guarantee import rounded_up
+from fedsim.privacy.site_ledger import Release, SiteLedger, total_epsilon
+
+AT_SITES = ("sample", "local")  # the levels whose noise a site adds itself
+
+
+def check_terms(site: SiteFolder, privacy: PrivacySettings | None) -> None:
+    """What can be refused before anything is spent."""
+    if (policy := site.settings.privacy) is None:
+        return
+    if privacy is None or privacy.level != policy.level:
+        raise Refusal(f'it requires privacy.level = "{policy.level}"')
+    if privacy.noise_multiplier == 0:
+        raise Refusal("it requires noise, and privacy.noise_multiplier is 0")
+    if (privacy.epsilon or 0) > (policy.epsilon or float("inf")) and privacy.delta <= policy.delta:
+        raise Refusal(f"privacy.epsilon is above its budget of {policy.epsilon:g}")
+
+
+def pay(site: SiteFolder, release: Release, planned: int) -> None:
+    """On disk when this returns, so before the update exists."""
+    ledger, policy = SiteLedger(site.ledger), site.settings.privacy
+    if policy and (release.level != policy.level or not release.noise_multiplier):
+        raise Refusal(f'it requires noise at the level "{policy.level}"')
+    if (
+        policy
+        and policy.epsilon
+        and not ledger.affords(release, planned, policy.epsilon, policy.delta)
+    ):
+        raise Refusal(f"this round would pass its budget of epsilon {policy.epsilon:g}")
+    ledger.charge(release)
+
+
+def describe_spend(site: SiteFolder) -> str:
+    ledger, policy = SiteLedger(site.ledger), site.settings.privacy
+    if policy is None:
+        terms = "This site sets no terms: it takes part with whatever privacy the server asks for."
+    elif policy.epsilon is None:
+        terms = f"This site requires noise at the {policy.level} level, and sets no budget."
+    else:
+        terms = f"This site's budget is epsilon {policy.epsilon:g} at the {policy.level} level."
+    delta, sentences = policy.delta if policy else 1e-5, [terms]
+    if bare := sum(not release.noise_multiplier for release in ledger.releases):
+        return f"{terms} It has sent {bare:,} updates with no noise, which no epsilon covers."
+    for level in AT_SITES:
+        if spend := ledger.spend(level):
+            epsilon = rounded_up(total_epsilon(spend, delta))
+            sentences.append(f"It has spent {epsilon} at delta {delta:g}, at the {level} level.")
+    return " ".join(sentences)

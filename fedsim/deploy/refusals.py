@@ -1,0 +1,34 @@
+"""What only a simulation can do, and what deployment insists on."""
+
+from fedsim.errors import InputError
+from fedsim.experiment import Experiment
+from fedsim.experiment.deploy import DeploySettings
+
+
+def deployable(experiment: Experiment) -> Experiment:
+    """The experiment as it is deployed: on the loop engine, and with noise that has no seed."""
+    limits, privacy = experiment.deploy or DeploySettings(), experiment.privacy
+    weights = experiment.client.sample_weights
+    refusals = [
+        (experiment.faults, "faults: only a simulation stages these. Remove the table."),
+        (experiment.baseline, "baseline: it has no federation to deploy. Use fedsim run."),
+        (
+            experiment.engine == "batched",
+            'engine: a site trains one client, so there is nothing to batch. Use "auto".',
+        ),
+        (
+            isinstance(weights, str) and weights != "balanced",
+            "client.sample_weights: one file cannot list the rows of every site. Use "
+            "data.weight_column, or a weight for each class.",
+        ),
+        (
+            privacy and privacy.level == "client" and limits.min_replies > 1,
+            "deploy.min_replies: under client-level privacy every round is applied, since skipping "
+            "one would tell how many took part. Remove the key.",
+        ),
+    ]
+    for applies, reason in refusals:
+        if applies:
+            raise InputError(reason)
+    secure = {"privacy.secure": True} if privacy else {}
+    return experiment.updated({"engine": "loop", "deploy": limits.model_dump(), **secure})

@@ -1,0 +1,100 @@
+"""Who takes part in a deployed run, and with how many examples."""
+
+import json
+import logging
+import secrets
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from flwr.app import RecordDict
+
+import fedsim
+from fedsim.deploy import protocol
+from fedsim.deploy.sites import Answer, Declined, Sites
+from fedsim.errors import InputError, RunError, describe
+from fedsim.experiment import Experiment
+from fedsim.files import write_atomically
+from fedsim.server.screening import describe_failures
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 1
+ROSTER = "sites.json"
+
+
+@dataclass(frozen=True)
+class Roster:
+    run: str  # by which the sites know it, also after a resume
+    sites: list[str]
+    outline: str  # its digest
+    sizes: dict[str, list[int]]  # of each split that the sites may tell of
+
+    def heading(self, client: int) -> dict[str, Any]:
+        """What every message to this client's site says."""
+        return {
+            "fedsim": fedsim.__version__,
+            "run": self.run,
+            "site": self.sites[client],
+            "outline": self.outline,
+            "examples": self.sizes["train"][client] if self.sizes else None,
+        }
+
+    def save(self, folder: Path) -> None:
+        write_atomically(folder / ROSTER, json.dumps({"format": FORMAT, **asdict(self)}) + "\n")
+
+    @classmethod
+    def load(cls, folder: Path) -> "Roster":
+        try:
+            content = json.loads((folder / ROSTER).read_bytes())
+            if content.pop("format") > FORMAT:
+                raise ValueError("it was written by a newer fedsim")
+            return cls(**content)
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise InputError(
+                f"{folder} cannot resume as a deployed run, for want of a sound {ROSTER}: "
+                f"{describe(error)}."
+            ) from error
+
+
+def call_roll(
+    sites: Sites, experiment: Experiment, outline: str, model: str, before: Roster | None
+) -> Roster:
+    """A new run needs every site. A resumed one waits for them all, and then goes on."""
+    assert experiment.deploy is not None
+    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
+    roster, everyone = (
+        before or Roster(name, list(sites.names), outline, {}),
+        range(len(sites.names)),
+    )
+    told = protocol.told_splits(experiment)
+    most = experiment.deploy.max_examples
+
+    def check(client: int, content: RecordDict) -> Answer:
+        sizes = [protocol.facts(content).get(split) for split in told]
+        if all(type(size) is int and 0 <= size <= most for size in sizes):
+            return content
+        return Declined(f"its count of examples is not from 0 to deploy.max_examples, {most:,}")
+
+    logger.info("Waiting up to %g s for %d sites.", experiment.deploy.round_seconds, len(everyone))
+    answers = sites.ask(
+        protocol.JOIN,
+        everyone,
+        lambda client: protocol.stating(**roster.heading(client), model=model),
+        len(everyone),
+        check,
+    )
+    failures = {client: answer for client, answer in answers.items() if isinstance(answer, str)}
+    if failures and before:
+        logger.warning("For now, without %s.", describe_failures(failures, sites.names))
+    elif failures:
+        is_declined = any(isinstance(reason, Declined) for reason in failures.values())
+        raise (InputError if is_declined else RunError)(
+            f"The run cannot begin without {describe_failures(failures, sites.names)}."
+        )
+    if before:
+        return before
+    found = [protocol.facts(a) for a in answers.values() if isinstance(a, RecordDict)]
+    sizes = {split: [each[split] for each in found] for split in told}
+    return Roster(name, roster.sites, outline, sizes)

@@ -1,0 +1,108 @@
+"""The ServerApp's work: the simulation's round loop, with the sites in place of an engine."""
+
+import json
+import logging
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from flwr.serverapp import Grid
+
+from fedsim.deploy.bundle import EXPERIMENT
+from fedsim.deploy.grids import Remote, connect
+from fedsim.deploy.holdings import server_rows
+from fedsim.deploy.outline import Invented, Outline
+from fedsim.deploy.protocol import told_splits
+from fedsim.deploy.refusals import deployable
+from fedsim.deploy.roster import Roster, call_roll
+from fedsim.deploy.runner import DeployedRunner
+from fedsim.deploy.sites import Sites
+from fedsim.errors import InputError
+from fedsim.experiment import Experiment
+from fedsim.experiment.data import DataSettings
+from fedsim.results.folder import CHECKPOINT, claiming
+from fedsim.results.metrics import main_metric
+from fedsim.simulation.identity import model_digest
+from fedsim.simulation.objects import Objects
+from fedsim.simulation.preparation import Setup, find_device, prepare
+from fedsim.simulation.runner import Round
+
+logger = logging.getLogger(__name__)
+
+
+def coordinate(app: Path, grid: Grid, folder: Path, resume: bool) -> None:
+    experiment, outline = deployable(Experiment.load(app / EXPERIMENT)), Outline.read(app)
+    assert experiment.deploy is not None
+    model = try_out(experiment, outline)
+    own = server_rows(experiment.data, outline, experiment.seed, find_device(experiment.device))
+    with claiming(folder, resume):
+        before = Roster.load(folder) if (folder / CHECKPOINT).exists() else None
+        if before and before.outline != outline.digest(app):
+            raise InputError(f"{folder} cannot resume: its sites or its schema were others.")
+        sites = Sites(grid, outline.sites, experiment.deploy.round_seconds)
+        roster = call_roll(sites, experiment, outline.digest(app), model, before)
+        remote = Remote(sites, roster, experiment.deploy.min_replies)
+        load = partial(_stand_in, outline, roster.sizes)
+        setup = prepare(experiment, Objects(), bool(before), load, partial(connect, remote))
+        runner = DeployedRunner(_as_known(setup, app), folder, resume, remote, own)
+        logger.info("%s", _describe(setup, roster))
+        runner.run([partial(_show, experiment.rounds)])
+
+
+def try_out(experiment: Experiment, outline: Outline) -> str:
+    """Refuse now whatever needs no site to refuse. Returns the model's digest."""
+    experiment = deployable(experiment)
+    told = told_splits(experiment)
+    sizes = {split: [1] * len(outline.sites) for split in told}
+    logging.disable(logging.WARNING)  # the run itself gives any warning, on the true sizes
+    try:
+        setup = prepare(experiment, Objects(), True, partial(_stand_in, outline, sizes))
+    finally:
+        logging.disable(logging.NOTSET)
+    assert experiment.deploy is not None
+    cohort = setup.experiment.server.clients_per_round or 0
+    if (least := experiment.deploy.min_replies) > cohort:
+        raise InputError(f"deploy.min_replies: {least} is more than the {cohort} in a round.")
+    return model_digest(setup.server.learner.model)
+
+
+def _stand_in(
+    outline: Outline,
+    told: dict[str, list[int]],
+    data: DataSettings,
+    objects: Objects,
+    seed: int,
+    device: torch.device,
+) -> tuple[Any, dict[str, Any]]:
+    """Where sizes are secret, a site counts as one example, as its update does."""
+    ones, zeros = ([count] * len(outline.sites) for count in (1, 0))
+    sizes = {"train": ones, "test": zeros, "validation": zeros} | told
+    return outline.stand_in(sizes | dict.fromkeys(outline.at_server, ones), device), {}
+
+
+def _as_known(setup: Setup, app: Path) -> Setup:
+    """With the schema, and without the made-up labels, which would be counted as the sites'."""
+    federation, file = setup.federation, app / "schema.json"
+    examples = replace(cast(Invented, federation.train.examples), labels=None)
+    train = replace(federation.train, examples=examples)
+    schema = json.loads(file.read_bytes()) if file.exists() else None
+    return replace(setup, federation=replace(federation, train=train, schema=schema))
+
+
+def _describe(setup: Setup, roster: Roster) -> str:
+    rows = f" with {sum(roster.sizes['train']):,} rows" if roster.sizes else ""
+    return (
+        f"{len(roster.sites)} sites{rows}, {setup.experiment.server.clients_per_round} a round; "
+        f"{setup.server.learner.model_dim:,} parameters; {type(setup.server.strategy).__name__}. "
+        f"The sites know this run as {roster.run}."
+    )
+
+
+def _show(rounds: int, round: Round) -> None:
+    row, metric = round.metrics, main_metric(round.metrics)
+    facts = [f"{row['clients']} site{'s' * (row['clients'] != 1)}", f"{row['seconds']:.1f} s"]
+    if (value := row[metric.column]) is not None:
+        facts.append(f"{metric.label} {metric.show(value)}")
+    logger.info("round %d/%d: %s", round.number, rounds, ", ".join(facts))

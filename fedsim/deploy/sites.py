@@ -1,0 +1,147 @@
+"""Asking sites over Flower's real Grid: by their clients' numbers, and within a time limit."""
+
+import time
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
+from threading import Thread
+
+from flwr.app import Message, MessageType, RecordDict
+from flwr.serverapp import Grid
+
+from fedsim.deploy import protocol
+from fedsim.errors import describe
+from fedsim.server.flower_internals import NODE_UNAVAILABLE, RunStopped
+
+_POLL_SECONDS = 0.25
+_POLLS_PER_SECOND = 40
+_REASON_LENGTH = 400
+_GONE = "it lost its connection"
+
+
+class Declined(str):
+    """Why a site will not do what it was asked. Any other text is why it could not."""
+
+
+Answer = RecordDict | str
+
+
+class Sites:
+    def __init__(self, grid: Grid, names: Sequence[str], seconds: float) -> None:
+        self.names = names
+        self._grid = grid
+        self._seconds = seconds
+        self._pause = max(_POLL_SECONDS, len(names) / _POLLS_PER_SECOND)
+        self._questioned: set[int] = set()
+        self._claims: dict[str, int] = {}  # the latest node to say that it is each site
+
+    def ask(
+        self,
+        kind: str,
+        clients: Collection[int],
+        write: Callable[[int], RecordDict | None],
+        wanted: int,
+        check: Callable[[int, RecordDict], Answer] = lambda _, content: content,
+    ) -> dict[int, Answer]:
+        """The clients' answers, as `check` leaves them.
+
+        `write` is called just before a client's message leaves, and returns None to leave it out.
+        Sites that are not connected are waited for only while that can bring the sound answers up
+        to `wanted`.
+        """
+        deadline = time.monotonic() + self._seconds
+        inbox = SimpleQueue[tuple[int, Answer]]()
+        answers: dict[int, Answer] = dict.fromkeys(clients, "it is not connected")
+        unsent, awaited = set(clients), set[int]()
+        while time.monotonic() < deadline:
+            nodes = self._connected(deadline) if unsent else {}
+            for client in sorted(unsent & nodes.keys()):
+                unsent.remove(client)
+                if (content := write(client)) is None:
+                    del answers[client]
+                    continue
+                answers[client] = f"it did not reply within {self._seconds:g} s"
+                awaited.add(client)
+                deliver = partial(lambda client, answer: inbox.put((client, answer)), client)
+                self._post(kind, content, nodes[client], deadline, deliver)
+            sound = sum(isinstance(answer, RecordDict) for answer in answers.values())
+            if not awaited and not sound < wanted <= sound + len(unsent):
+                break
+            with suppress(Empty):
+                client, answer = inbox.get(timeout=min(1, max(0, deadline - time.monotonic())))
+                awaited.remove(client)
+                answers[client] = _checked(check, client, answer)
+                if answer is _GONE and kind != MessageType.TRAIN:  # training again would cost
+                    unsent.add(client)
+        return answers
+
+    def _connected(self, deadline: float) -> dict[int, int]:
+        """Each client's node. A name that its key was registered under beats any node's word."""
+        names = {node.node_id: node.name for node in self._grid.get_nodes()}
+        for node in names.keys() - self._questioned:
+            if names[node] not in self.names:
+                self._questioned.add(node)
+                self._post(protocol.NAME, RecordDict(), node, deadline, partial(self._note, node))
+        nodes = {name: node for name, node in self._claims.copy().items() if node in names}
+        nodes |= {name: node for node, name in names.items()}
+        return {client: nodes[name] for client, name in enumerate(self.names) if name in nodes}
+
+    def _note(self, node: int, answer: Answer) -> None:
+        if answer is _GONE:
+            self._questioned.discard(node)
+        elif isinstance(answer, RecordDict):
+            with suppress(ValueError):
+                self._claims[str(protocol.facts(answer).get("name"))] = node
+
+    def _post(
+        self,
+        kind: str,
+        content: RecordDict,
+        node: int,
+        deadline: float,
+        deliver: Callable[[Answer], None],
+    ) -> None:
+        # It expires with the round, so that a site which comes back does not train for nothing.
+        message = Message(content, node, kind, ttl=max(deadline - time.monotonic(), 1))
+        if tickets := list(filter(None, self._grid.push_messages([message]))):
+            # A thread each, since pulling blocks for minutes on a reply that was cut off halfway.
+            Thread(target=self._collect, args=(tickets[0], deadline, deliver), daemon=True).start()
+        else:
+            deliver("its message could not be sent")
+
+    def _collect(self, ticket: str, deadline: float, deliver: Callable[[Answer], None]) -> None:
+        try:
+            while time.monotonic() < deadline:
+                for reply in self._grid.pull_messages([ticket]):
+                    # Not by its sender: the SuperLink answers in its own name for a dead node.
+                    if reply.metadata.reply_to_message_id == ticket and time.monotonic() < deadline:
+                        return deliver(_read(reply))
+                time.sleep(self._pause)
+        except RunStopped:
+            pass  # the main thread hears of it too
+        except Exception as error:
+            deliver(f"its reply cannot be read: {_tidy(describe(error))}")
+        return None
+
+
+def _checked(check: Callable[[int, RecordDict], Answer], client: int, answer: Answer) -> Answer:
+    try:
+        return check(client, answer) if isinstance(answer, RecordDict) else answer
+    except Exception as error:  # nothing that a site sends may end the run
+        cause = str(error) if type(error) is ValueError else describe(error)
+        return f"its reply is malformed: {_tidy(cause)}"
+
+
+def _read(reply: Message) -> Answer:
+    if not reply.has_error():
+        return reply.content
+    code, reason = reply.error.code, _tidy(reply.error.reason or "it gave no reason")
+    if code == protocol.DECLINED:
+        return Declined(f"it declines, as {reason}")
+    return _GONE if code == NODE_UNAVAILABLE else reason
+
+
+def _tidy(text: str) -> str:
+    """One short line, whatever a site sends."""
+    return " ".join(text[:_REASON_LENGTH].split()).rstrip(".")

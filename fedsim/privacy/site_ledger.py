@@ -1,0 +1,114 @@
+"""All that a deployed site has released, over every run, and the budget that it holds them to."""
+
+import json
+import math
+import os
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from fedsim.errors import InputError, describe
+from fedsim.files import write_atomically
+from fedsim.privacy import accounting
+from fedsim.privacy.accounting_rdp import _at_best_order, _log_moment
+
+FORMAT = 1
+
+Spend = Counter[tuple[float, float]]  # the steps taken at each sample rate and noise multiplier
+
+
+@dataclass(frozen=True)
+class Release:
+    run: str
+    round: int
+    level: str | None  # none if the update left with no noise of the site's
+    sample_rate: float = 1.0
+    noise_multiplier: float = 0.0
+    steps: int = 1
+
+    def __post_init__(self) -> None:
+        accounting.check(
+            sample_rate=self.sample_rate, noise_multiplier=self.noise_multiplier, steps=self.steps
+        )
+
+
+class SiteLedger:
+    """JSON Lines: a header, then a line for each update. One process at a time may use it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            content = path.read_bytes()
+            header, *lines = content.split(b"\n")[:-1]  # a torn line's update never left
+            if json.loads(header)["format"] > FORMAT:
+                raise ValueError("it was written by a newer fedsim")
+            self.releases = [Release(**json.loads(line)) for line in lines]
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise InputError(
+                f"{path} is missing or damaged, so the site's spend is unknown: {describe(error)}. "
+                "Restore it."
+            ) from error
+        self._length = content.rfind(b"\n") + 1
+
+    @staticmethod
+    def create(path: Path) -> None:
+        write_atomically(path, json.dumps({"format": FORMAT}) + "\n")
+
+    def charge(self, release: Release) -> None:
+        line = json.dumps(asdict(release)).encode() + b"\n"
+        with self._path.open("ab") as file:
+            file.truncate(self._length)
+            file.write(line)
+            file.flush()
+            os.fsync(file.fileno())
+        self._length += len(line)
+        self.releases.append(release)
+
+    def spend(self, level: str) -> Spend:
+        """Levels protect different things, so they are never added together."""
+        spend: Spend = Counter()
+        for release in self.releases:
+            if release.level == level:
+                spend[release.sample_rate, release.noise_multiplier] += release.steps
+        return spend
+
+    def affords(self, release: Release, planned: int, epsilon: float, delta: float) -> bool:
+        """Whether the spend stays within the budget. The run hopes for `planned` steps more."""
+        assert release.level is not None
+        kind, spent = (release.sample_rate, release.noise_multiplier), self.spend(release.level)
+        terms, memo = [release.level, epsilon, delta], self._path.with_name("allowance.json")
+        # The accountant takes seconds, so a whole plan is priced once, and noted if it fits.
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            noted = json.loads(memo.read_bytes())
+            allowed = Counter({(rate, sigma): steps for rate, sigma, steps in noted["spend"]})
+            if noted["terms"] == terms and spent + Counter({kind: release.steps}) <= allowed:
+                return True
+        for steps in sorted({max(planned, release.steps), release.steps}, reverse=True):
+            wanted = spent + Counter({kind: steps})
+            if total_epsilon(wanted, delta) <= epsilon:
+                rows = [[*each, count] for each, count in wanted.items()]
+                write_atomically(memo, json.dumps({"terms": terms, "spend": rows}))
+                return True
+        return False
+
+
+def total_epsilon(spend: Mapping[tuple[float, float], int], delta: float) -> float:
+    """An upper bound for all the steps together."""
+    if not spend:
+        return 0.0
+    rates, sigmas = zip(*spend, strict=True)
+    # No step costs more than one at the highest rate with the least noise.
+    worst = accounting.epsilon(max(rates), min(sigmas), sum(spend.values()), delta)
+    if len(spend) == 1 or math.isinf(worst):
+        return worst
+    # Without their sampling, which can only help, the steps add up to exactly one Gaussian.
+    steps = [(rate, min(sigma, 1e50), count) for (rate, sigma), count in spend.items()]
+    joint = sum(count / sigma**2 for _, sigma, count in steps) ** -0.5
+
+    def renyi(order: float) -> float:
+        moment = sum(count * _log_moment(rate, sigma, order) for rate, sigma, count in steps)
+        return (moment - math.log(delta * order)) / (order - 1) + math.log1p(-1 / order)
+
+    return min(worst, accounting.epsilon(1, joint, 1, delta), max(0.0, _at_best_order(renyi)))
