@@ -13,6 +13,8 @@ Moment = tuple[int, int, int]  # of a training step: the seed, the round and the
 
 
 class Examples(Protocol):
+    """Those with random transforms also have `at(moment)`: the examples as drawn for a step."""
+
     def __len__(self) -> int: ...
 
     @property
@@ -23,11 +25,8 @@ class Examples(Protocol):
     def labels(self) -> Tensor | None:
         """Every row's label, if that is known without reading the inputs."""
 
-    def take(self, rows: Tensor, moment: Moment | None = None) -> tuple[Inputs, Tensor]:
-        """New tensors with the inputs and labels of `rows`, a vector.
-
-        A data set with random transforms draws them anew for each moment.
-        """
+    def take(self, rows: Tensor) -> tuple[Inputs, Tensor]:
+        """New tensors with the inputs and labels of `rows`, a vector."""
 
     def to(self, device: torch.device) -> "Examples": ...
 
@@ -56,7 +55,7 @@ class Resident:
     def labels(self) -> Tensor:
         return self.y
 
-    def take(self, rows: Tensor, moment: Moment | None = None) -> tuple[Inputs, Tensor]:
+    def take(self, rows: Tensor) -> tuple[Inputs, Tensor]:
         return pick(self.x, rows), self.y.index_select(0, rows)
 
     def to(self, device: torch.device) -> "Resident":
@@ -72,6 +71,10 @@ class Resident:
             # As bytes, since numpy lacks some of torch's types.
             digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
         return digest.digest()
+
+
+def at(examples: Examples, moment: Moment | None) -> Examples:
+    return examples.at(moment) if hasattr(examples, "at") else examples
 
 
 def widen(tensor: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsim.data.examples import Examples, Moment
+from fedsim.data.examples import Examples, Moment, at
 from fedsim.inputs import Inputs, each_input
 
 Indices = NDArray[np.int64]
@@ -71,10 +71,7 @@ class ClientData:
         return np.repeat(np.arange(self.num_clients), self.sizes)
 
     def rows_of(self, client: int) -> Indices:
-        first, end = self.offsets[client], self.offsets[client + 1]
-        if isinstance(self.rows, Runs):
-            return self.rows.starts[client] + np.arange(end - first)
-        return self.rows[first:end]
+        return self.rows[self.offsets[client] : self.offsets[client + 1]]
 
     def read(self, rows: Indices) -> tuple[Inputs, Tensor]:
         """As they are stored."""
@@ -86,7 +83,7 @@ class ClientData:
 
     def batch(self, rows: Tensor, moment: Moment) -> tuple[Inputs, Tensor]:
         """For training, with the shape of `rows` in front."""
-        x, y = self.examples.take(rows.flatten(), moment)
+        x, y = at(self.examples, moment).take(rows.flatten())
         if self.augment:
             x = self.augment(x, rows.flatten(), moment)
         if rows.ndim == 1:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsim.data.examples import Examples, Moment, Resident, widen
+from fedsim.data.examples import Examples, Moment, Resident, at, widen
 from fedsim.data.federation import Indices
 from fedsim.inputs import Inputs, each_input, pick
 
@@ -23,15 +23,19 @@ class OnDemand:
     signature: bytes
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (it is immutable)
     is_wide: bool = False
+    moment: Moment | None = None
 
     def __len__(self) -> int:
         return self.count
 
-    def take(self, rows: Tensor, moment: Moment | None = None) -> Block:
+    def at(self, moment: Moment | None) -> "OnDemand":
+        return replace(self, moment=moment)
+
+    def take(self, rows: Tensor) -> Block:
         if not len(rows):  # a Poisson batch may be empty, and still needs its shape
             x, y = self.take(rows.new_zeros(1))
             return pick(x, rows), y[:0]
-        x, y = self.read(rows.cpu().numpy(), moment)
+        x, y = self.read(rows.cpu().numpy(), self.moment)
         return each_input(self._placed, x), self._placed(y)
 
     def to(self, device: torch.device) -> "OnDemand":
@@ -60,7 +64,7 @@ def concatenate(parts: Sequence[Examples]) -> Examples:
     def read(rows: Indices, moment: Moment | None) -> Block:
         homes = np.searchsorted(starts, rows, side="right") - 1
         blocks = [
-            parts[home].take(torch.from_numpy(rows[homes == home] - starts[home]), moment)
+            at(parts[home], moment).take(torch.from_numpy(rows[homes == home] - starts[home]))
             for home in np.unique(homes)
         ]
         if len(blocks) == 1:

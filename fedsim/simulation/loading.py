@@ -39,7 +39,7 @@ def load_federation(
     """The federation, and the settings that its source decided."""
     clients = data.clients or DEFAULT_CLIENTS
     partitioner = _partitioner(data.partition, clients, seed)
-    source, keys_read = _load(data, objects, seed)
+    source = _load(data, objects, seed)
     partition = data.partition or ("iid" if source.num_clients is None else NATURAL)
     if partitioner is not None:
         with seeded_globals(stream(seed, "partitioner"), torch.device("cpu")):
@@ -56,22 +56,26 @@ def load_federation(
     if data.augment:
         federation = augmented(federation, data.augment)
     used = {
-        **{key: key in keys_read for key in _SOURCE_KEYS},
         "clients": data.clients == federation.train.num_clients,
         "alpha": partition in ("dirichlet", "quantity"),
         "shards_per_client": partition == "shards",
         "test_fraction": not source.test_rows,
         "validation_fraction": not source.validation_rows,
     }
-    for key, is_used in used.items():
-        if not is_used and getattr(data, key) != DataSettings.model_fields[key].default:
-            logger.warning("data.%s has no effect with this source and partition.", key)
+    _warn_of_idle(data, [key for key, is_used in used.items() if not is_used])
+    is_synthetic = data.source == synthetic.NAME and objects.clients is None
     return federation, {
         "data.source": data.source if objects.clients is None else FROM_PYTHON,
         "data.clients": federation.train.num_clients,
         "data.partition": partition,
-        **({"data.synthetic": _synthetic(data).model_dump()} if "synthetic" in keys_read else {}),
+        **({"data.synthetic": _synthetic(data).model_dump()} if is_synthetic else {}),
     }
+
+
+def _warn_of_idle(data: DataSettings, keys: list[str]) -> None:
+    for key in keys:
+        if getattr(data, key) != DataSettings.model_fields[key].default:
+            logger.warning("data.%s has no effect with this source and partition.", key)
 
 
 def _partitioner(partition: str | None, clients: int, seed: int) -> Any:
@@ -82,7 +86,13 @@ def _partitioner(partition: str | None, clients: int, seed: int) -> Any:
     return functions.call(partition, "data.partition", seed, num_partitions=clients, seed=own_seed)
 
 
-def _load(data: DataSettings, objects: Objects, seed: int) -> tuple[Source, set[str]]:
+def _load(data: DataSettings, objects: Objects, seed: int) -> Source:
+    source, keys_read = _read(data, objects, seed)
+    _warn_of_idle(data, [key for key in _SOURCE_KEYS if key not in keys_read])
+    return source
+
+
+def _read(data: DataSettings, objects: Objects, seed: int) -> tuple[Source, set[str]]:
     """The source, and those of `_SOURCE_KEYS` that it reads."""
     if objects.clients is not None:
         splits = {"train": objects.clients, "test": objects.test}
