@@ -1,17 +1,21 @@
 """Making a run's model again, from its settings and its summary."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fedsim import models
+from fedsim.cohort.methods.fedem import Mixture
 from fedsim.errors import InputError
 from fedsim.experiment.model import ModelSettings
 from fedsim.experiment.sections import FROM_PYTHON
 from fedsim.randomness import seeded_globals, stream
 from fedsim.user_code import complete_options, load_function
+
+_MIXTURE = "mixture_weights"  # of FedEM, whose model is several of the experiment's
 
 
 def rebuild(
@@ -35,7 +39,11 @@ def rebuild(
         )
     # The run's own seed, for any random buffer that the state dict leaves out.
     with seeded_globals(stream(settings.get("seed", 0), "initial weights"), torch.device("cpu")):
-        model = factory(**named.options, **wanted)
+        make = partial(factory, **named.options, **wanted)
+        model = make()
+        # By the weights and not the settings, which do not name a method passed from Python.
+        if _MIXTURE in state and _MIXTURE not in model.state_dict():
+            model = Mixture([model, *(make() for _ in state[_MIXTURE][1:])])
     try:
         model.load_state_dict(state)
     except RuntimeError as error:

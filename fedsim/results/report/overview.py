@@ -14,11 +14,17 @@ _EXPLANATIONS = {
     "interrupted": "The run was stopped early. Continue it with --resume.",
     "budget spent": "The run stopped early, as another round would have passed its epsilon.",
 }
+_BASELINES = {
+    "pooled": "This is a baseline: one model trained on all rows, listed under the first client.",
+    "alone": "This is a baseline: each client trained its own model, and is scored with it.",
+}
 
 
 def status(run: Run) -> Status:
     state = run.summary["status"]
-    return Status(state, run.summary.get("message") or _EXPLANATIONS.get(state, ""))
+    explanation = run.summary.get("message") or _EXPLANATIONS.get(state, "")
+    baseline = _BASELINES.get(run.settings.get("baseline", ""), "")
+    return Status(state, f"{explanation} {baseline}".strip())
 
 
 def headline(run: Run) -> list[Fact]:
