@@ -27,7 +27,7 @@ def anchored(key: str, value: Any, base: Path) -> Any:
         return value
     if key.removesuffix(".name") in CODE_KEYS and (reference := split_reference(value)):
         return f"{_absolute(reference[0], base)}:{reference[1]}"
-    if (key in PATH_KEYS and value != "balanced") or (
+    if (key in PATH_KEYS and value not in ("balanced", "none")) or (
         key == "data.source" and _is_path(value, base)
     ):
         return str(_absolute(Path(value), base))

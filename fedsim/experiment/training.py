@@ -39,6 +39,12 @@ class ClientSettings(Section):
     callbacks: list[CallbackSettings] | None = None
     """Each client gets its own copy of each."""
 
+    @field_validator("method", "schedule", "sample_weights", mode="before")
+    @classmethod
+    def _none_by_name(cls, value: Any) -> Any:
+        """TOML has no null, and a comparison needs an arm without."""
+        return None if isinstance(value, str) and value == "none" else value
+
     @field_validator("sample_weights")
     @classmethod
     def _check_weights(cls, value: Any) -> Any:

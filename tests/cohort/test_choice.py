@@ -12,6 +12,7 @@ from torch import nn
 from fedsim.cohort.batched.stack import client_bytes
 from fedsim.cohort.task import Recipe
 from fedsim.errors import InputError
+from fedsim.extend import layer_rule
 from fedsim.lanes import rules
 from fedsim.optim import SGDConfig
 from tests.cohort.zoo import VOCABULARY, Attention, Recurrent, parametrised
@@ -61,6 +62,17 @@ def test_a_model_that_cannot_be_batched_is_an_error_or_a_stated_fallback(kind, c
     (message,) = caplog.messages
     assert cause in message
     assert "\n" not in message
+
+
+def test_a_users_rule_is_called_and_checked(monkeypatch):
+    monkeypatch.setattr(rules, "USER_RULES", found := {})
+    monkeypatch.setattr("fedsim.cohort.batched.stack.USER_RULES", found)
+    model, data = small_mlp().double(), client_data([8, 8])
+    layer_rule(torch.tanh)(lambda lanes, x: lanes.stacked(lambda stack: stack.flip(0).tanh(), x))
+    with pytest.raises(InputError, match="differed from the loop"):
+        make_engine("batched", model, data, RECIPE)
+    layer_rule(torch.tanh)(lambda lanes, x: lanes.stacked(torch.tanh, x))
+    assert make_engine("batched", model, data, RECIPE).name == "batched"
 
 
 def test_the_trial_catches_a_rule_that_gives_a_wrong_answer(monkeypatch):
