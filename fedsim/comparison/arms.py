@@ -18,7 +18,8 @@ PLAIN, CLIPPING, FEDERATED = "plain", "clipping", "federated"
 BASELINES = POOLED, ALONE = "pooled", "alone"
 _PRIVATE = "private"  # in [compare], every arm that clips, with noise or without
 _BUDGET = ("privacy.epsilon", "privacy.noise_multiplier")
-_UNUSED = {PLAIN: ("privacy",), **dict.fromkeys(BASELINES, ("privacy", "server"))}
+_FEDERATING = ("server.strategy", "server.optimizer", "server.schedule", "client.method", "faults")
+_UNUSED = {PLAIN: ("privacy",), **dict.fromkeys(BASELINES, ("privacy", *_FEDERATING))}
 _RESERVED = {"seed": "Every arm runs the same seeds: see --seeds.", "compare": "Remove it."}
 
 
@@ -50,7 +51,7 @@ class Arm:
     def trimmed(self) -> "Arm":
         """Without the varied keys that its treatment has no use for, so that it runs only once."""
         unused = _UNUSED.get(self.treatment, ())
-        used = {k: v for k, v in self.variant.items() if k.partition(".")[0] not in unused}
+        used = {k: v for k, v in self.variant.items() if not any(_covers(u, k) for u in unused)}
         return Arm(self.treatment, used)
 
 

@@ -1,4 +1,5 @@
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,8 +8,10 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedsim
+from fedsim.data.cifar import CIFAR10
 from fedsim.errors import InputError
 from fedsim.models import resnet20, top_classes
+from tests.data.test_cifar import files_of
 
 RECIPE = {"name": "sgd", "lr": 0.05, "momentum": 0.9, "nesterov": True, "weight_decay": 1e-4}
 
@@ -83,3 +86,15 @@ def test_both_engines_agree(train, norm, privacy):
 def test_privacy_offers_group_normalisation(train):
     with pytest.raises(InputError, match=r'set model\.norm = "group"'):
         train("auto", "batch", PRIVATE)
+
+
+def test_the_cifar_experiment_runs_on_files_in_that_format(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedsim.results.report.write_report", lambda run: None)
+    for name, content in files_of(CIFAR10).items():
+        (tmp_path / name).write_bytes(content)
+    small = {"rounds": 1, "engine": "loop", "data.folder": str(tmp_path), "data.clients": 2}
+    file = Path(__file__).parents[2] / "experiments" / "resnet_cifar10.toml"
+    run = fedsim.simulate(fedsim.Experiment.load(file, small), out=tmp_path / "run", verbose=False)
+    assert run.rounds[["clients", "failed"]].values.tolist() == [[2, 0]]
+    assert run.summary["test_top5_accuracy"] >= run.summary["test_accuracy"]
+    assert sum(p.numel() for p in run.model().parameters()) == 269_722

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import fedsim
+from fedsim.cohort.methods import FedEM
 from fedsim.data.federation import Federation, Target
 from fedsim.errors import InputError
 from fedsim.results import outputs
@@ -128,3 +129,29 @@ def test_a_resumed_table_keeps_its_columns(tmp_path):
     table.append({"round": 1, "seconds": 5})
     GrowingTable(tmp_path / "rounds.csv", table.mark).append({"round": 2, "f1": 0, "seconds": 6})
     assert (tmp_path / "rounds.csv").read_text() == "round,seconds\n1,5\n2,6\n"
+
+
+@pytest.mark.parametrize(
+    ("settings", "objects"),
+    [
+        ({"client.method": {"name": "FedEM", "components": 2}}, {}),
+        ({}, {"method": FedEM(components=2)}),
+        ({"baseline": "alone"}, {}),
+    ],
+)
+def test_a_personal_model_gives_its_clients_score(tmp_path, monkeypatch, settings, objects):
+    monkeypatch.setattr("fedsim.results.report.write_report", lambda run: None)
+    north, south, *tests = datasets([20, 25, 9, 12])
+    run = fedsim.simulate(
+        fedsim.Experiment(rounds=2, device="cpu", model="linear").updated(settings),
+        clients={"north": north, "=south": south},
+        test=dict(zip(["north", "=south"], tests, strict=True)),
+        out=tmp_path / "run",
+        verbose=False,
+        **objects,
+    )
+    for client, test in zip(run.clients.itertuples(), tests, strict=True):
+        x, y = test.tensors
+        own, shared = (F.cross_entropy(run.model(client=c)(x), y) for c in (client.client, None))
+        assert own.item() == pytest.approx(client.test_loss, rel=1e-5)
+        assert own != shared

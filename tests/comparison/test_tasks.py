@@ -1,0 +1,99 @@
+"""Comparing on other tasks than classes, and with a caller's own objects."""
+
+import threading
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.data import TensorDataset
+
+import fedsim
+from fedsim.cli import main
+from fedsim.cohort.methods import FineTune
+from fedsim.comparison import wording
+from fedsim.comparison.report import sections
+from fedsim.errors import InputError
+from fedsim.results.report import write_report
+from tests.support import datasets, small_mlp
+
+DRAW_BODY = sections.body
+
+
+def test_for_numbers_lower_is_better(quick, open_page):
+    inputs = torch.randn(3, 30, 6)
+    clients = {f"<b>{n}": TensorDataset(x, x[:, 0] * (1 + n)) for n, x in enumerate(inputs)}
+    settings = {"model": "linear", "privacy": {"level": "sample", "noise_multiplier": 2.0}}
+    comparison = quick(settings, clients=clients, model=None, baselines=["pooled"])
+
+    table, runs = comparison.table.set_index("arm"), comparison.runs
+    rmse = {arm: np.mean([r.summary["test_rmse"] for r in runs[arm].values()]) for arm in runs}
+    worst = np.mean([run.clients["test_rmse"].max() for run in runs["plain"].values()])
+    assert table["test_rmse"].to_dict() == pytest.approx(rmse)
+    assert table.loc["noise-2", "rmse_added"] == pytest.approx(rmse["noise-2"] - rmse["plain"])
+    assert table.loc["plain", "worst_tenth"] == pytest.approx(worst)
+    assert table["test_accuracy"].isna().all()
+    assert wording.results_table(comparison).columns[2:] == ["RMSE", "RMSE added", "Worst tenth"]
+
+    drawn = [chart for chart in DRAW_BODY(comparison)[0].charts if chart.svg]
+    assert [chart.title for chart in drawn][:2] == ["RMSE against epsilon", "RMSE over rounds"]
+    assert not any("%<" in chart.svg or "accuracy" in chart.svg for chart in drawn)
+    text = open_page(write_report(runs["plain"][0])).inner_text("body")
+    assert "Test RMSE" in text and "RMSE over clients" in text and "<b>2" in text
+    assert "accuracy" not in text.lower() and "classes" not in text
+
+
+def test_the_terminal_shows_a_regressions_metrics(tmp_path, capsys, no_reports):
+    rows = "".join(f"{x},{1000 * x + x % 7}\n" for x in range(100))
+    (tmp_path / "prices.csv").write_text(f"size,price\n{rows}")
+    file = tmp_path / "exp.toml"
+    file.write_text('model = "linear"\n[data]\nsource = "prices.csv"\nlabel = "price"\nclients = 2')
+    with pytest.raises(SystemExit, match="0"):
+        main(["run", str(file), "--out", str(tmp_path / "run")])
+    summary, said = fedsim.load_run(tmp_path / "run").summary, capsys.readouterr()
+    assert f"Test RMSE {summary['test_rmse']:.4g}, loss " in said.out and "R² " in said.out
+    assert "round 10/10: RMSE " in said.err
+    assert summary["test_rmse"] > 100 * summary["test_loss"] ** 0.5  # in prices, not deviations
+
+
+class Counting:
+    def __init__(self):
+        self.rounds = 0
+
+    def on_round_end(self, context):
+        self.rounds += 1
+        assert self.rounds == context.round
+
+
+def test_each_arm_equals_the_run_that_simulate_gives_for_the_same_objects(quick, tmp_path):
+    def objects():
+        return {
+            "model": small_mlp,
+            "clients": datasets([20, 20]),
+            "loss": lambda scores, y: 2 * F.cross_entropy(scores, y, reduction="none"),
+            "metric": lambda scores, y: scores[:, 0],
+            "method": FineTune(),
+            "callbacks": [Counting()],
+            "client_callbacks": [fedsim.callbacks.GradientClipping(0.5)],
+            "sample_weights": [torch.linspace(0, 2, 20)] * 2,
+        }
+
+    given = objects()
+    comparison = quick(vary={"rounds": [2, 3]}, **given)
+    assert set(comparison.table["status"]) == {"finished"}
+    assert given["callbacks"][0].rounds == 0
+
+    last = comparison.runs["rounds=3"][1]
+    experiment = fedsim.Experiment(seed=1, rounds=3, device="cpu", engine="loop")
+    experiment = experiment.updated({"client.batch_size": 8})
+    alone = fedsim.simulate(experiment, out=tmp_path / "alone", verbose=False, **objects())
+    torch.testing.assert_close(last.state_dict(), alone.state_dict(), rtol=0, atol=0)
+    assert last.summary["test_metric"] == alone.summary["test_metric"]
+    assert comparison.table["test_metric"].notna().all()
+
+
+def test_a_callback_that_cannot_be_copied_is_refused(quick):
+    callback = Counting()
+    callback.lock = threading.Lock()
+    with pytest.raises(InputError, match="its own copy of the callbacks"):
+        quick(baselines=["pooled"], callbacks=[callback])
