@@ -34,7 +34,11 @@ class Runs:
 
     def __getitem__(self, places: slice | Indices) -> Indices:
         if isinstance(places, slice):
-            places = np.arange(*places.indices(len(self)))
+            first, end, step = places.indices(len(self))
+            places = np.arange(first, end, step)
+            client = self.offsets.searchsorted(first, side="right") - 1
+            if first < end <= self.offsets[client + 1]:  # one client's, as the engines ask
+                return places + (self.starts[client] - self.offsets[client])
         clients = np.searchsorted(self.offsets, places, side="right") - 1
         return self.starts[clients] + places - self.offsets[clients]
 

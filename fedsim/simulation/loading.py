@@ -40,6 +40,11 @@ def load_federation(
     clients = data.clients or DEFAULT_CLIENTS
     partitioner = _partitioner(data.partition, clients, seed)
     source = _load(data, objects, seed)
+    if objects.clients is None and len(source.target.classes) == 1:
+        raise InputError(
+            f"data.source: every row is of the class {source.target.classes[0]!r}, so there is "
+            "nothing to learn. Add rows of another."
+        )
     partition = data.partition or ("iid" if source.num_clients is None else NATURAL)
     if partitioner is not None:
         with seeded_globals(stream(seed, "partitioner"), torch.device("cpu")):

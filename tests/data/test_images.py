@@ -63,9 +63,9 @@ def test_other_sizes_are_scaled_and_cut_only_when_asked(tmp_path):
 def test_a_photograph_is_turned_upright(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6  # turn clockwise to view
-    (tmp_path / "a").mkdir()
+    write(tmp_path, {"a/1.png": PIXELS[0], "b/1.png": PIXELS[0].swapaxes(0, 1)})
     Image.fromarray(PIXELS[0]).save(tmp_path / "a/1.png", exif=exif)
-    x, _ = all_rows(load(tmp_path, clients=1).train)
+    x, _ = all_rows(load(tmp_path, clients=2).train)
     assert torch.equal(x[0], EXPECTED[0].rot90(-1, (1, 2)))
 
 
@@ -75,6 +75,7 @@ def test_a_photograph_is_turned_upright(tmp_path):
         ({"a/1.png": PIXELS[0], "b/c/1.png": PIXELS[1]}, "c/1.png lies at another depth"),
         ({"1.png": PIXELS[0]}, "no folders to give their classes"),
         ({"a/1.png": PIXELS[0, ..., 0].astype(np.uint16)}, "more than 8 bits"),
+        ({"a/1.png": PIXELS[0]}, "every row is of the class 'a'"),
         ({}, "nothing that can be read"),
     ],
 )

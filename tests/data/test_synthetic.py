@@ -68,7 +68,14 @@ def test_runs_read_like_an_array():
         Runs(np.array([4, 9, 9, 20]), np.array([0, 2, 2, 5, 5])),
         np.array([4, 5, 9, 10, 11]),
     )
-    for places in slice(None), slice(1, 99), slice(-2, None), np.array([[4, 0], [2, 1]]):
+    for places in (
+        slice(None),
+        slice(1, 99),
+        slice(2, 4),
+        slice(5, 5),
+        slice(-2, None),
+        np.array([[4, 0], [2, 1]]),
+    ):
         assert np.array_equal(runs[places], rows[places])
     assert np.array_equal(runs, rows)
 
