@@ -6,15 +6,17 @@ from typing import Annotated
 import typer
 
 import fedsim
-from fedsim.cli import compare, privacy, report, run
+from fedsim.cli import compare, init, predict, privacy, report, run
 from fedsim.errors import InputError, RunError
 from fedsim.terminal import console, printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(init.init)
 app.command()(run.run)
 app.command()(compare.compare)
 app.command()(privacy.privacy)
 app.command()(report.report)
+app.command()(predict.predict)
 
 
 def _print_version(asked: bool) -> None:

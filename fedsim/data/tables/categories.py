@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
-from fedsim.data.federation import Indices
 from fedsim.data.tables.spelling import value_key, value_order
 from fedsim.data.tables.table import Text
 
@@ -27,7 +27,7 @@ def learn_categories(cells: Text, most: int | None = None) -> list[str]:
     return sorted((group[0] for group in spellings(cells)[:most]), key=value_order)
 
 
-def positions(cells: Text, categories: Sequence[str]) -> Indices:
+def positions(cells: Text, categories: Sequence[str]) -> NDArray[np.int32]:
     """An exact match comes first, so a schema can keep "a" and "A" apart."""
     exact = {name: at for at, name in enumerate(categories)}
     alike = {value_key(name): at for name, at in exact.items()}

@@ -30,7 +30,7 @@ def read_dates(cells: Cells, name: str, table: Table, day_first: bool | None) ->
     if not isinstance(cells, Text):
         return _from_serials(cells)
     values = pd.Series(cells.values, dtype=object)
-    days = _days(values, format="ISO8601")
+    days = _days(values.mask(values.isin(["now", "today"])), format="ISO8601")  # pandas knows these
     rest = {code: fold(cells.values[code]) for code in np.flatnonzero(np.isnan(days)).tolist()}
     clear = [code for code, text in rest.items() if _UNAMBIGUOUS.fullmatch(text)]
     days[clear] = _days(values[clear], format="mixed")

@@ -12,8 +12,9 @@ from fedsim.data.tables.record import Record
 from fedsim.data.tables.schema import Feature, Kind
 from fedsim.data.tables.spelling import quoted
 from fedsim.data.tables.table import Cells, Numbers, Table, Text, is_missing
+from fedsim.data.tables.threads import in_threads
 
-_BLOCK = 2**18  # inputs that are filled at once, so that they stay in the cache
+_BLOCK = 2**20  # inputs that are filled at once, so that they stay in the cache
 
 
 def learn_feature(name: str, kind: Kind, cells: Cells) -> Feature | None:
@@ -45,25 +46,31 @@ def encode(columns: Mapping[str, Cells], features: Sequence[Feature], place: str
     """[rows, inputs]. A missing number is 0, and a missing or unknown category is all 0."""
     rows, width = len(columns[features[0].name]), sum(feature.width for feature in features)
     limits.check(place, rows * width, limits.INPUTS, "inputs (rows times encoded columns)")
-    x = np.zeros((rows, width), dtype=np.float32)
-    numeric, start = [], 0
-    for feature in features:
-        cells = columns[feature.name]
-        if isinstance(cells, Text):
-            found = positions(cells, feature.categories)
-            known = np.flatnonzero(found >= 0)
-            x[known, start + found[known]] = 1
-        else:
-            numeric.append((start, cells, feature))
-        start += feature.width
-        if feature.flag_missing:
-            x[is_missing(cells), start - 1] = 1
-    step = max(_BLOCK // width, 1024)
-    for block in (slice(first, first + step) for first in range(0, rows, step)):
-        for at, numbers, feature in numeric:
-            scaled = (numbers[block] - feature.shift) / feature.scale
-            scaled[np.isnan(scaled)] = 0
-            x[block, at] = scaled
+    x = np.empty((rows, width), dtype=np.float32)
+    found = {
+        feature.name: positions(cells, feature.categories)
+        for feature in features
+        if isinstance(cells := columns[feature.name], Text)
+    }
+    step = max(_BLOCK // width, 256)
+
+    def fill(first: int) -> None:
+        block = slice(first, first + step)
+        inputs, at = np.empty(x[block].shape[::-1], dtype=np.float32), 0
+        for feature in features:
+            cells = columns[feature.name][block]
+            if isinstance(cells, Text):
+                each = np.arange(len(feature.categories))[:, None]
+                inputs[at : at + len(each)] = found[feature.name][block] == each
+            else:
+                inputs[at] = (cells - feature.shift) / feature.scale
+            at += feature.width
+            if feature.flag_missing:
+                inputs[at - 1] = is_missing(cells)
+        inputs[np.isnan(inputs)] = 0
+        x[block] = inputs.T
+
+    in_threads(fill, range(0, rows, step))
     return torch.from_numpy(x)
 
 

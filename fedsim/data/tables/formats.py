@@ -39,7 +39,7 @@ def read_table(
                 f"{path}: .xls, .ods and locked workbooks cannot be read. Save it as .xlsx or CSV."
             )
         if start == b"PK\x03\x04":
-            text = iter(_sheet_as_text(path, settings.sheet))
+            text = _sheet_as_text(path, settings.sheet)
             return read_delimited(
                 path, text, names, settings.header, settings.decimal, record, "row"
             )
@@ -88,7 +88,7 @@ def _encodings(start: bytes, path: Path) -> list[str]:
     return ["utf-8-sig", "cp1252"]
 
 
-def _sheet_as_text(path: Path, name: str | None) -> list[str]:
+def _sheet_as_text(path: Path, name: str | None) -> io.StringIO:
     """A line for each row, since a sheet has the same titles and totals as a CSV file."""
     import openpyxl
 
@@ -110,11 +110,12 @@ def _sheet_as_text(path: Path, name: str | None) -> list[str]:
     limits.check(path, width * len(rows), limits.CELLS, "cells")
     writer = csv.writer(text, delimiter="\t", lineterminator="\n")
     writer.writerows(row + [""] * (width - len(row)) for row in rows)
-    return text.getvalue().splitlines(keepends=True)
+    text.seek(0)
+    return text
 
 
 def _pick_sheet(book: Any, name: str | None, path: Path) -> Any:
-    if name is not None:
+    if name is not None and len(book.sheetnames) > 1:
         if found := find_name(name, book.sheetnames):
             return book[found]
         raise InputError(f"data.sheet: {path} has no {name!r}, only {listed(book.sheetnames)}.")
@@ -129,10 +130,16 @@ def _pick_sheet(book: Any, name: str | None, path: Path) -> Any:
 def _sheet_rows(sheet: Any) -> Iterator[list[str]]:
     sheet.reset_dimensions()  # some programs store wrong ones
     for values in sheet.iter_rows(values_only=True):
-        row = ["" if value is None else " ".join(str(value).split()) for value in values]
+        row = list(map(_cell_as_text, values))
         while row and not row[-1]:
             row.pop()
         yield row
+
+
+def _cell_as_text(value: Any) -> str:
+    text = "" if value is None else " ".join(str(value).split())
+    # Beside text with decimal commas, 1.234 would be read as a thousand.
+    return f"{text}0" if type(value) is float and text[-4:-3] == "." and "e" not in text else text
 
 
 def _read_parquet(path: Path, record: Record) -> Table:

@@ -46,6 +46,8 @@ def guess_kind(parts: Sequence[Cells], settings: "TableSettings") -> Kind:
     readable = dates + sum(sample[text] for text in numbers)
     if dates > total / 10 and readable > total / 2:  # the numbers may be a spreadsheet's dates
         return "date"
+    if len(numbers) <= limits.CATEGORIES and any(re.fullmatch("0[0-9]+", n) for n in numbers):
+        return "category"  # codes, such as 007
     words = total - readable
     has_only_strays = words <= max(1, total / 20) or len(numbers) > 10
     return "number" if readable > words and has_only_strays else "category"
@@ -61,7 +63,7 @@ def is_identifier(name: str, kind: Kind, parts: Sequence[Cells]) -> bool:
         distinct = len(pd.unique(numbers))
         return not (numbers % 1).any() and (distinct > _FEW or distinct == len(numbers) > 5)
     cells = joined([Text.of(part) for part in parts])
-    counts = np.sort(cells.counts())[::-1]
+    counts = np.sort(cells.counts()[~pd.Index(cells.values, dtype=object).isin(MISSING)])[::-1]
     distinct, total = int(np.count_nonzero(counts)), counts.sum()
     if total < len(cells) / 2 and distinct > 5:  # a column of remarks
         words = [len(value.split()) for value in cells.values[:_SAMPLE]]
@@ -106,6 +108,8 @@ def _read_text(
     table: Table, name: str, kind: Kind, settings: "TableSettings", record: Record
 ) -> Numbers:
     cells = table.columns[name]
+    if settings.missing:  # which may list a date
+        cells = read_words(cells, _markers((), settings))
     if kind == "date":
         numbers = read_dates(cells, name, table, settings.day_first)
     else:

@@ -77,5 +77,5 @@ def encode_labels(cells: Cells, label: Label) -> Tensor:
         return torch.from_numpy((cells - label.shift) / label.scale).float()[:, None]
     found = positions(cells, label.categories)
     if label.positive:
-        found = np.isin(label.categories, label.positive).astype(np.int64)[found]
-    return torch.from_numpy(found)
+        found = np.isin(label.categories, label.positive).astype(found.dtype)[found]
+    return torch.from_numpy(found).long()

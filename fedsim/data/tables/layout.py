@@ -29,7 +29,7 @@ class Layout:
 
 def find_separator(lines: Sequence[str]) -> str:
     """The one that gives the most rows the same number of cells. A space stands for any run."""
-    if declared := re.fullmatch(r'"?sep=(.)"?\s*', lines[0], re.IGNORECASE):
+    if declared := re.fullmatch(r'"?sep=([\t,;|:~^])"?\s*', lines[0], re.IGNORECASE):
         return declared[1]
     agreeing = {separator: _agreeing(lines, separator) for separator in _SEPARATORS}
     best = max(agreeing, key=agreeing.__getitem__)
@@ -133,4 +133,4 @@ def _balance(cells: Row) -> int:
 @lru_cache(maxsize=4096)
 def _kind(cell: str) -> int:
     """1 for a number or a date, -1 for a word and 0 for neither."""
-    return 0 if fold(cell) in _BLANKS else 1 if is_number(cell) or is_date(cell) else -1
+    return 1 if is_number(cell) or is_date(cell) else 0 if fold(cell) in _BLANKS else -1

@@ -31,6 +31,7 @@ from fedsim.data.tables.rows import find_owners, find_weights, usable_rows
 from fedsim.data.tables.schema import FORMAT, Label, Schema, read_schema
 from fedsim.data.tables.spelling import listed, quoted
 from fedsim.data.tables.table import Cells, Table, Text, joined
+from fedsim.data.tables.threads import in_threads
 from fedsim.errors import InputError
 
 if TYPE_CHECKING:
@@ -139,11 +140,12 @@ def _read_sets(
 
 
 def _check_columns(sets: Sets, names: list[str], roles: Roles, is_strict: bool) -> None:
+    known = set(names)
     for key, tables in sets.items():
         extra = [roles.client, roles.weight] if key == "source" else []
         for table in tables:
             require(table, [roles.label, *roles.features, *filter(None, extra)], names)
-            others = [n for n in table.columns if n not in names and n not in roles.left_out]
+            others = [n for n in table.columns if n not in known and n not in roles.left_out]
             if others and key == "source" and is_strict:
                 raise InputError(
                     f"{table.path} has columns that other files lack: {listed(others)}. Give all "
@@ -191,7 +193,7 @@ def _learn_schema(
     reading: _Reading, columns: dict[str, Cells], labels: Cells, train: Indices
 ) -> Schema:
     kinds, label = reading.roles.features, reading.label
-    learnt = (learn_feature(name, kinds[name], cells[train]) for name, cells in columns.items())
+    learnt = in_threads(lambda name: learn_feature(name, kinds[name], columns[name][train]), kinds)
     if not (features := [feature for feature in learnt if feature]):
         raise InputError(
             f"{reading.place}: no column is left to learn from. Apart from the label, they are "

@@ -37,6 +37,8 @@ def read_number(text: str, decimal: str) -> float:
 
 
 def is_number(text: str) -> bool:
+    if text.isascii() and text.removeprefix("-").replace(".", "", 1).isdecimal():
+        return True
     return any(not math.isnan(read_number(text, decimal)) for decimal in ".,")
 
 

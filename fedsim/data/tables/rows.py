@@ -53,7 +53,7 @@ def find_owners(
     """The clients, and each row's. Separate sets have owners only if they all name them."""
     cells = joined(_owner_cells(own, column))
     names = learn_categories(cells) if column else cells.values
-    owners = [positions(cells, names)]
+    owners = [positions(cells, names).astype(np.int64)]
     if any(column and column not in table.columns for tables in separate for table in tables):
         return tuple(names), owners[0]
     parts = [_owner_cells(tables, column) for tables in separate]

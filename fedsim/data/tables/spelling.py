@@ -21,6 +21,8 @@ def tidy(text: str) -> str:
 
 
 def fold(text: str) -> str:
+    if text.isascii() and "\0" not in text:
+        return " ".join(text.lower().split())
     return tidy(unicodedata.normalize("NFKC", text)).casefold()
 
 

@@ -22,11 +22,15 @@ class Text:
     values: list[str]
 
     @classmethod
-    def of(cls, cells: Any) -> "Text":
+    def of(cls, cells: Any, decimal: str = ".") -> "Text":
+        """Any numbers among `cells` are spelt with that decimal mark."""
         if isinstance(cells, Text):
             return cells
         codes, values = pd.factorize(cells)
-        spelt = [str(v).removesuffix(".0") if type(v) is float else str(v) for v in values.tolist()]
+        spelt = [
+            str(v).removesuffix(".0").replace(".", decimal) if type(v) is float else str(v)
+            for v in values.tolist()
+        ]
         return cls(codes.astype(np.int32), spelt)
 
     def __len__(self) -> int:
@@ -40,7 +44,8 @@ class Text:
 
     def spread(self, results: Any, missing: Any) -> np.ndarray:
         """From a result for each value to one for each cell."""
-        return np.append(np.asarray(results, dtype=type(missing)), missing)[self.codes]
+        kind = np.int32 if type(missing) is int else type(missing)
+        return np.append(np.asarray(results, kind), kind(missing)).take(self.codes)
 
     def cell(self, row: int) -> str:
         return self.values[self.codes[row]]

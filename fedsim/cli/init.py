@@ -1,0 +1,55 @@
+"""`fedsim init`."""
+
+import re
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedsim.cli.common import say
+from fedsim.errors import InputError
+from fedsim.terminal import showing_notices
+
+Data = Annotated[
+    str | None,
+    typer.Argument(metavar="[DATA]", help="A file, a folder or a quoted glob. By default, digits."),
+]
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="A key of data, such as data.label=outcome."),
+]
+Out = Annotated[
+    Path | None,
+    typer.Option(metavar="EXP.toml", help="The file to write. By default, named after the data."),
+]
+
+
+def init(data: Data = None, assignments: Assignments = None, out: Out = None) -> None:
+    """Look at some data, and write an experiment file that runs as it is."""
+    from fedsim.experiment.paths import anchored
+    from fedsim.experiment.reading import parse_assignments
+    from fedsim.simulation.starter import starter
+
+    source = anchored("data.source", data or "digits", Path.cwd())
+    file = out or Path(f"{_name(source)}.toml")
+    if file.exists():
+        raise InputError(f"{file} exists already. Remove it, or name another file with --out.")
+    with showing_notices():
+        overrides = {"data.source": source} | parse_assignments(assignments or ())
+        text, guesses = starter(overrides, file.parent)
+    try:
+        with file.open("x", encoding="utf-8") as opened:
+            opened.write(text)
+    except OSError as error:
+        raise InputError(f"{file} cannot be written: {error.strerror}.") from None
+    say(f"Wrote {file}.")
+    if guesses:
+        say(f"Check what was guessed in it: {', '.join(f'data.{key}' for key in guesses)}.")
+    say(f"Next: fedsim run {shlex.quote(str(file))}")
+
+
+def _name(source: str) -> str:
+    """The last part of the path that is not a pattern."""
+    parts = [part for part in Path(source).parts if not re.search("[*?]", part)]
+    return Path(parts[-1].removesuffix(".gz")).stem.lstrip("-.") or "experiment"

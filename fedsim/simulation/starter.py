@@ -1,0 +1,141 @@
+"""`fedsim init`: a commented experiment file that suits some data."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+import torch
+from torch import Tensor
+
+from fedsim.data.federation import Federation
+from fedsim.data.tables import is_table
+from fedsim.errors import InputError
+from fedsim.experiment import Experiment
+from fedsim.experiment.paths import PATH_KEYS
+from fedsim.simulation.loading import load_federation
+from fedsim.simulation.objects import Objects
+
+_COMMENTS = {
+    "label": "the column to predict",
+    "client_column": "who owns each row",
+    "test": "scored, and never trained on",
+    "validation": "held out for tuning",
+    "partition": 'or "dirichlet", to give each client its own mix of labels',
+}
+_TABLE_HINTS = {
+    "client_column": ('"site"', "who owns each row, instead of a partition"),
+    "positive": ('["yes"]', "the labels that count as positive"),
+    "drop": ('["name"]', "columns that the model must not see"),
+    "types": ('{ zip = "category" }', "for a column that was taken for something else"),
+}
+_TEMPLATE = """\
+# {about}
+# `fedsim run` trains it. `fedsim compare` with `--baselines pooled,alone` shows what federating
+# gains, and with `--epsilon 1,3,8` what privacy costs.
+seed = 0
+rounds = 30
+
+[data]
+{data}
+
+[model]
+name = "mlp"                 # or "linear", or your own as "file.py:function"
+hidden = [64]                # the widths of its layers
+
+[client]
+epochs = 1                   # passes over a client's rows in each round
+batch_size = {batch_size}
+optimizer = {{ name = "sgd", lr = {lr} }}
+
+[server]
+strategy = "FedAvg"
+{cohort}
+evaluate_every = 5
+
+# Remove the marks below for differential privacy.
+# [privacy]
+# level = "sample"           # protects each row; "client" protects all of a client's
+# epsilon = 3.0
+# delta = {delta}
+"""
+
+
+def starter(overrides: Mapping[str, Any], folder: Path) -> tuple[str, dict[str, Any]]:
+    """The text of a file to keep in `folder`, and what was guessed. It loads the data first."""
+    if others := [key for key in overrides if not key.startswith("data.")]:
+        raise InputError(
+            f"--set {others[0]}: init takes only keys of data. Edit the file it writes."
+        )
+    given = Experiment().updated(overrides).data
+    guesses = {}
+    if is_tabular := is_table(given.source or ""):
+        from fedsim.data.tables.guessing import guess_settings
+
+        guesses = guess_settings(given.source or "", given)
+    data = {"source": given.source} | guesses | given.model_dump(exclude_unset=True)
+    trial = Experiment(data=data).data
+    federation, decided = load_federation(trial, Objects(), 0, torch.device("cpu"))
+    if decided["data.partition"] != "natural":
+        data |= {"clients": decided["data.clients"], "partition": decided["data.partition"]}
+
+    lines = [_line(key, _relative(key, value, folder), guesses) for key, value in data.items()]
+    hints = {} if "test" in federation.separate else {"test_fraction": ("0.2", "held out to test")}
+    hints |= _TABLE_HINTS if is_tabular else {}
+    if federation.client_names:
+        hints.pop("client_column", None)
+    lines += [_commented(f"# {k} = {v}", why) for k, (v, why) in hints.items() if k not in data]
+    rows, clients = len(federation.train.rows), federation.train.num_clients
+    cohort = f"{'# ' * (clients <= 100)}clients_per_round = {min(clients, 100)}"
+    text = _TEMPLATE.format(
+        about=f"{rows:,} training rows at {clients:,} client{'s' * (clients != 1)}.",
+        data="\n".join(lines),
+        batch_size=16 if rows < 1000 * clients else 128,
+        lr=_learning_rate(federation),
+        cohort=_commented(cohort, "all of them by default"),
+        delta=f"1e-{max(5, len(str(rows)))}",
+    )
+    return text, guesses
+
+
+def _learning_rate(federation: Federation) -> float:
+    """Smaller for larger inputs, on which SGD would diverge."""
+    x, _ = federation.train.sample(256)
+    if not isinstance(x, Tensor) or not x.is_floating_point() or federation.target.kind == "tokens":
+        raise InputError(
+            "The inputs are whole numbers or a dict, which no built-in model takes. Store them as "
+            "floats, or edit the file of a plain `fedsim init` to name a model of your own."
+        )
+    energy = float(x.flatten(1).square().sum(1).mean()) + 1
+    rate = min(0.02, 1 / energy) if federation.target.kind == "number" else min(0.1, 10 / energy)
+    return float(f"{rate:.0e}")
+
+
+def _relative(key: str, value: Any, folder: Path) -> Any:
+    """A path near the file is written relative to it, so that the two can move together."""
+    if f"data.{key}" not in (*PATH_KEYS, "data.source") or not Path(value).is_absolute():
+        return value
+    path, folder = Path(value), folder.resolve()
+    if not path.is_relative_to(folder.parent):
+        return value
+    relative = Path(os.path.relpath(path, folder)).as_posix()
+    return relative if re.search("[/.]", relative) and relative[0] != "~" else f"./{relative}"
+
+
+def _line(key: str, value: Any, guesses: Mapping[str, Any]) -> str:
+    comment = _COMMENTS.get(key, "") + " (a guess: check it)" * (key in guesses)
+    return _commented(f"{key} = {_toml(value)}", comment)
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_toml, value))}]"
+    if isinstance(value, dict):
+        return f"{{ {', '.join(f'{_toml(k)} = {_toml(v)}' for k, v in value.items())} }}"
+    return tomli_w.dumps({"key": value}).removeprefix("key = ").strip()
+
+
+def _commented(line: str, comment: str) -> str:
+    return f"{line:<27}  # {comment}" if comment else line
