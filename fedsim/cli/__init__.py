@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import fedsim
-from fedsim.cli import compare, init, predict, privacy, report, run
+from fedsim.cli import compare, deploy, init, predict, privacy, report, run
 from fedsim.errors import InputError, RunError
 from fedsim.terminal import console, printable
 
@@ -17,6 +17,7 @@ app.command()(compare.compare)
 app.command()(privacy.privacy)
 app.command()(report.report)
 app.command()(predict.predict)
+app.add_typer(deploy.app, name="deploy")
 
 
 def _print_version(asked: bool) -> None:

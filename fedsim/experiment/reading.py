@@ -4,7 +4,6 @@ import codecs
 import copy
 import re
 import tomllib
-import unicodedata
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -39,15 +38,13 @@ def read(path: Path) -> Settings:
 
 
 def _lower_built_in_names(settings: Settings, folder: Path) -> None:
-    for section, key in (("data", "source"), ("model", "name")):
+    """These keys may also name a file, so the schema cannot list their choices."""
+    for section, key in (("data", "source"), ("data", "partition"), ("model", "name")):
         table = settings.get(section)
         name = table.get(key) if isinstance(table, dict) else None
-        if (
-            isinstance(name, str)
-            and re.fullmatch(r"[\w-]{1,40}", name)
-            and not (folder / name).exists()
-        ):
-            settings[section][key] = unicodedata.normalize("NFKC", name).lower()
+        is_word = isinstance(name, str) and re.fullmatch(r" *[\w-]{1,40} *", name)
+        if is_word and not (folder / str(name)).exists():
+            settings[section][key] = slips.folded(str(name))
 
 
 def _decoded(content: bytes) -> str:

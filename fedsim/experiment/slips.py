@@ -61,9 +61,9 @@ def _mended(line: str) -> str:
 
 def respelt(table: dict[str, Any], schema: type[BaseModel]) -> dict[str, Any]:
     """With keys and choices in the schema's letter case, and numbers out of their quotes."""
-    result = {}
+    result: dict[str, Any] = {}
     for key, value in table.items():
-        usual = re.sub("[ -]", "_", _folded(key))
+        usual = re.sub("[ -]", "_", folded(key))
         name = usual if usual in schema.model_fields and usual not in (*table, *result) else key
         field = schema.model_fields.get(name)
         result[name] = _as_expected(value, list(_kinds(field.annotation))) if field else value
@@ -75,7 +75,7 @@ def _as_expected(value: Any, kinds: list[Any]) -> Any:
         tables = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)]
         return respelt(value, tables[0]) if tables else value
     if isinstance(value, str):
-        text = _folded(value)
+        text = folded(value)
         if text in kinds:
             return text
         if bool in kinds and text in ("true", "false"):
@@ -97,5 +97,5 @@ def _kinds(annotation: Any) -> Iterator[Any]:
             yield from _kinds(argument)
 
 
-def _folded(text: str) -> str:
+def folded(text: str) -> str:
     return unicodedata.normalize("NFKC", text).strip().lower()

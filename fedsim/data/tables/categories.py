@@ -30,6 +30,7 @@ def learn_categories(cells: Text, most: int | None = None) -> list[str]:
 def positions(cells: Text, categories: Sequence[str]) -> NDArray[np.int32]:
     """An exact match comes first, so a schema can keep "a" and "A" apart."""
     exact = {name: at for at, name in enumerate(categories)}
-    alike = {value_key(name): at for name, at in exact.items()}
+    is_exact = all(value in exact for value in cells.values)
+    alike = {} if is_exact else {value_key(name): at for name, at in exact.items()}
     found = [exact[v] if v in exact else alike.get(value_key(v), UNKNOWN) for v in cells.values]
     return cells.spread(found, MISSING)

@@ -6,6 +6,8 @@ import os
 import re
 from pathlib import Path
 
+from fedsim.data.images import holds_images
+from fedsim.data.parts import SPLIT_NAMES
 from fedsim.data.tables import limits
 from fedsim.errors import InputError, suggestion
 
@@ -14,7 +16,6 @@ logger = logging.getLogger(__name__)
 _SUFFIXES = {".csv", ".tsv", ".tab", ".data", ".xlsx", ".xlsm", ".xls", ".ods", ".parquet", ".pq"}
 # Beside other tables, these are more often notes.
 _VAGUE_SUFFIXES = {".txt", ".dat"}
-_OTHER_SOURCES = re.compile(r".*(\.np[yz]|\.png|\.jpe?g|ubyte(\.gz)?)", re.IGNORECASE)
 
 
 def is_table(source: str) -> bool:
@@ -24,11 +25,28 @@ def is_table(source: str) -> bool:
     if not path.is_dir() and _suffix(path) in _SUFFIXES | _VAGUE_SUFFIXES:
         return True
     found = _entries(source)
-    if any(_OTHER_SOURCES.fullmatch(entry.name) for entry in found):
-        return any(_suffix(entry) in _SUFFIXES for entry in found)
+    if any(entry.suffix.lower() in (".npy", ".npz") or "ubyte" in entry.name for entry in found):
+        return False
+    if path.is_dir() and holds_images(path):
+        return False
+    below = [file for entry in found if entry.is_dir() for file in _entries(str(entry))]
     has_others = any(entry.is_dir() or entry.suffix == ".json" for entry in found)
     suffixes = _SUFFIXES if has_others else _SUFFIXES | _VAGUE_SUFFIXES
-    return any(_suffix(entry) in suffixes for entry in found)
+    return any(_suffix(entry) in suffixes for entry in (*found, *below))
+
+
+def find_sets(source: str, validation: str | None, test: str | None) -> dict[str, list[Path]]:
+    """The clients' files under "source", and then any held out by a key or by their names."""
+    files = find_files(source, "data.source")
+    sets = {}
+    for key, place in {"validation": validation, "test": test}.items():
+        named_so = [file for file in files if SPLIT_NAMES.get(file.stem.lower()) == key]
+        if place or (named_so and len(files) > 1):
+            sets[key] = find_files(place, f"data.{key}") if place else named_so
+    own = [file for file in files if not any(file in held_out for held_out in sets.values())]
+    if not own:
+        raise InputError("data.source: its files are all held out, so none is left to train on.")
+    return {"source": own, **sets}
 
 
 def find_files(source: str, key: str) -> list[Path]:
@@ -83,7 +101,7 @@ def _suffix(path: Path) -> str:
 
 def _absence(path: Path) -> str:
     if path.is_dir():
-        return f"{path} holds no CSV, TSV, Excel or Parquet file."
+        return f"{path} itself holds no table. Name them by a glob, such as {path}/*/*.csv."
     if any(mark in str(path) for mark in "*?"):
         return f"no table matches {path}."
     tables = [file.name for file in _entries(str(path.parent)) if _suffix(file) in _SUFFIXES]

@@ -6,8 +6,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fedsim.data.tables import limits
-from fedsim.data.tables.columns import common_names, expected_names, renamed, resolve
-from fedsim.data.tables.files import find_files
+from fedsim.data.tables.columns import (
+    common_names,
+    expected_names,
+    renamed,
+    resolve,
+    with_header_replaced,
+)
+from fedsim.data.tables.files import find_sets
 from fedsim.data.tables.formats import read_table
 from fedsim.data.tables.kinds import guess_kind, is_identifier, read_words
 from fedsim.data.tables.record import Record
@@ -23,37 +29,40 @@ _CLIENTS = (
     *("client", "site", "hospital", "clinic", "centre", "center", "institution", "silo"),
     *("bank", "branch", "school", "user", "device"),
 )
-_HELD_OUT = {"test": "test", "val": "validation", "valid": "validation", "validation": "validation"}
 _ROWS = 100_000
 
 
 def guess_settings(source: str, given: "TableSettings") -> dict[str, Any]:
-    """Those that `given` lacks: the label, the client column, and files named as held out."""
-    files = find_files(source, "DATA")
-    guesses: dict[str, Any] = {}
-    if own := [file for file in files if file.stem.lower() not in _HELD_OUT]:
-        guesses = {_HELD_OUT[file.stem.lower()]: str(file) for file in files if file not in own}
-    if not given.schema:
-        tables = [read_table(f, expected_names(given), given, Record()) for f in own or files]
-        names = common_names(tables, given.columns)
-        tables = [renamed(table, names) for table in tables]
-        client = _client_column(tables[0]) if len(tables) == 1 else None
-        if given.client_column is not None:
-            client = resolve(given.client_column, names, "data.client_column", tables[0])
-        if given.label is None:
-            label = _label(tables, [name for name in names if name != client], given)
-            is_named = tables[0].has_header or given.columns
-            guesses["label"] = label if is_named else names.index(label)
-        elif client == resolve(given.label, names, "data.label", tables[0]):
-            client = None
-        guesses["client_column"] = client
-    return {k: v for k, v in guesses.items() if v is not None and getattr(given, k) is None}
+    """The label and the client column, unless `given` has them."""
+    if given.schema:
+        return {}
+    files = find_sets(source, given.validation, given.test)["source"]
+    tables = [read_table(file, expected_names(given), given, Record()) for file in files]
+    names = common_names(tables, given.columns)
+    if given.columns:
+        tables = with_header_replaced({"source": tables}, names)["source"]
+    tables = [renamed(table, names) for table in tables]
+    taken = [
+        resolve(column, names, f"data.{key}", tables[0])
+        for key in ("label", "client_column", "weight_column")
+        if (column := getattr(given, key)) is not None
+    ]
+    taken += [resolve(column, names, "data.drop", tables[0]) for column in given.drop or ()]
+    free = [name for name in names if name not in taken]
+    guesses = {}
+    if given.client_column is None and len(tables) == 1 and (site := _client(tables[0], free)):
+        guesses["client_column"] = site
+        free.remove(site)
+    if given.label is not None:
+        return guesses
+    label = _label(tables, free, given)
+    return {"label": label if names[0] != "column 0" else names.index(label)} | guesses
 
 
-def _client_column(table: Table) -> str | None:
-    for name, cells in table.columns.items():
+def _client(table: Table, names: list[str]) -> str | None:
+    for name in filter(table.columns.__contains__, names):
         is_named_so = name_key(name).removesuffix("id").removesuffix("name") in _CLIENTS
-        if is_named_so and 2 <= len(Text.of(cells).values) <= len(table) / 3:
+        if is_named_so and 2 <= len(Text.of(table.columns[name]).values) <= len(table) / 3:
             return name
     return None
 

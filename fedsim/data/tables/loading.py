@@ -21,7 +21,7 @@ from fedsim.data.tables.columns import (
     with_header_replaced,
 )
 from fedsim.data.tables.features import encode, learn_feature, moments, note_unknown
-from fedsim.data.tables.files import find_files
+from fedsim.data.tables.files import find_sets
 from fedsim.data.tables.formats import read_table
 from fedsim.data.tables.kinds import guess_kind
 from fedsim.data.tables.labels import are_classes, encode_labels, learn_classes, without_unknown
@@ -112,13 +112,7 @@ def _load(place: str, settings: "TableSettings", record: Record) -> Source:
 def _read_sets(
     place: str, settings: "TableSettings", supplied: Schema | None, record: Record
 ) -> tuple[Sets, list[str]]:
-    places = {"source": place, "validation": settings.validation, "test": settings.test}
-    files = {key: find_files(place, f"data.{key}") for key, place in places.items() if place}
-    held_out = {*files.get("validation", ()), *files.get("test", ())}
-    files["source"] = [file for file in files["source"] if file not in held_out]
-    if not files["source"]:
-        raise InputError("data.source: its files are all held out, so none is left to train on.")
-
+    files = find_sets(place, settings.validation, settings.test)
     given = settings.columns or (supplied.columns if supplied else None)
     in_schema = [column.name for column in (*supplied.features, supplied.label)] if supplied else []
     expected = given or in_schema or expected_names(settings)

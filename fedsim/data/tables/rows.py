@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fedsim.data.federation import Indices
+from fedsim.data.source import UNDEALT
 from fedsim.data.tables.categories import learn_categories, positions
 from fedsim.data.tables.files import client_names
 from fedsim.data.tables.kinds import read_column, read_words
@@ -49,22 +50,22 @@ def usable_rows(
 
 def find_owners(
     own: Sequence[Table], separate: Sequence[Sequence[Table]], column: str | None, record: Record
-) -> tuple[tuple[str, ...] | None, Indices | None]:
-    """The clients, and each row's. Separate sets have owners only if they all name them."""
+) -> tuple[tuple[str, ...], Indices]:
+    """The clients, and each row's. Held-out rows that name none are left to be dealt out."""
     cells = joined(_owner_cells(own, column))
     names = learn_categories(cells) if column else cells.values
     owners = [positions(cells, names).astype(np.int64)]
-    if any(column and column not in table.columns for tables in separate for table in tables):
-        return tuple(names), owners[0]
-    parts = [_owner_cells(tables, column) for tables in separate]
-    found = [[positions(cells, names) for cells in part] for part in parts]
-    if not all(any((rows >= 0).any() for rows in part) for part in found):
-        return tuple(names), owners[0]
-    for tables, part, positions_in_part in zip(separate, parts, found, strict=True):
-        for table, cells, rows in zip(tables, part, positions_in_part, strict=True):
+    for tables in separate:
+        is_named = column is None or all(column in table.columns for table in tables)
+        parts = _owner_cells(tables, column) if is_named else []
+        if not any((positions(part, names) >= 0).any() for part in parts):
+            owners.append(np.full(sum(map(len, tables)), UNDEALT))
+            continue
+        for table, part in zip(tables, parts, strict=True):
+            found = positions(part, names)
             what = "Held-out rows of clients that do not train, scored only overall"
-            record.add_rows(what, table, rows < 0, cells)
-            owners.append(np.where(rows < 0, len(names), rows))
+            record.add_rows(what, table, found < 0, part)
+            owners.append(np.where(found < 0, len(names), found))
     return tuple(names), np.concatenate(owners)
 
 
