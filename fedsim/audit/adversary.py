@@ -1,0 +1,75 @@
+"""Scoring the canaries from what a level's adversary sees. It is never shown the coins."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from fedsim.cohort.engine import Failure
+from fedsim.cohort.task import Task
+from fedsim.data.federation import Indices
+from fedsim.privacy.mechanism import Mechanism
+from fedsim.server.averaging import RunningMean
+from fedsim.server.private_grids import LocalLevelGrid, PrivateGrid, SampleLevelGrid
+from fedsim.server.records import Reply
+from fedsim.server.simulated_grid import Nodes
+
+
+class Adversary:
+    """Adds up how far each canary's cell rose, in units of the whole slate's movement."""
+
+    def __init__(self, places: Tensor, owners: Indices) -> None:
+        self._places = places
+        self._owners = owners
+        self._totals, self._sightings = np.zeros((2, len(owners)))
+
+    def see(self, before: Tensor, after: Tensor, client: int | None = None) -> None:
+        """Flat parameters: two models in a row, or what `client` was sent and what it replied."""
+        cells = slice(None)
+        if client is not None:
+            cells = slice(*np.searchsorted(self._owners, [client, client + 1]))
+        rise = (after[self._places] - before[self._places]).cpu().double().sum(dim=0).numpy()
+        if 0 < (spread := np.sqrt(np.mean(rise**2))) < np.inf:
+            self._totals[cells] += rise[cells] / spread
+            self._sightings[cells] += 1
+
+    @property
+    def scores(self) -> np.ndarray:
+        return self._totals / np.sqrt(self._sightings.clip(1))
+
+
+Watcher = Callable[[Tensor, Tensor, int], None]
+
+
+class _Watched(PrivateGrid):
+    """Shows each client's reply as it leaves, and only then merges it with the others."""
+
+    def __init__(self, mechanism: Mechanism, nodes: Nodes, watch: Watcher) -> None:
+        super().__init__(mechanism, replace(nodes, merge=False))
+        self._may_merge = nodes.merge
+        self._watch = watch
+
+    def _train(self, task: Task, clients: list[int]) -> Iterator[Reply]:
+        mean = RunningMean(task.start)
+        for reply in super()._train(task, clients):
+            if not isinstance(reply, Failure):
+                self._watch(task.start.parameters, reply.state.parameters, reply.clients[0])
+            if self._may_merge and not isinstance(reply, Failure) and reply.is_finite(task.start):
+                mean.add_reply(reply)
+            else:
+                yield reply  # type: ignore[misc]
+        if merged := mean.result():
+            yield merged
+
+
+class _WatchedSampleLevel(_Watched, SampleLevelGrid):
+    pass
+
+
+class _WatchedLocalLevel(_Watched, LocalLevelGrid):
+    pass
+
+
+# The levels that do not trust the server.
+WATCHED_GRIDS = {"sample": _WatchedSampleLevel, "local": _WatchedLocalLevel}

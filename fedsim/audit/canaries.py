@@ -1,0 +1,113 @@
+"""Where the canaries go. Each is one unit of its level, and a fair coin decides it.
+
+level    a canary is            heads          tails
+sample   a row of a client      pushes         has no gradient, as if removed from a public size
+client   a client with one row  pushes         the client is empty
+local    a client with one row  pushes up      pushes down
+"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsim.audit.slate import marked, on_own_inputs
+from fedsim.data.examples import Moment
+from fedsim.data.federation import ClientData, Indices, Runs
+from fedsim.inputs import Inputs
+
+_FEW_ROUNDS = 12
+
+
+@dataclass(frozen=True)
+class Planting:
+    """The clients are a whole multiple of the experiment's, so that no sampling rate changes."""
+
+    multiple: int
+    sizes: Indices  # of each client
+    owners: Indices  # each canary's client, ascending
+    rows: Indices  # each canary's row, ascending, among all clients' rows end to end
+    signs: np.ndarray  # of each canary's push
+
+
+def canary_count(level: str, rounds: int) -> int:
+    """Fewer where each costs more. Local noise is drawn for each client in each round."""
+    if level == "sample":
+        return 4096
+    return 1024 if level == "local" and rounds > _FEW_ROUNDS else 2048
+
+
+def plant(level: str, sizes: Indices, coins: np.ndarray, microbatch_size: int) -> Planting:
+    count = len(coins)
+    if level == "sample":
+        # Canaries that meet in a microbatch share its clip, so keep them as far apart.
+        multiple = math.ceil(count * microbatch_size / sizes.sum())
+        sizes = np.tile(sizes, multiple)
+        rows = np.arange(count) * sizes.sum() // count
+        owners = np.searchsorted(sizes.cumsum(), rows, side="right")
+        return Planting(multiple, sizes, owners, rows, coins.astype(float))
+
+    # The last clients are canaries. Those between the real ones and them are empty.
+    multiple = 1 if len(sizes) >= 2 * count else 1 + math.ceil(count / len(sizes))
+    sizes = np.pad(sizes, (0, (multiple - 1) * len(sizes)))
+    owners = np.arange(len(sizes) - count, len(sizes))
+    sizes[owners] = coins if level == "client" else 1
+    rows = sizes.cumsum()[owners] - sizes[owners]
+    return Planting(multiple, sizes, owners, rows, np.where(coins, 1.0, -1.0))
+
+
+def planted_data(
+    real: ClientData, planting: Planting, push: float, dtype: torch.dtype
+) -> ClientData:
+    offsets = np.concatenate([[0], planting.sizes.cumsum()])
+    examples = _Planted(real, planting, push, dtype)
+    weights = None
+    if real.weights is not None:
+        sources, cells = examples.look_up(np.arange(len(examples)))
+        weights = torch.where(cells < 0, real.weights[sources], 1)
+    augment = real.augment and partial(on_own_inputs, real.augment)
+    return ClientData(examples, Runs(offsets[:-1], offsets), offsets, weights, augment)
+
+
+@dataclass(frozen=True)
+class _Planted:
+    """The real rows, over and over. A canary is the first of them, with a mark."""
+
+    real: ClientData
+    planting: Planting
+    push: float
+    dtype: torch.dtype
+    labels = None
+
+    def __len__(self) -> int:
+        return int(self.planting.sizes.sum())
+
+    @property
+    def device(self) -> torch.device:
+        return self.real.device
+
+    def look_up(self, rows: Indices) -> tuple[Tensor, Tensor]:
+        """Each row's real example, and its cell or -1."""
+        # An empty client's row number is the next canary's too, so take the last that has it.
+        cells = np.searchsorted(self.planting.rows, rows, side="right") - 1
+        cells[self.planting.rows[cells] != rows] = -1
+        sources = self.real.rows[np.where(cells < 0, rows % self.real.offsets[-1], 0)]
+        return torch.from_numpy(sources).to(self.device), torch.from_numpy(cells).to(self.device)
+
+    def take(self, rows: Tensor, moment: Moment | None = None) -> tuple[Inputs, Tensor]:
+        sources, cells = self.look_up(rows.cpu().numpy())
+        x, y = self.real.examples.take(sources, moment)
+        signs = torch.from_numpy(self.planting.signs).to(self.dtype).to(self.device)
+        return marked(x, cells, self.push * signs[cells], len(signs)), y
+
+    def to(self, device: torch.device) -> "_Planted":
+        return replace(self, real=replace(self.real, examples=self.real.examples.to(device)))
+
+    def widened(self) -> "_Planted":
+        return self  # it is made in the model's type
+
+    def digest(self) -> bytes:
+        return self.real.examples.digest() + self.planting.signs.tobytes()

@@ -1,0 +1,89 @@
+"""`fedsim audit`."""
+
+import json
+import math
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedsim.cli.common import Assignments, ExperimentFile, say, say_guarantee, working_on
+from fedsim.terminal import console, showing_notices
+
+if TYPE_CHECKING:
+    from fedsim.audit import Audit
+
+_CANARIES = {
+    "sample": "rows, each present or removed on the toss of a coin",
+    "client": "clients, each present or removed on the toss of a coin",
+    "local": "clients, each with one of two opposite data sets on the toss of a coin",
+}
+
+
+def audit(
+    file: ExperimentFile,
+    assignments: Assignments = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Attack one run with canaries, for a lower bound on epsilon. Exits with 1 above the claim."""
+    with showing_notices(), working_on(file, assignments) as experiment:
+        from rich.progress import Progress
+
+        from fedsim import audit as auditing
+
+        with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+            task = bar.add_task("auditing", total=experiment.rounds)
+            result = auditing.audit(experiment, on_round=lambda: bar.advance(task))
+    if as_json:
+        say(json.dumps(asdict(result) | {"refuted": result.is_refuted}))
+    else:
+        say_guarantee(_findings(result))
+    if result.is_refuted:
+        raise typer.Exit(1)
+
+
+def _findings(result: "Audit") -> dict[str, str]:
+    from fedsim.privacy.guarantee import rounded_up
+
+    claim = "Nothing, as there is no noise."
+    if result.epsilon is not None:
+        claim = f"Epsilon {rounded_up(result.epsilon)} at delta {result.delta:g}, for this run."
+    clients = f"{result.clients:,} clients"
+    if result.clients != result.own_clients:
+        clients += f" in place of {result.own_clients:,}, at the same sampling rates"
+    seen = "each round's model" if result.level == "client" else "each client's replies"
+    return {
+        "Audited": (
+            f"The {result.level} level on the {result.engine} engine, for {result.rounds:,} "
+            f"round{'s' * (result.rounds != 1)}, with {clients}."
+        ),
+        "Canaries": (
+            f"{result.canaries:,} {_CANARIES[result.level]}. Each moves one weight that was added "
+            "to the model for it."
+        ),
+        "Attack": f"From {seen}, {result.right_guesses:,} of {result.guesses:,} guesses hit.",
+        "Claimed": claim,
+        "Lower bound": f"Epsilon {_rounded_down(result.epsilon_lower_bound)}, at 95% confidence.",
+        "Verdict": _verdict(result),
+    }
+
+
+def _verdict(result: "Audit") -> str:
+    if result.epsilon is None:
+        return "There is no claim to test."
+    if result.is_refuted:
+        return (
+            "FAILED. The run leaked more than it claims. A sound mechanism fails at most one audit "
+            "in 20, so try another seed. Do not rely on this epsilon until that is explained."
+        )
+    if result.ceiling <= result.epsilon:
+        return (
+            "The bound is within the claim. That is evidence, not proof, and weak evidence: with "
+            f"every guess right it would be {_rounded_down(result.ceiling)}, so this audit could "
+            "not have failed. For one that can, set privacy.epsilon to 1, and delta to 1e-5."
+        )
+    return "Passed. That is evidence, not proof: a small fault, or another attack, may still leak."
+
+
+def _rounded_down(epsilon: float) -> str:
+    return f"{math.floor(epsilon * 1000) / 1000:g}"
