@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import fedsim
-from fedsim.cli import compare, deploy, init, predict, privacy, report, run
+from fedsim.cli import audit, compare, deploy, init, predict, privacy, report, run
 from fedsim.errors import InputError, RunError
 from fedsim.terminal import console, printable
 
@@ -15,6 +15,7 @@ app.command()(init.init)
 app.command()(run.run)
 app.command()(compare.compare)
 app.command()(privacy.privacy)
+app.command()(audit.audit)
 app.command()(report.report)
 app.command()(predict.predict)
 app.add_typer(deploy.app, name="deploy")
