@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from fedsim.audit.adversary import Adversary
+from fedsim.audit.adversary import WATCHED_GRIDS, Adversary
 from fedsim.audit.bound import ceiling, lower_bound
 from fedsim.audit.canaries import canary_count, plant
 from fedsim.audit.slate import slate_places
@@ -14,7 +16,7 @@ from fedsim.experiment.privacy import PrivacySettings
 from fedsim.randomness import stream
 from fedsim.server.flower_internals import standalone_flower
 from fedsim.simulation.objects import Objects
-from fedsim.simulation.preparation import prepare
+from fedsim.simulation.preparation import Setup, prepare
 
 
 @dataclass(frozen=True)
@@ -47,20 +49,13 @@ def audit(experiment: Experiment, on_round: Callable[[], object] = lambda: None)
     planting = plant(level, own.federation.train.sizes, coins, privacy.microbatch_size)
 
     setup = stage(experiment, own, planting, lambda *reply: adversary.see(*reply))
-    server, mechanism, rounds = setup.server, setup.mechanism, 0
-    adversary: Adversary = Adversary(slate_places(server.learner.model), planting.owners)
-    assert mechanism is not None
-    with standalone_flower():
-        while rounds < experiment.rounds and not mechanism.is_spent:
-            rounds, before = rounds + 1, server.state.parameters
-            server.run_round(rounds)
-            if level == "client":
-                adversary.see(before, server.state.parameters)
-            on_round()
+    adversary: Adversary = Adversary(slate_places(setup.server.learner.model), planting.owners)
+    rounds = _train(setup, adversary, on_round)
+    assert setup.mechanism is not None
 
     bound = lower_bound(adversary.scores, coins, privacy.delta)
     return Audit(
-        epsilon=mechanism.epsilon(),
+        epsilon=setup.mechanism.epsilon(),
         epsilon_lower_bound=bound.epsilon,
         delta=privacy.delta,
         ceiling=ceiling(count, privacy.delta),
@@ -73,6 +68,22 @@ def audit(experiment: Experiment, on_round: Callable[[], object] = lambda: None)
         guesses=bound.guesses,
         right_guesses=bound.right,
     )
+
+
+def _train(setup: Setup, adversary: Adversary, on_round: Callable[[], object]) -> int:
+    """Returns the number of rounds that the budget paid for."""
+    server, mechanism, rounds = setup.server, setup.mechanism, 0
+    assert mechanism is not None
+    with standalone_flower(), TemporaryDirectory() as scratch:
+        if callbacks := setup.clients.recipe.callbacks:
+            callbacks.folder = Path(scratch)
+        while rounds < setup.experiment.rounds and not mechanism.is_spent:
+            rounds, before = rounds + 1, server.state.parameters
+            server.run_round(rounds)
+            if mechanism.level not in WATCHED_GRIDS:
+                adversary.see(before, server.state.parameters)
+            on_round()
+    return rounds
 
 
 def _auditable(experiment: Experiment) -> PrivacySettings:

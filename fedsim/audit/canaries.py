@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fedsim.audit.slate import marked, on_own_inputs
-from fedsim.data.examples import Moment
+from fedsim.data.examples import Moment, at
 from fedsim.data.federation import ClientData, Indices, Runs
 from fedsim.inputs import Inputs
 
@@ -97,9 +97,12 @@ class _Planted:
         sources = self.real.rows[np.where(cells < 0, rows % self.real.offsets[-1], 0)]
         return torch.from_numpy(sources).to(self.device), torch.from_numpy(cells).to(self.device)
 
-    def take(self, rows: Tensor, moment: Moment | None = None) -> tuple[Inputs, Tensor]:
+    def at(self, moment: Moment) -> "_Planted":
+        return replace(self, real=replace(self.real, examples=at(self.real.examples, moment)))
+
+    def take(self, rows: Tensor) -> tuple[Inputs, Tensor]:
         sources, cells = self.look_up(rows.cpu().numpy())
-        x, y = self.real.examples.take(sources, moment)
+        x, y = self.real.examples.take(sources)
         signs = torch.from_numpy(self.planting.signs).to(self.dtype).to(self.device)
         return marked(x, cells, self.push * signs[cells], len(signs)), y
 

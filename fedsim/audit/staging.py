@@ -64,6 +64,7 @@ def _settings(experiment: Experiment, own: Setup, planting: Planting) -> Experim
         "engine": own.engine.name,
         "server.clients_per_round": cohort_size * planting.multiple,
         "client.sample_weights": None,  # they are in the data by now
+        "server.callbacks": None,  # they only process what the mechanism has released
     }
     if isinstance(own.mechanism, AdaptiveClientLevel) and own.mechanism.has_noise:
         changes["privacy.count_noise"] = own.mechanism.count_noise  # else it follows the cohort
