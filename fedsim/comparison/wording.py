@@ -1,6 +1,7 @@
 """A comparison's results and caveats in words, the same in the terminal and in the report."""
 
 import math
+from collections.abc import Callable
 
 import pandas as pd
 
@@ -20,13 +21,14 @@ _BASELINES = {
 def results_table(comparison: Comparison) -> Table:
     rows = [row for _, row in comparison.table.iterrows()]
     metric = comparison.metric
-    unit = ", %" * metric.is_share
+    unit, show = ", %" * metric.is_share, _number_format(metric, comparison.table[metric.column])
+    cost = "Points lost" if metric.is_share else cost_title(metric)
     columns = {
         "Arm": [row["arm"] for row in rows],
         "Epsilon spent": [_spent(row) for row in rows],
-        metric.title + unit: [_estimate(row, metric.column, metric) for row in rows],
-        "Points lost" if metric.is_share else cost_title(metric): [_cost(r, metric) for r in rows],
-        "Worst tenth" + unit: [_estimate(row, "worst_tenth", metric) for row in rows],
+        metric.title + unit: [_estimate(row, metric.column, show) for row in rows],
+        cost: [_cost(row, cost_column(metric), show) for row in rows],
+        "Worst tenth" + unit: [_estimate(row, "worst_tenth", show) for row in rows],
         "Status": [row["status"] for row in rows],
     }
     if comparison.table["level"].isna().all():
@@ -98,16 +100,22 @@ def _spent(row: pd.Series) -> str:
     return "no privacy" if is_noiseless else epsilon(row["epsilon"])
 
 
-def _cost(row: pd.Series, metric: Metric) -> str:
+def _number_format(metric: Metric, scores: pd.Series) -> Callable[[float], str]:
+    """One for the whole table, so that its decimal points line up."""
+    if metric.is_share:
+        return lambda share: f"{100 * share:z.1f}"
+    best = scores[scores > 0].min()
+    decimals = max(0, 3 - math.floor(math.log10(best))) if best > 0 else 0
+    return lambda value: f"{value:z,.{decimals}f}" if abs(value) < 1e12 else f"{value:.3g}"
+
+
+def _cost(row: pd.Series, column: str, show: Callable[[float], str]) -> str:
     if pd.isna(row["reference"]):
         return "reference"
-    return _estimate(row, cost_column(metric), metric) + ("" if row["paired"] else " (unpaired)")
+    return _estimate(row, column, show) + ("" if row["paired"] else " (unpaired)")
 
 
-def _estimate(row: pd.Series, column: str, metric: Metric) -> str:
-    def show(value: float) -> str:
-        return f"{100 * value:z.1f}" if metric.is_share else metric.show(value)
-
+def _estimate(row: pd.Series, column: str, show: Callable[[float], str]) -> str:
     mean, reach = row[column], row[f"{column}_high"] - row[column]
     if math.isnan(mean):
         return MISSING

@@ -35,7 +35,7 @@ _COLUMNS = {
 _SUMMARY_NUMBERS = [
     *("rounds", "clients", "train_examples", "test_examples", "parameters", "seconds"),
     *(f"{split}_{metric.name}" for split in ("test", "validation") for metric in METRICS),
-    *("train_loss", "epsilon", "delta"),
+    *("trainable_parameters", "train_loss", "epsilon", "delta"),
 ]
 # pandas reads floats exactly from 3.1 on, and warns if asked to.
 _PANDAS = tuple(map(int, pd.__version__.split(".")[:2]))

@@ -58,20 +58,20 @@ class Scores:
         return add_up(self.values, everyone, 1, self.objective.target.outputs)
 
 
-@torch.no_grad()
 def score(
     data: ClientData, objective: Objective, parts: Iterable[tuple[nn.Module, Indices]]
 ) -> Scores:
     """Each part is a model, and the places in `data.rows` that it scores. They cover all places."""
-    scores_per_row = data.sample(1)[1].numel() * objective.target.outputs
-    size = min(_BATCH_SIZE, max(1, _BATCH_SCORES // scores_per_row))
+    tokens = data.sample(1)[1].numel() if objective.target.kind == "tokens" else 1
+    size = min(_BATCH_SIZE, max(1, _BATCH_SCORES // (tokens * objective.target.outputs)))
     batches, order = [], []
     for model, places in parts:
         model.eval()
         order.append(places)
         for first in range(0, len(places), size):
             x, y = data.read(data.rows[places[first : first + size]])
-            batches.append(objective.measure(model(x), y))
+            with torch.no_grad():  # but not around `parts`, which may train as it goes
+                batches.append(objective.measure(model(x), y))
     restore = np.argsort(np.concatenate(order))
     values = {
         name: torch.cat([batch[name] for batch in batches]).cpu().numpy()[restore]

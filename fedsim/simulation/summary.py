@@ -4,6 +4,7 @@ import math
 from dataclasses import asdict
 from typing import Any
 
+from fedsim.learning.state import trainable
 from fedsim.privacy.guarantee import guarantee
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.server.evaluation import Scores
@@ -15,7 +16,7 @@ from fedsim.simulation.preparation import Setup
 def summarise(
     setup: Setup, progress: Progress, status: str, message: str | None, scores: dict[str, Scores]
 ) -> dict[str, Any]:
-    federation = setup.federation
+    federation, learner = setup.federation, setup.server.learner
     test = scores.get("test")
     return {
         "status": status,
@@ -26,9 +27,10 @@ def summarise(
         "test_examples": len(federation.test.rows) if federation.test else 0,
         "input_shape": federation.input_shape,
         "target": asdict(federation.target),
-        "parameters": setup.server.learner.model_dim,
+        "parameters": learner.model_dim,
+        "trainable_parameters": sum(p.numel() for p in trainable(learner.model).values()),
         "engine": setup.engine.name,
-        "device": str(setup.server.learner.device),
+        "device": str(learner.device),
         "train_loss": progress.train_loss,
         **split_metrics(setup.objective, scores, "test"),
         **split_metrics(setup.objective, scores, "validation"),

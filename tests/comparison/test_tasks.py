@@ -35,7 +35,10 @@ def test_for_numbers_lower_is_better(quick, open_page):
     assert table["test_accuracy"].isna().all()
     assert wording.results_table(comparison).columns[2:] == ["RMSE", "RMSE added", "Worst tenth"]
 
-    drawn = [chart for chart in DRAW_BODY(comparison)[0].charts if chart.svg]
+    results, by_client, *_ = DRAW_BODY(comparison)
+    last = np.mean([run.clients["test_rmse"][2] for run in runs["pooled"].values()])
+    assert by_client.lead.rows[2][::4] == ("<b>2", f"{last:.4g}")
+    drawn = [chart for chart in results.charts if chart.svg]
     assert [chart.title for chart in drawn][:2] == ["RMSE against epsilon", "RMSE over rounds"]
     assert not any("%<" in chart.svg or "accuracy" in chart.svg for chart in drawn)
     text = open_page(write_report(runs["plain"][0])).inner_text("body")

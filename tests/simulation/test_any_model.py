@@ -228,3 +228,9 @@ def test_a_model_that_does_not_fit_is_told_what_would(quick):
     ]:
         with pytest.raises(InputError, match=message):
             quick(model=model, clients=[rows(40)])
+
+
+def test_a_personal_model_with_tied_weights_is_saved_whole(train):
+    run, _, _ = train(tied, next_words, {"engine": "loop", "baseline": "alone"})
+    own, shared = run.state_dict(client=1), run.state_dict()
+    assert own["0.weight"].equal(own["2.weight"]) and not own["0.weight"].equal(shared["0.weight"])

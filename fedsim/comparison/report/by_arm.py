@@ -1,4 +1,4 @@
-"""Charts with a row for each arm: an estimate with its interval, and accuracy per class."""
+"""The arms side by side: an estimate with its interval, and scores by class and by client."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +14,9 @@ from fedsim.comparison.results import Comparison
 from fedsim.results.metrics import Metric
 from fedsim.results.report import charts, class_accuracy
 from fedsim.results.report.charts import GREY, WIDE, Chart, Frame
-from fedsim.results.report.page import Section
+from fedsim.results.report.page import Section, Table
+from fedsim.results.report.privacy import DIAGNOSTIC
+from fedsim.results.report.spread import MOST_LISTED
 
 _ROW_HEIGHT = 24  # points
 
@@ -42,14 +44,40 @@ def by_class_section(comparison: Comparison) -> Section | None:
     shown, notes = class_accuracy.worth_showing(pd.DataFrame(means, index=list(comparison.runs)))
     if shown.empty:
         return None
+    width = 0.8 * (WIDE.width - WIDE.right - _with_rows(WIDE, shown.index, 0).left)
     chart = Chart(
         class_accuracy.TITLE,
-        partial(_draw_classes, accuracy=shown),
+        partial(_draw_classes, accuracy=shown, width=width),
         "Test accuracy in percent, as a mean over seeds. A column that pales faster than the "
         "others is a class that pays more than its share.",
-        _with_rows(WIDE, shown.index, bottom=30 + charts.room_for_names(shown.columns)),
+        _with_rows(WIDE, shown.index, bottom=34 + charts.room_for_names(shown.columns, width)),
     )
     return Section("Classes", notes, charts=[chart])
+
+
+def by_client_section(comparison: Comparison) -> Section | None:
+    """Whether each of a few clients gains, which a mean over all rows does not tell."""
+    metric, means = comparison.metric, {}
+    if any("split" in arm.unshared for arm in comparison.plan.arms):
+        return None
+    for name, by_seed in comparison.runs.items():
+        runs = complete(by_seed).values()
+        if any(run.summary["clients"] > MOST_LISTED for run in runs):
+            return None
+        if runs:
+            clients = pd.concat(run.clients for run in runs)
+            means[name] = clients.groupby("client", sort=False)[metric.column].mean()
+    if not means:
+        return None
+    rows = [
+        (style.label(str(client)), *map(metric.show, scores))
+        for client, scores in pd.DataFrame(means).iterrows()
+    ]
+    table = Table(f"Test {metric.label} by client", ["Client", *means], rows)
+    caveat = [DIAGNOSTIC] if comparison.table["level"].notna().any() else []
+    return Section(
+        "Clients", ["Means over seeds, on each client's test rows.", *caveat], lead=table
+    )
 
 
 def _with_rows(frame: Frame, names: Sequence[str], bottom: float) -> Frame:
@@ -84,7 +112,7 @@ def _draw_intervals(
     axes.set_xlabel(axis)
 
 
-def _draw_classes(axes: Axes, accuracy: pd.DataFrame) -> None:
+def _draw_classes(axes: Axes, accuracy: pd.DataFrame, width: float) -> None:
     arms, classes = accuracy.shape
     edges = np.arange(classes + 1) - 0.5, np.arange(arms + 1) - 0.5
     axes.pcolormesh(*edges, accuracy, cmap="Blues", vmin=0, vmax=1.15, edgecolors="white")
@@ -93,6 +121,6 @@ def _draw_classes(axes: Axes, accuracy: pd.DataFrame) -> None:
             ink = "white" if share > 0.65 else style.INK
             axes.text(column, row, f"{100 * share:.0f}", ha="center", va="center", color=ink)
     _name_rows(axes, accuracy.index)
-    charts.name_columns(axes, accuracy.columns, 0.8 * axes.get_position().width * WIDE.width)
+    charts.name_columns(axes, accuracy.columns, width)
     axes.spines["bottom"].set_visible(False)
     axes.set_xlabel("class")

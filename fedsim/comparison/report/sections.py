@@ -5,7 +5,7 @@ from collections import Counter
 from fedsim.comparison import wording
 from fedsim.comparison.arms import spelt
 from fedsim.comparison.estimates import cost_column
-from fedsim.comparison.report.by_arm import by_arm_chart, by_class_section
+from fedsim.comparison.report.by_arm import by_arm_chart, by_class_section, by_client_section
 from fedsim.comparison.report.over_rounds import rounds_chart
 from fedsim.comparison.report.trade_off import trade_off_chart
 from fedsim.comparison.results import Comparison
@@ -45,6 +45,7 @@ def headline(comparison: Comparison) -> list[Fact]:
 def body(comparison: Comparison) -> list[Section]:
     sections = [
         _results(comparison),
+        by_client_section(comparison),
         by_class_section(comparison),
         _privacy(comparison),
         _settings(comparison),

@@ -126,14 +126,15 @@ def name_columns(axes: Axes, names: Sequence[str], width: float) -> None:
     """Label the positions 0, 1, ... along `width` points, at a slant if the names would touch."""
     labels = [shorten(name) for name in names]
     axes.set_xticks(range(len(labels)), labels)
-    if len(labels) * label_width(labels) > width:
+    if room_for_names(names, width):
         for label in axes.get_xticklabels():
             label.set(rotation=35, horizontalalignment="right", rotation_mode="anchor")
 
 
-def room_for_names(names: Iterable[str]) -> float:
-    """The height of what `name_columns` draws, at most."""
-    return 0.6 * label_width(map(shorten, names))
+def room_for_names(names: Sequence[str], width: float) -> float:
+    """The height that `name_columns` needs for a slant. None, if the names fit side by side."""
+    widest = label_width(map(shorten, names))
+    return 0.6 * widest if len(names) * widest > width else 0
 
 
 def round_axis(axes: Axes, last_round: float, ticks: int = 6) -> None:

@@ -14,17 +14,19 @@ from fedsim.results.report.page import Section
 
 TITLE = "Accuracy per class"
 MOST_CLASSES = 30
+_NAMES_WIDTH = 0.8 * WIDE.width
 
 
 def class_accuracy_section(accuracy: Mapping[str, float | None] | None) -> Section | None:
     shown, notes = worth_showing(pd.DataFrame([accuracy or {}], dtype=float))
     if shown.empty:
         return None
+    bottom = 34 + charts.room_for_names(shown.columns, _NAMES_WIDTH)
     chart = Chart(
         "Test accuracy by class",
         partial(_draw_bars, accuracy=shown.iloc[0]),
         "The share of each class's test rows that the final model gets right.",
-        replace(WIDE, height=170, top=10, bottom=30 + charts.room_for_names(shown.columns)),
+        replace(WIDE, height=170, top=10, bottom=bottom),
     )
     return Section(TITLE, notes, charts=[chart])
 
@@ -45,4 +47,4 @@ def _draw_bars(axes: Axes, accuracy: pd.Series) -> None:
     axes.bar(range(len(accuracy)), accuracy, 0.6, color=BLUE)
     axes.set(xlabel="class", ylim=(0, 1))
     charts.value_axis(axes, percent=True)
-    charts.name_columns(axes, accuracy.index, 0.8 * WIDE.width)
+    charts.name_columns(axes, accuracy.index, _NAMES_WIDTH)

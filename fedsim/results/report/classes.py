@@ -15,6 +15,7 @@ MOST_CLIENTS = 300
 MOST_CLASSES = 40
 MOST_NAMED_CLIENTS = 24
 _SIZES_HEIGHT = 44  # points
+_NAMES_WIDTH = 0.7 * WIDE.width
 
 
 def classes_section(classes: pd.DataFrame) -> Section:
@@ -60,7 +61,8 @@ def _frame(shares: pd.DataFrame) -> Frame:
     clients, classes = shares.shape
     left = max(76, 12 + charts.label_width(map(charts.shorten, shares.columns)))
     top = _SIZES_HEIGHT + 18
-    bottom = 30 + (charts.room_for_names(shares.index) if clients <= MOST_NAMED_CLIENTS else 0)
+    is_named = clients <= MOST_NAMED_CLIENTS
+    bottom = 34 + (charts.room_for_names(shares.index, _NAMES_WIDTH) if is_named else 0)
     return Frame(WIDE.width, top + max(110, 14 * classes) + bottom, left, 72, top, bottom)
 
 
@@ -73,7 +75,7 @@ def _draw_classes(axes: Axes, shares: pd.DataFrame, sizes: pd.Series) -> None:
     if clients > MOST_NAMED_CLIENTS:
         axes.set_xticks([])
     else:
-        charts.name_columns(axes, shares.index, 0.7 * WIDE.width)
+        charts.name_columns(axes, shares.index, _NAMES_WIDTH)
 
     key = axes.figure.colorbar(image, cax=axes.inset_axes((1.015, 0, 0.014, 1)))
     charts.value_axis(key.ax, ticks=5, percent=True)

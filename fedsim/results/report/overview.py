@@ -35,7 +35,7 @@ def headline(run: Run) -> list[Fact]:
         *_scores(run),
         Fact("Rounds", count(done), f"of {planned} planned" if planned else ""),
         Fact("Clients", count(summary.get("clients")), _rows(summary, "train")),
-        Fact("Parameters", count(summary.get("parameters"))),
+        Fact("Parameters", count(summary.get("parameters")), _trainable(summary)),
         Fact("Time", duration(summary.get("seconds")), _where(summary)),
     ]
     if summary.get("epsilon") is not None:
@@ -74,6 +74,11 @@ def _scores(run: Run) -> list[Fact]:
 def _rows(summary: dict[str, Any], split: str) -> str:
     rows = summary.get(f"{split}_examples")
     return count(rows, "training row" if split == "train" else f"{split} row") if rows else ""
+
+
+def _trainable(summary: dict[str, Any]) -> str:
+    trainable = summary.get("trainable_parameters")
+    return "" if trainable in (None, summary.get("parameters")) else f"{count(trainable)} train"
 
 
 def _where(summary: dict[str, Any]) -> str:

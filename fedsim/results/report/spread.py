@@ -44,7 +44,7 @@ def spread_section(
         notes.append(
             f"Scored on fewer than {FEW_ROWS} test rows: {few:,} of {count(len(rows), 'client')} "
             f"(the median client has {count(np.median(rows), 'row')}). So few rows give a rough "
-            "score, and only spread beyond chance shows that the model serves clients unequally."
+            "score, so some of the spread is chance."
         )
     caption = f"Bars count clients by the final model's {metric.label} on their test rows"
     draw = partial(_draw_histogram, scores=scores, metric=metric)
