@@ -20,6 +20,8 @@ MAX_ROWS = 10_000  # among a million clients, the paper's longest tail would be 
 FEATURES, CLASSES = 60, 10
 HELD_CLIENTS = 1000  # more are made on demand
 _DEVIATIONS = np.arange(1, FEATURES + 1, dtype=np.float32) ** -0.6
+# 16 random bits pick one of the normal's quantiles, which is far quicker than a normal draw.
+_QUANTILES = torch.special.ndtri((torch.arange(2**16) + 0.5).double() / 2**16).float().numpy()
 
 
 def synthetic(clients: int, alpha: float, beta: float, rows: int | None, seed: int) -> Source:
@@ -78,7 +80,8 @@ class _Population:
         rule_mean, input_mean = rng.standard_normal(2).tolist()
         centre = rng.standard_normal(FEATURES, np.float32) + self._beta * input_mean
         rule = rng.standard_normal((FEATURES + 1, CLASSES)) + self._alpha * rule_mean
-        rng.standard_normal(dtype=np.float32, out=x)
+        picks = rng.bit_generator.random_raw(x.size // 4).view(np.uint16).reshape(x.shape)
+        _QUANTILES.take(picks, out=x, mode="wrap")  # the mode spares a check and a copy
         x *= _DEVIATIONS
         x += centre
         (x @ rule[:-1] + rule[-1]).argmax(axis=1, out=y)

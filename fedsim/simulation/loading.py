@@ -19,6 +19,7 @@ from fedsim.data.split import NATURAL, federate
 from fedsim.data.tables import is_table, load_table
 from fedsim.errors import InputError
 from fedsim.experiment.data import DataSettings, SyntheticSettings
+from fedsim.experiment.paths import anchored
 from fedsim.experiment.sections import FROM_PYTHON
 from fedsim.experiment.tables import TableSettings
 from fedsim.randomness import seeded_globals, stream
@@ -28,6 +29,7 @@ from fedsim.user_code import split_reference
 logger = logging.getLogger(__name__)
 
 DEFAULT_CLIENTS = 10
+_PATHS = {"source", "folder", "test", "validation", "schema", "partition"}
 _TABLE_KEYS = TableSettings.model_fields.keys() - {"test", "validation"}
 # Only some sources read each of these.
 _SOURCE_KEYS = ("folder", "synthetic", "image_size", "num_classes", *sorted(_TABLE_KEYS))
@@ -37,7 +39,9 @@ def load_federation(
     data: DataSettings, objects: Objects, seed: int, device: torch.device
 ) -> tuple[Federation, dict[str, Any]]:
     """The federation, and the settings that its source decided."""
-    clients = data.clients or DEFAULT_CLIENTS
+    # Settings that were made in Python may still hold relative paths.
+    paths = anchored("data", data.model_dump(include=_PATHS, exclude_none=True), Path.cwd())
+    data, clients = data.model_copy(update=paths), data.clients or DEFAULT_CLIENTS
     partitioner = _partitioner(data.partition, clients, seed)
     source = _load(data, objects, seed)
     if objects.clients is None and len(source.target.classes) == 1:
@@ -70,6 +74,7 @@ def load_federation(
     _warn_of_idle(data, [key for key, is_used in used.items() if not is_used])
     is_synthetic = data.source == synthetic.NAME and objects.clients is None
     return federation, {
+        **{f"data.{key}": path for key, path in paths.items()},
         "data.source": data.source if objects.clients is None else FROM_PYTHON,
         "data.clients": federation.train.num_clients,
         "data.partition": partition,

@@ -150,3 +150,9 @@ def test_damaged_files(npz, tmp_path):
         load(file.parent)
     with pytest.raises(InputError, match="there is no file or folder"):
         load(tmp_path / "absent.npz")
+
+
+def test_paths_given_in_python_start_at_the_working_folder(npz, tmp_path, monkeypatch):
+    npz(x=X, y=Y), npz("held.npz", x=X[:3], y=Y[:3])
+    monkeypatch.chdir(tmp_path)
+    assert len(load("data.npz", test="held.npz").test.rows) == 3

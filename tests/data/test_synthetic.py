@@ -3,6 +3,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
+from scipy.stats import kstest
 from sklearn.linear_model import LogisticRegression
 
 from fedsim.data import population
@@ -21,6 +22,8 @@ def test_inputs_follow_the_papers_distribution():
     train = load("synthetic", clients=1000, synthetic=settings, test_fraction=0.0).train
     x = train.examples.x.view(1000, 50, 60)
     np.testing.assert_allclose(x.var(dim=1).mean(dim=0), np.arange(1, 61) ** -1.2, rtol=0.03)
+    noise = (x[:, 1::2, 0] - x[:, ::2, 0]).flatten() / 2**0.5
+    assert kstest(noise, "norm").pvalue > 0.001
     centres = x.mean(dim=1)
     assert centres.var(dim=1).mean() == pytest.approx(1, rel=0.03)
     assert centres.mean(dim=1).std() == pytest.approx(3, rel=0.1)
