@@ -118,7 +118,9 @@ class Run:
             raise InputError(f"client: {self.path} holds no personal models. Leave client out.")
         with _reading(file), safe_open(file, "pt") as saved:
             keys = [key for key in saved.keys() if key.startswith(prefix)]  # noqa: SIM118
-            return {key.removeprefix(prefix): saved.get_tensor(key).clone() for key in keys}
+            own = {key.removeprefix(prefix): saved.get_tensor(key).clone() for key in keys}
+        tied = self.summary.get("tied") or {}
+        return own | {name: own[first] for name, first in tied.items() if first in own}
 
     def _number(self, client: str | int) -> int:
         names = self.classes["client"].tolist()
@@ -177,7 +179,7 @@ def _check_summary(summary: Any, file: Path) -> None:
             "Upgrade fedsim."
         )
     kinds: dict[str, Any] = dict.fromkeys(_SUMMARY_NUMBERS, int | float | None)
-    kinds |= dict.fromkeys(["versions", "class_accuracy", "privacy", "target"], dict | None)
+    kinds |= dict.fromkeys(["versions", "class_accuracy", "privacy", "target", "tied"], dict | None)
     for key, kind in (kinds | {"status": str}).items():
         if not isinstance(summary.get(key), kind):
             raise InputError(f"{file} is damaged: {key} cannot be {summary.get(key)!r}.")

@@ -4,6 +4,8 @@ import math
 from dataclasses import asdict
 from typing import Any
 
+from torch import nn
+
 from fedsim.learning.state import trainable
 from fedsim.privacy.guarantee import guarantee
 from fedsim.privacy.mechanism import Mechanism
@@ -29,6 +31,7 @@ def summarise(
         "target": asdict(federation.target),
         "parameters": learner.model_dim,
         "trainable_parameters": sum(p.numel() for p in trainable(learner.model).values()),
+        "tied": _tied(learner.model),
         "engine": setup.engine.name,
         "device": str(learner.device),
         "train_loss": progress.train_loss,
@@ -38,6 +41,13 @@ def summarise(
         **_privacy_facts(setup.mechanism, is_running=status == "running"),
         "seconds": progress.seconds,
     }
+
+
+def _tied(model: nn.Module) -> dict[str, str]:
+    """For each further name of a tensor, its first. A personal model holds only that one."""
+    state, first = model.state_dict(keep_vars=True), dict[int, str]()
+    originals = {name: first.setdefault(id(tensor), name) for name, tensor in state.items()}
+    return {name: original for name, original in originals.items() if name != original}
 
 
 def _privacy_facts(mechanism: Mechanism | None, is_running: bool) -> dict[str, Any]:
