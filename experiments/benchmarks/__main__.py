@@ -22,7 +22,11 @@ from .common import Options
 
 
 def script(name: str, *arguments: str) -> None:
-    subprocess.run([sys.executable, Path(__file__).with_name(name), *arguments], check=True)
+    """A benchmark that stands alone, and has options of its own."""
+    if (path := Path(__file__).with_name(name)).exists():
+        subprocess.run([sys.executable, path, *arguments], check=True)
+    else:
+        print(f"Skipped, as there is no {name}.")
 
 
 PARTS = {

@@ -50,7 +50,10 @@ def fedsim_side(file: Path, settings: Settings, turns: list[int], device: str) -
 
 
 def simulate(file: Path, settings: Settings, tick: Tick) -> Facts:
-    """Whole rounds, with the default statistics and checkpoints, on a real disk."""
+    """Whole rounds, with the default statistics and checkpoints, on a real disk.
+
+    Checkpoints go by the clock, so after a wait even a short turn pays for one.
+    """
     with scratch() as folder:
         known: Facts = {}
 

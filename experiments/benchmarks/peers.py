@@ -13,7 +13,7 @@ from .replay import Replay, plain_loop, play, pooled
 from .turns import Result, Side, take_turns
 from .with_pfl import federated_averaging, pfl_python
 
-ROUNDS = {"linear": 5, "mlp": 3, "lenet": 8}  # in a turn; lenet is slow to leave chance
+ROUNDS = {"linear": 10, "mlp": 3, "lenet": 9}  # in a turn; lenet needs 28 in all to leave chance
 PARTITIONS = {"iid": "IID", "dirichlet": "skewed"}
 OWN_CLASSES = {"mlp": "Perceptron", "lenet": "LeNet"}
 POOLED_BATCH_SIZES = (125, 250, 500, 1000, 2000, 6000)
