@@ -1,5 +1,7 @@
 """`fedsim run`."""
 
+import os
+
 from fedsim.cli.common import (
     Assignments,
     ExperimentFile,
@@ -21,7 +23,14 @@ def run(
         from fedsim.simulation import simulate
 
         folder = out or default_folder(file.stem, resume)
-        summary = simulate(experiment, out=folder, resume=resume).summary
+        if int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ:  # as torchrun sets
+            from fedsim.distributed.running import run_on_ranks
+
+            if (finished := run_on_ranks(experiment, folder, resume)) is None:
+                return
+        else:
+            finished = simulate(experiment, out=folder, resume=resume)
+    summary = finished.summary
 
     rounds = f"{summary['rounds']:,} round{'s' * (summary['rounds'] != 1)}"
     verb = "Finished" if summary["status"] == "finished" else "Spent the privacy budget on"

@@ -74,3 +74,10 @@ class Engine(Protocol):
 
 # These say nothing about a client, so they end the run instead of setting the client aside.
 MACHINE_ERRORS = (MemoryError, torch.OutOfMemoryError)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """The CPU's allocator and MPS's raise a plain RuntimeError."""
+    signs = "can't allocate memory", "out of memory"
+    is_plain = type(error) is RuntimeError and any(sign in str(error) for sign in signs)
+    return is_plain or isinstance(error, MACHINE_ERRORS)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from torch import nn
 
 from fedsim.cohort.client import Client
-from fedsim.cohort.engine import MACHINE_ERRORS, DenseChange, Failure, Updates
+from fedsim.cohort.engine import DenseChange, Failure, Updates, is_out_of_memory
 from fedsim.cohort.task import Task
 from fedsim.data.federation import ClientData
 from fedsim.errors import describe
@@ -34,9 +34,9 @@ class LoopEngine:
                 update, buffers, loss = Client(
                     client, self._learner, self._data, self._privacy
                 ).fit(task)
-            except MACHINE_ERRORS:
-                raise
             except Exception as error:
+                if is_out_of_memory(error):
+                    raise MemoryError(describe(error)) from error
                 yield Failure(client, describe(error))
             else:
                 buffers = {name: buffer[None] for name, buffer in buffers.items()}

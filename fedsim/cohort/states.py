@@ -1,7 +1,6 @@
 """What clients keep from one round to the next. One that never took part costs nothing."""
 
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -16,17 +15,26 @@ class ClientStates:
     """
 
     def __init__(self) -> None:
-        self._states: dict[tuple[int, str], Weights] = {}
+        self._states: dict[int, dict[str, Weights]] = {}
 
     def get(self, client: int, keeper: str, device: torch.device | str = "cpu") -> Weights:
-        state = self._states.get((client, keeper), {})
+        state = self._states.get(client, {}).get(keeper, {})
         return {name: tensor.to(device, copy=True) for name, tensor in state.items()}
 
     def put(self, client: int, keeper: str, state: Mapping[str, Tensor]) -> None:
-        self._states.pop((client, keeper), None)
-        if state:
-            copies = {n: t.detach().to("cpu", copy=True).contiguous() for n, t in state.items()}
-            self._states[client, keeper] = copies
+        copies = {n: t.detach().to("cpu", copy=True).contiguous() for n, t in state.items()}
+        if copies or client in self._states:
+            self._states[client] = self._states.get(client, {}) | {keeper: copies}
+
+    def of_clients(self, clients: Iterable[int]) -> "ClientStates":
+        part = ClientStates()
+        part._states = {
+            client: self._states[client] for client in clients if client in self._states
+        }
+        return part
+
+    def update(self, other: "ClientStates") -> None:
+        self._states |= other._states
 
     def copy(self) -> "ClientStates":
         other = ClientStates()
@@ -40,16 +48,15 @@ class ClientStates:
         """Under `{client}/{keeper}/{name}`."""
         return {
             f"{client}/{keeper}/{name}": tensor
-            for (client, keeper), state in self._states.items()
+            for client, states in self._states.items()
+            for keeper, state in states.items()
             for name, tensor in state.items()
         }
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Tensor]) -> "ClientStates":
-        found: dict[tuple[int, str], Weights] = defaultdict(dict)
+        states = cls()
         for key, tensor in tensors.items():
             client, keeper, name = key.split("/", 2)
-            found[int(client), keeper][name] = tensor
-        states = cls()
-        states._states = dict(found)
+            states._states.setdefault(int(client), {}).setdefault(keeper, {})[name] = tensor
         return states

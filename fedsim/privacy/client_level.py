@@ -51,8 +51,7 @@ class ClientLevel(Mechanism):
         sampler = self._chance("secret cohort", round)
         return sampler.poisson_sample(self.units, self.rates[0]).tolist()
 
-    def release(self, round: int, groups: Iterable[UpdateGroup], like: Tensor) -> Tensor:
-        """The noised mean update. Who came or failed changes neither noise nor divisor."""
+    def clipped_sum(self, groups: Iterable[UpdateGroup], like: Tensor) -> Tensor:
         total = torch.zeros_like(like)
         for group in groups:
             norms = group.norms()
@@ -64,6 +63,10 @@ class ClientLevel(Mechanism):
                 for index in norms.isfinite().nonzero().flatten().tolist():
                     total += scales[index] * group.of(index)
             del group  # frees this chunk before the next is trained
+        return total
+
+    def release(self, round: int, total: Tensor) -> Tensor:
+        """The noised mean, from the clipped sum. Who came changes neither noise nor divisor."""
         deviation = self.update_multiplier * self.clip
         self.tally.add(Tally(signal=total.norm(), noise=deviation * math.sqrt(len(total))))
         return (
@@ -112,8 +115,8 @@ class AdaptiveClientLevel(ClientLevel):
         _ = self.update_multiplier  # refuses now what would fail in the first round
         super().allow(rounds)
 
-    def release(self, round: int, groups: Iterable[UpdateGroup], like: Tensor) -> Tensor:
-        mean = super().release(round, groups, like)
+    def release(self, round: int, total: Tensor) -> Tensor:
+        mean = super().release(round, total)
         # Each client counts 1/2 if it was not clipped and -1/2 if it was, so that adding or
         # removing one moves the count by 1/2. A plain count would move by 1.
         count = float(self.tally.units) / 2 - float(self.tally.clipped)

@@ -20,6 +20,9 @@ class Tally:
         self.signal = self.signal + other.signal
         self.noise += other.noise
 
+    def on_host(self) -> "Tally":
+        return Tally(int(self.units), int(self.clipped), float(self.signal), self.noise)
+
     def count(self, norms: Tensor, clip: float) -> None:
         self.add(Tally(norms.numel(), norms.numel() - (norms <= clip).sum()))
 

@@ -22,6 +22,7 @@ from fedsim.learning.state import ModelState
 from fedsim.privacy.client_level import ClientLevel
 from fedsim.privacy.local_level import LocalLevel
 from fedsim.privacy.mechanism import Mechanism
+from fedsim.privacy.tally import Tally
 from fedsim.randomness import seeded_globals, stream
 from fedsim.server.averaging import RunningMean
 from fedsim.server.records import NOT_FINITE, Reply
@@ -72,6 +73,26 @@ class PrivateGrid(SimulatedGrid):
             self._has_warned = True
             logger.warning("From round %d, clients that have spent their budget sit out.", round)
 
+    def briefing(self, clients: list[int]) -> Any:
+        return self._mechanism.state(), self._mechanism.noise_multipliers[self._accounts(clients)]
+
+    def take_briefing(self, clients: list[int], briefing: Any) -> None:
+        mechanism, (state, multipliers) = self._mechanism, briefing
+        mechanism.noise_multipliers[self._accounts(clients)] = multipliers
+        mechanism.restore(state, mechanism.noise_multipliers)
+        self.attendance, mechanism.tally = Attendance(), Tally()
+
+    def findings(self) -> tuple[Attendance, Tally]:
+        return self.attendance, self._mechanism.tally.on_host()
+
+    def take_findings(self, findings: tuple[Attendance, Tally]) -> None:
+        for name, entries in vars(findings[0]).items():
+            getattr(self.attendance, name).update(entries)
+        self._mechanism.tally.add(findings[1])
+
+    def _accounts(self, clients: list[int]) -> list[int]:
+        return clients
+
     def _outcomes(self, task: Task, clients: list[int]) -> Iterator[Updates | Failure]:
         for outcome in super()._outcomes(task, clients):
             if isinstance(outcome, Failure):
@@ -105,6 +126,10 @@ class LocalLevelGrid(PrivateGrid):
     _mechanism: LocalLevel
 
     def _train(self, task: Task, clients: list[int]) -> Iterator[Reply]:
+        yield from super()._train(task, clients)
+        self._warn_of_zeros(task.round)
+
+    def work(self, task: Task, clients: list[int]) -> Iterator[Reply]:
         start, mean = task.start, RunningMean(task.start)
         for client, update in self._updates(task, clients):
             released = start.parameters + self._mechanism.release(task.round, client, update)
@@ -115,11 +140,10 @@ class LocalLevelGrid(PrivateGrid):
                 yield reply
         if merged := mean.result():
             yield merged
-        self._warn_of_zeros(task.round)
 
     def _updates(self, task: Task, clients: list[int]) -> Iterator[tuple[int, Tensor]]:
         """A client that is empty or fails has an update of zero. Its silence would tell."""
-        silent = self._active.intersection(clients)
+        silent = set(clients)
         for outcome in self._outcomes(task, clients):
             if isinstance(outcome, Updates):
                 silent -= set(outcome.clients)
@@ -148,12 +172,20 @@ class ClientLevelGrid(PrivateGrid):
         self._active = set(self._present(round, self._mechanism.begin(round)))
 
     def _train(self, task: Task, clients: list[int]) -> Iterator[Reply]:
-        outcomes = self._outcomes(task, sorted(self._active))
-        groups: Any = filter(lambda outcome: isinstance(outcome, Updates), outcomes)
         start = task.start
-        mean = self._mechanism.release(task.round, groups, like=start.parameters)
+        sums = [total.to(start.parameters) for total in super()._train(task, sorted(self._active))]
+        mean = self._mechanism.release(task.round, torch.stack(sums).sum(dim=0))
         yield Reply(clients, ModelState(start.parameters + mean, start.buffers), len(clients), None)
         self._warn_of_zeros(task.round)
+
+    def work(self, task: Task, clients: list[int]) -> Iterator[Tensor]:
+        """Their clipped sum. The noise is added once, to the sum of all such."""
+        outcomes = self._outcomes(task, clients)
+        groups: Any = filter(lambda outcome: isinstance(outcome, Updates), outcomes)
+        yield self._mechanism.clipped_sum(groups, like=task.start.parameters)
+
+    def _accounts(self, clients: list[int]) -> list[int]:
+        return [0]
 
 
 def private_grid(mechanism: Mechanism, nodes: Nodes) -> PrivateGrid:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain
+from typing import Any, Protocol
 
 from flwr.app import Error, Message, MessageType, RecordDict
 
@@ -20,6 +21,16 @@ from fedsim.server.records import NOT_FINITE, Reply, pack_reply, unpack_state
 logger = logging.getLogger(__name__)
 
 
+class Team(Protocol):
+    """Other processes, each with a grid of its own."""
+
+    @property
+    def ranks(self) -> int: ...
+
+    def spread(self, grid: "SimulatedGrid", task: Task, clients: list[int]) -> list[Any]:
+        """All that the grids' `work` yields, each for a share of `clients`."""
+
+
 @dataclass(frozen=True)
 class Nodes:
     engine: Engine
@@ -29,6 +40,7 @@ class Nodes:
     recipe: Recipe
     merge: bool  # whether one reply may hold the clients' mean
     dropouts: Dropouts = field(default_factory=Dropouts)
+    team: Team | None = None
 
 
 class SimulatedGrid(InProcessGrid):
@@ -42,6 +54,14 @@ class SimulatedGrid(InProcessGrid):
         self._unknown_keys: set[str] = set()
         self._active: set[int] = set()  # who trains in this round
         self.dropped = 0  # in the last round
+
+    @property
+    def sizes(self) -> Indices:
+        return self._sizes
+
+    @property
+    def ranks(self) -> int:
+        return self._nodes.team.ranks if self._nodes.team else 1
 
     def get_node_ids(self) -> Iterable[int]:
         return range(len(self._sizes))
@@ -101,7 +121,23 @@ class SimulatedGrid(InProcessGrid):
             self._seed, round, unpack_state(content, like).to(like.parameters.device), recipe
         )
 
-    def _train(self, task: Task, clients: list[int]) -> Iterator[Reply | Failure]:
+    def _train(self, task: Task, clients: list[int]) -> Iterable[Any]:
+        active = [client for client in clients if client in self._active]
+        team = self._nodes.team
+        return team.spread(self, task, active) if team else self.work(task, active)
+
+    def briefing(self, clients: list[int]) -> Any:
+        """What another process's grid must know to `work` for these clients."""
+
+    def take_briefing(self, clients: list[int], briefing: Any) -> None: ...
+
+    def findings(self) -> Any:
+        """What this process's `work` has left beside its results, for the leading grid."""
+
+    def take_findings(self, findings: Any) -> None: ...
+
+    def work(self, task: Task, clients: list[int]) -> Iterator[Any]:
+        """The part of a round that processes can share. It yields replies and failures."""
         mean = RunningMean(task.start)
         for outcome in self._outcomes(task, clients):
             if isinstance(outcome, Failure):
@@ -115,7 +151,7 @@ class SimulatedGrid(InProcessGrid):
             yield merged
 
     def _outcomes(self, task: Task, clients: list[int]) -> Iterator[Updates | Failure]:
-        holders = [client for client in clients if client in self._active and self._sizes[client]]
+        holders = [client for client in clients if self._sizes[client]]
         return self._nodes.engine.train(task, holders)
 
     def _replies(self, updates: Updates, start: ModelState) -> Iterator[Reply]:

@@ -17,7 +17,7 @@ from fedsim.learning.batches import Criterion, Metric
 from fedsim.results.folder import CHECKPOINT, claiming, default_folder
 from fedsim.results.run import Run, load_run
 from fedsim.simulation.objects import Objects
-from fedsim.simulation.preparation import prepare
+from fedsim.simulation.preparation import Setup, prepare
 from fedsim.simulation.progress import progress_bar
 from fedsim.simulation.runner import Round, Runner
 from fedsim.terminal import showing_notices
@@ -91,9 +91,19 @@ def simulate(
 
     with showing_notices() if verbose else nullcontext():
         setup = prepare(experiment, objects, is_resumed=resume and (folder / CHECKPOINT).exists())
-        with claiming(folder, resume):
-            runner = Runner(setup, folder, resume)
-            logger.info("%s", setup.describe())
-            with progress_bar(runner.rounds_done, experiment.rounds, verbose) as show:
-                runner.run([show] if on_round is None else [show, on_round])
+        return run_prepared(setup, folder, resume, [on_round] if on_round else [], verbose)
+
+
+def run_prepared(
+    setup: Setup,
+    folder: Path,
+    resume: bool,
+    observers: Sequence[Callable[[Round], object]],
+    verbose: bool,
+) -> Run:
+    with claiming(folder, resume):
+        runner = Runner(setup, folder, resume)
+        logger.info("%s", setup.describe())
+        with progress_bar(runner.rounds_done, setup.experiment.rounds, verbose) as show:
+            runner.run([show, *observers])
     return load_run(folder)

@@ -10,6 +10,7 @@ import numpy as np
 from torch import nn
 
 from fedsim.cohort import methods
+from fedsim.cohort.batched.engine import BatchedEngine
 from fedsim.cohort.callbacks import ClientCallbacks
 from fedsim.cohort.choice import choose_engine
 from fedsim.cohort.engine import Engine
@@ -62,6 +63,7 @@ class Clients:
     states: ClientStates
     personal: MethodEngine | None  # if each client has a model of its own
     hostile: np.ndarray | None
+    batched: BatchedEngine | None  # what trains beneath any method or fault
 
 
 def plan_clients(experiment: Experiment, objects: Objects) -> ClientPlan:
@@ -174,10 +176,11 @@ def build_clients(
     engine = choose_engine(
         experiment.engine, model, criterion, train, plan.recipe, cohort_size, room, privacy
     )
+    batched = engine if isinstance(engine, BatchedEngine) else None
     if plan.method:
         lockstep = Lockstep(engine, model, train)
         engine = MethodEngine(plan.method, lockstep, models.served, criterion, states, room)
         personal = engine if engine.is_personal else None
     if faults and hostile is not None and faults.attack == "scale":
         engine = ScalingEngine(engine, np.where(hostile, faults.scale, 1.0))
-    return Clients(engine, plan.recipe, states, personal, hostile)
+    return Clients(engine, plan.recipe, states, personal, hostile, batched)

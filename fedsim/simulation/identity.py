@@ -48,6 +48,7 @@ def identify(setup: Setup) -> dict[str, Any]:
             "device": str(learner.device),
             "engine": setup.engine.name,
             "number of threads": torch.get_num_threads(),
+            "number of ranks": setup.grid.ranks,
             "torch version": str(torch.__version__),
         },
     }

@@ -7,7 +7,7 @@ rounds in between, which costs nothing but their time: a resumed run repeats the
 import logging
 import time
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,7 @@ class Progress:
     seconds: float = 0.0
     train_loss: float | None = None
     setbacks: int = 0  # rounds in a row that left the model where it was
+    chunk_bytes: int | None = None  # which shrinks if memory runs out, and decides the rounding
 
 
 class Journal:
@@ -44,6 +45,7 @@ class Journal:
         self._mechanism = setup.mechanism
         self._states = setup.clients.states
         self._hooks = setup.hooks
+        self._batched = setup.clients.batched
         self._rounds = setup.experiment.rounds
         self._ledger_path = folder / "ledger.jsonl"
         self._path = folder / CHECKPOINT
@@ -113,6 +115,9 @@ class Journal:
             self._has_warned = True
             unsaved = ", ".join(strategy.unsaved)
             logger.warning("This run cannot resume, as %s cannot be saved. %s", unsaved, _CURE)
+        progress = replace(
+            progress, chunk_bytes=self._batched.chunk_bytes if self._batched else None
+        )
         marks = {name: table.mark for name, table in self._tables.items()}
         privacy = None
         if mechanism := self._mechanism:
@@ -138,6 +143,8 @@ class Journal:
         self._server.load(saved.model)
         self._states.load(saved.clients)
         self._hooks.load(saved.callbacks)
+        if self._batched:
+            self._batched.chunk_bytes = saved.progress["chunk_bytes"] or self._batched.chunk_bytes
         if self._mechanism and saved.privacy:
             done = saved.progress["round"]
             self._mechanism.restore(saved.privacy.state, saved.privacy.noise_multipliers)

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import fedsim
+from fedsim.cohort.batched.engine import BatchedEngine
 from fedsim.errors import InputError, RunError
 from fedsim.results.folder import default_folder, holding
 from fedsim.results.tables import GrowingTable
@@ -173,3 +174,29 @@ def test_default_folders_count_up_and_resume_takes_the_latest(tmp_path, monkeypa
         folder = default_folder("a.b", resume=False)
         folder.mkdir(parents=True)
         assert folder.name == default_folder("a.b", resume=True).name == expected
+
+
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError("CUDA"), RuntimeError("can't allocate memory: you tried to")]
+)
+def test_running_out_of_memory_shrinks_the_chunk_for_good(quick, monkeypatch, caplog, error):
+    expected, sizes, train = quick(out="roomy"), [], BatchedEngine._train_chunk
+    most = 2
+
+    def cramped(self, task, chunk):
+        if task.round:  # and not the trial
+            sizes.append(len(chunk))
+            if len(chunk) > most:
+                raise error
+        return train(self, task, chunk)
+
+    monkeypatch.setattr(BatchedEngine, "_train_chunk", cramped)
+    quick({"rounds": 3})
+    assert "Memory ran out" in caplog.text and sizes[0] == 5
+    sizes.clear()
+    resumed = quick(resume=True)
+    assert max(sizes) <= most
+    torch.testing.assert_close(resumed.state_dict(), expected.state_dict())
+    most = 0
+    with pytest.raises(RuntimeError, match="not even one client fits"):
+        quick({"rounds": 7}, resume=True)

@@ -1,5 +1,6 @@
 """Cutting a cohort into chunks of bounded memory, and training each."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ from torch import nn
 
 from fedsim.cohort.batched.stack import ModelStack, client_bytes
 from fedsim.cohort.batched.steps import batch_size_table, steps
-from fedsim.cohort.engine import MACHINE_ERRORS, Failure, Updates
+from fedsim.cohort.engine import Failure, Updates, is_out_of_memory
 from fedsim.cohort.schedule import batch_sizes, draw_schedule, needs_two_rows
 from fedsim.cohort.task import Recipe, Task
 from fedsim.data.federation import ClientData
@@ -16,6 +17,8 @@ from fedsim.errors import describe
 from fedsim.lanes.trace import Trace
 from fedsim.learning.batches import Criterion
 from fedsim.randomness import seeded_torch, stream
+
+logger = logging.getLogger(__name__)
 
 
 def default_chunk_bytes(device: torch.device) -> int:
@@ -25,14 +28,14 @@ def default_chunk_bytes(device: torch.device) -> int:
     return 128 * 2**20
 
 
-@dataclass(frozen=True)
+@dataclass
 class BatchedEngine:
     model: nn.Module
     criterion: Criterion
     data: ClientData
     trace: Trace
     may_pad: bool  # false if a row's result depends on the rest of its batch
-    chunk_bytes: int
+    chunk_bytes: int  # lowered when the memory runs out
     name: str = "batched"
 
     def train(self, task: Task, clients: Sequence[int]) -> Iterator[Updates | Failure]:
@@ -70,10 +73,12 @@ class BatchedEngine:
         """If a chunk fails, halve it until only the clients at fault do."""
         try:
             updates = self._train_chunk(task, chunk)
-        except MACHINE_ERRORS:
-            raise
         except Exception as error:
             reason = describe(error)
+            if is_out_of_memory(error):
+                if len(chunk) == 1:
+                    raise MemoryError(f"not even one client fits ({reason})") from error
+                self._shrink(task.recipe, chunk)
         else:
             yield updates
             return
@@ -82,6 +87,12 @@ class BatchedEngine:
         else:
             yield from self._train_or_split(task, chunk[: len(chunk) // 2])
             yield from self._train_or_split(task, chunk[len(chunk) // 2 :])
+
+    def _shrink(self, recipe: Recipe, chunk: list[int]) -> None:
+        widths = self._batch_sizes(recipe, chunk[0], needs_two_rows(self.model))
+        if (room := len(chunk) // 2 * self._client_bytes(recipe, widths)) < self.chunk_bytes:
+            self.chunk_bytes = room
+            logger.warning("Memory ran out, so chunks shrink to %.0f MiB.", room / 2**20)
 
     def _last_resort(self, task: Task, client: int, reason: str) -> Iterator[Updates | Failure]:
         yield Failure(client, reason)

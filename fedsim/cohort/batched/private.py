@@ -26,7 +26,7 @@ from fedsim.randomness import seeded_torch, stream
 _FILLS_CACHE = 2**24  # bytes
 
 
-@dataclass(frozen=True)
+@dataclass
 class PrivateBatchedEngine(BatchedEngine):
     privacy: SampleLevel = field(kw_only=True)
 
