@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedsim.cohort.engine import Change, Engine, Failure, Updates
 from fedsim.cohort.task import Task
-from fedsim.data.examples import Examples
+from fedsim.data.examples import Examples, Moment, at
 from fedsim.data.federation import ClientData
 from fedsim.inputs import Inputs
 from fedsim.randomness import stream
@@ -33,10 +33,9 @@ def draw_hostile(seed: int, clients: int, share: float) -> np.ndarray:
 
 
 def with_flipped_labels(data: ClientData, hostile: np.ndarray, classes: int) -> ClientData:
-    is_flipped = torch.zeros(len(data.examples), dtype=torch.bool)
-    for client in np.flatnonzero(hostile).tolist():
-        is_flipped[data.rows_of(client)] = True
-    return replace(data, examples=_Flipped(data.examples, is_flipped.to(data.device), classes))
+    rows = np.sort(np.concatenate([data.rows_of(c) for c in np.flatnonzero(hostile).tolist()]))
+    flipped = torch.from_numpy(np.append(rows, len(data.examples))).to(data.device)
+    return replace(data, examples=_Flipped(data.examples, flipped, classes))
 
 
 @dataclass(frozen=True)
@@ -44,9 +43,12 @@ class _Flipped:
     """Class k becomes `classes - 1 - k`."""
 
     honest: Examples
-    is_flipped: Tensor
+    rows: Tensor  # in order, and ending with one that is past them all
     classes: int
     labels = None
+
+    def at(self, moment: Moment | None) -> "_Flipped":
+        return replace(self, honest=at(self.honest, moment))
 
     def __len__(self) -> int:
         return len(self.honest)
@@ -57,10 +59,11 @@ class _Flipped:
 
     def take(self, rows: Tensor) -> tuple[Inputs, Tensor]:
         x, y = self.honest.take(rows)
-        return x, torch.where(self.is_flipped[rows], self.classes - 1 - y, y)
+        is_flipped = self.rows[torch.searchsorted(self.rows, rows.contiguous())] == rows
+        return x, torch.where(is_flipped, self.classes - 1 - y, y)
 
     def to(self, device: torch.device) -> "_Flipped":
-        return _Flipped(self.honest.to(device), self.is_flipped.to(device), self.classes)
+        return _Flipped(self.honest.to(device), self.rows.to(device), self.classes)
 
     def widened(self) -> "_Flipped":
         return replace(self, honest=self.honest.widened())

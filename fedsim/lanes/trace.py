@@ -29,7 +29,8 @@ class Use:
 class Trace:
     uses: dict[str, list[Use]]
     functions: set[Callable[..., Any]] = field(default_factory=set)
-    example_bytes: int = 0  # of the activations of one example
+    example_bytes: int = 0  # of the activations of one example, its input included
+    input_bytes: int = 0
 
     def only_as(self, name: str, function: Callable[..., Any], position: int) -> bool:
         """Whether a rule for `function` would see every use of this parameter."""
@@ -43,7 +44,8 @@ def trace(model: nn.Module, x: Inputs) -> Trace:
     recorder = _Recorder(model, examples=len(first_input(x)))
     with torch.no_grad(), swapped(model, buffers), recorder:
         model(cloned(x))
-    recorder.trace.example_bytes += sum(tensor[0].nbytes for tensor in input_tensors(x))
+    recorder.trace.input_bytes = sum(tensor[0].nbytes for tensor in input_tensors(x))
+    recorder.trace.example_bytes += recorder.trace.input_bytes
     return recorder.trace
 
 

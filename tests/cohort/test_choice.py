@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fedsim.cohort.batched.stack import client_bytes
 from fedsim.cohort.task import Recipe
 from fedsim.errors import InputError
 from fedsim.extend import layer_rule
@@ -134,8 +133,7 @@ def test_only_the_client_at_fault_fails(setting):
 
 def test_chunks_cover_the_cohort_within_their_memory():
     model, data = small_mlp().double(), client_data([12] * 10)
-    trace = make_engine("batched", model, data, RECIPE).trace
-    room = 4 * client_bytes(model, trace, RECIPE, (4, 4, 4))
+    room = 4 * make_engine("batched", model, data, RECIPE)._bytes_for(RECIPE, 0, (4, 4, 4))
     engine = make_engine("batched", model, data, RECIPE, room + 1)
     assert list(engine.chunks(RECIPE, range(10))) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
 

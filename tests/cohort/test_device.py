@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from fedsim.cohort.task import Recipe, Task
 from fedsim.learning.state import ModelState
+from fedsim.models import BUILT_IN
 from fedsim.optim import AdamConfig, LambConfig, SGDConfig
 from tests.cohort.zoo import IMAGE, Residual, Tutorial
 from tests.support import client_data, make_engine, train_all
@@ -49,6 +50,36 @@ def test_no_step_waits_for_the_host_or_copies_from_it(factory, optimizer):
         return counter.count
 
     assert 0 < crossings(steps=2) == crossings(steps=4)
+
+
+class Launches(TorchDispatchMode):
+    """Counts the operations that would launch a kernel."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += not func.is_view and "empty" not in func.__name__
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(("name", "most"), [("linear", 25), ("mlp", 55), ("lenet", 85)])
+def test_a_step_takes_few_launches_however_many_clients_there_are(name, most):
+    model, recipe = BUILT_IN[name]((1, 28, 28), 10), Recipe(SGDConfig(0.05), batch_size=10)
+    data = client_data([60] * 40, (1, 28, 28), dtype=torch.float32, weighted=True)
+    engine = make_engine("batched", model, data, recipe, chunk_bytes=2**32)
+    engine = replace(engine, model=model.to("meta"), data=moved(data, "meta"))
+
+    def launches(clients, steps):
+        with Launches() as counter:
+            task = Task(0, 1, ModelState.of(model), replace(recipe, steps=steps))
+            (updates,) = engine.train(task, range(clients))
+            assert len(updates.clients) == clients
+        return counter.count
+
+    for steps in (2, 3):  # tables of coefficients are worked out once, on the host
+        launches(2, steps)
+    assert launches(2, 3) == launches(40, 3)
+    assert 0 < launches(40, 3) - launches(40, 2) <= most
 
 
 def test_the_meta_device_does_notice_a_wait():

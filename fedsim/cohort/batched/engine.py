@@ -12,6 +12,7 @@ from fedsim.cohort.batched.steps import batch_size_table, steps
 from fedsim.cohort.engine import Failure, Updates, is_out_of_memory
 from fedsim.cohort.schedule import batch_sizes, draw_schedule, needs_two_rows
 from fedsim.cohort.task import Recipe, Task
+from fedsim.data.examples import Resident
 from fedsim.data.federation import ClientData
 from fedsim.errors import describe
 from fedsim.lanes.trace import Trace
@@ -19,6 +20,8 @@ from fedsim.learning.batches import Criterion
 from fedsim.randomness import seeded_torch, stream
 
 logger = logging.getLogger(__name__)
+
+_LAYOUT_BYTES = 48  # of the indices and weights that are laid out for each row of each step
 
 
 def default_chunk_bytes(device: torch.device) -> int:
@@ -53,13 +56,19 @@ class BatchedEngine:
                 yield chunk
                 chunk = []
             if not chunk:
-                room = max(1, self.chunk_bytes // self._client_bytes(recipe, sizes[client]))
+                room = max(1, self.chunk_bytes // self._bytes_for(recipe, client, sizes[client]))
             chunk.append(client)
         if chunk:
             yield chunk
 
     def _batch_sizes(self, recipe: Recipe, client: int, fold: bool) -> tuple[int, ...]:
-        return batch_sizes(len(self.data.rows_of(client)), recipe, fold)
+        return batch_sizes(int(self.data.sizes[client]), recipe, fold)
+
+    def _bytes_for(self, recipe: Recipe, client: int, widths: Sequence[int]) -> int:
+        total = self._client_bytes(recipe, widths) + _LAYOUT_BYTES * len(widths) * max(widths)
+        if not isinstance(self.data.examples, Resident):  # its source may hold a chunk's rows
+            total += int(self.data.sizes[client]) * self.trace.input_bytes
+        return total
 
     def _client_bytes(self, recipe: Recipe, widths: Sequence[int]) -> int:
         return client_bytes(self.model, self.trace, recipe, widths)
@@ -90,7 +99,7 @@ class BatchedEngine:
 
     def _shrink(self, recipe: Recipe, chunk: list[int]) -> None:
         widths = self._batch_sizes(recipe, chunk[0], needs_two_rows(self.model))
-        if (room := len(chunk) // 2 * self._client_bytes(recipe, widths)) < self.chunk_bytes:
+        if (room := len(chunk) // 2 * self._bytes_for(recipe, chunk[0], widths)) < self.chunk_bytes:
             self.chunk_bytes = room
             logger.warning("Memory ran out, so chunks shrink to %.0f MiB.", room / 2**20)
 
