@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test test-gpu lint format bench
+.PHONY: install extras demo test test-slow test-gpu lint format bench
 
 install: $(READY)
 
@@ -14,14 +14,21 @@ $(READY): pyproject.toml
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
 
+extras: $(READY)
+	$(BIN)/pip install --quiet --editable ".[flower-datasets,lora,tensorboard]"
+
 demo: $(READY)
 	$(BIN)/fedsim compare experiments/digits.toml --epsilon 1,3,8 --seeds 3
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 -m "not deployment and not ranks"
+
+test-slow: $(READY)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "deployment or ranks"
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu
+	$(BIN)/python experiments/benchmarks/run.py --device cuda
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -34,6 +41,4 @@ format: $(READY)
 	$(BIN)/ruff format .
 
 bench: $(READY)
-	$(BIN)/python experiments/benchmarks/engines.py
-	$(BIN)/python experiments/benchmarks/memory.py
-	$(BIN)/python experiments/benchmarks/privacy.py
+	$(BIN)/python experiments/benchmarks/run.py $(OPTIONS)

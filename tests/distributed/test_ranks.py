@@ -86,6 +86,7 @@ def played(tmp_path_factory):
     return folder, output
 
 
+@pytest.mark.ranks
 def test_two_ranks_give_one_processs_run(played, tmp_path):
     folder, output = played
     for name, settings in CASES.items():
@@ -100,6 +101,7 @@ def test_two_ranks_give_one_processs_run(played, tmp_path):
     assert output.count("only rank 0 writes") == 1
 
 
+@pytest.mark.ranks
 def test_a_killed_rank_leaves_a_run_that_resumes_on_another_number(tmp_path):
     settings = CASES["sample"] | {"rounds": 150, "client.method": "FedPer", "client.steps": 1}
     (tmp_path / "exp.toml").write_text(experiment(settings).to_toml())
