@@ -3,12 +3,16 @@
 from .common import SMALL_CLIENTS, Options, fedsim_side, header, ms, row
 from .turns import take_turns
 
+ROUNDS = 4  # in a turn
+ROWS = 75  # 60 to train on. With long-tailed sizes, rounds would differ in their work.
 PRIVACY = {"level": "client", "noise_multiplier": 1.0, "delta": 1e-7}
 SIZES = [(10_000, 1000), (1_000_000, 1000), (1_000_000, 10_000)]  # clients, and those in a round
 
 
 def compare(options: Options) -> None:
     """The ending is a last round, scoring, the run folder and the report."""
+    if not options.chosen(["linear"]):
+        return
     header(
         ["privacy"],
         [
@@ -16,13 +20,11 @@ def compare(options: Options) -> None:
             *("to the first round, s", "ending, s", "run folder, MB"),
         ],
     )
-    if not options.chosen(["linear"]):
-        return
-    turns = options.turns(1)
+    turns = options.turns(ROUNDS)
     for level, privacy in {"none": {}, "client": {"privacy": PRIVACY}}.items():
         sides = {}
         for clients, cohort in SIZES:
-            data = {"source": "synthetic", "clients": clients, "synthetic": {"rows": 75}}
+            data = {"source": "synthetic", "clients": clients, "synthetic": {"rows": ROWS}}
             settings = {"data": data, "model.name": "linear", "server.clients_per_round": cohort}
             name = f"{cohort} of {clients}"
             sides[name] = fedsim_side(SMALL_CLIENTS, settings | privacy, turns, options.device)
