@@ -101,6 +101,16 @@ def test_a_users_model_runs_only_when_asked(command, frame, tmp_path):
     assert len(table(command("predict runs/a a.csv --run-code"))) == 200
 
 
+def test_each_clients_own_model(command, frame):
+    frame.assign(label=frame["site"] == "a").to_csv("a.csv", index=False)
+    command("init a.csv")
+    command("run a.toml --set rounds=3 --set baseline=alone")
+    assert "--client" in command("predict runs/a a.csv", 2)
+    for client in "ab":
+        found = table(command(f"predict runs/a a.csv --client {client}"))
+        assert set(found["prediction"]) == {client == "a"}
+
+
 def test_arrays(command):
     x = np.random.default_rng(0).normal(0, 100, (200, 3))
     np.savez("a.npz", x=x, y=np.where(x[:, 0] > 0, "up", "down"))

@@ -35,7 +35,7 @@ def read_delimited(
     """`text` is the content of `path`, and `names` are columns that it is expected to have."""
     where = f"{path}, {unit}"
     splitter, head = _read_head(path, text)
-    rows = [splitter.cells(line.text) for line in head]
+    rows = _with_whole_header([splitter.cells(line.text) for line in head])
     layout = find_layout(rows, names, has_header)
     header = None if layout.header is None else rows[layout.header]
     for at, line in enumerate(head[: layout.start]):
@@ -53,7 +53,7 @@ def read_delimited(
     numbers = array("q")
 
     def checked() -> Iterator[str]:
-        for line in _without_footer(lines, splitter, needed, where, record):
+        for line in _without_footer(lines, splitter, sample, needed, where, record):
             if line.text == header_text:
                 record.add("Repeated headers, left out", f"{where} {line.number}")
                 continue
@@ -80,8 +80,25 @@ def _read_head(path: Path, text: TextIO) -> tuple[Splitter, list[Line]]:
     return splitter, head
 
 
+def _with_whole_header(rows: list[Row]) -> list[Row]:
+    """numpy writes a # before the names, and R gives its row numbers no name."""
+    first, *below = rows
+    widths = set(map(len, below))
+    if first[0] == "#" and widths == {len(first) - 1}:
+        return [first[1:], *below]
+    is_numbered = all(row[0] == str(at) for at, row in enumerate(below, 1))
+    if is_numbered and widths == {len(first) + 1} and any(row[-1] for row in below):
+        return [["", *first], *below]
+    return rows
+
+
 def _without_footer(
-    lines: Iterator[Line], splitter: Splitter, width: int, where: str, record: Record
+    lines: Iterator[Line],
+    splitter: Splitter,
+    sample: list[Row],
+    width: int,
+    where: str,
+    record: Record,
 ) -> Iterator[Line]:
     last: deque[Line] = deque()
     for line in lines:
@@ -91,7 +108,7 @@ def _without_footer(
     footer = []
     while len(last) > 1 and last[-1].rows == 1:
         row = splitter.cells(last[-1].text)
-        if not (is_note(row, width) or is_total(row)):
+        if not (is_note(row, width, sample) or is_total(row)):
             break
         footer.append(last.pop())
     for line in reversed(footer):

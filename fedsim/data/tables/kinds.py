@@ -46,7 +46,7 @@ def guess_kind(parts: Sequence[Cells], settings: "TableSettings") -> Kind:
     readable = dates + sum(sample[text] for text in numbers)
     if dates > total / 10 and readable > total / 2:  # the numbers may be a spreadsheet's dates
         return "date"
-    if len(numbers) <= limits.CATEGORIES and any(re.fullmatch("0[0-9]+", n) for n in numbers):
+    if len(numbers) <= limits.CATEGORIES and any(re.fullmatch("0[0-9]{2,}", n) for n in numbers):
         return "category"  # codes, such as 007
     words = total - readable
     has_only_strays = words <= max(1, total / 20) or len(numbers) > 10

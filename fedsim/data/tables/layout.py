@@ -69,13 +69,14 @@ def find_layout(rows: list[Row], names: Sequence[str], has_header: bool | None) 
                     break
                 if numbers_over_words(rows[at]) < 0:
                     above.append(at)
+            above = [at for at in above if not rows[at][0].startswith("# ")] or above
             header = max(above, key=lambda at: len(set(filled(rows[at]))), default=None)
         if header is None:
             first = next((at for at in wide if len(rows[at]) == width), wide[0])
             if has_header or _is_header(rows[first], rows[first + 1 :], bool(numeric)):
                 header = first
     if header is None:
-        start = next((at for at, row in enumerate(rows) if not is_note(row, width)), 0)
+        start = next((at for at, row in enumerate(rows) if not is_note(row, width, rows)), 0)
         return Layout(None, start, width)
     start = header + 1
     if start < len(rows) - 1 and _is_units(rows[start], numeric):
@@ -83,12 +84,15 @@ def find_layout(rows: list[Row], names: Sequence[str], has_header: bool | None) 
     return Layout(header, start, len(rows[header]))
 
 
-def is_note(row: Row, width: int) -> bool:
-    """A title or a footnote: words in one cell, where a row of data has several."""
+def is_note(row: Row, width: int, others: Sequence[Row]) -> bool:
+    """A title or a footnote: words in one cell, which its column does not otherwise hold."""
     cells = filled(row)
     if len(row) != width and row[0].startswith("#"):
         return True
-    return len(cells) == 1 and (width > 2 or len(row) < width) and _balance(cells) < 0
+    if len(cells) != 1 or _kind(cells[0]) >= 0 or len(row) >= width <= 2:
+        return False
+    at = row.index(cells[0])
+    return not any(other[at : at + 1] == cells and len(filled(other)) > 1 for other in others)
 
 
 def is_total(row: Row) -> bool:
@@ -123,6 +127,8 @@ def _is_header(row: Row, below: list[Row], has_numbers: bool) -> bool:
 def _is_units(row: Row, numeric: list[int]) -> bool:
     kinds = [_kind(row[at]) for at in numeric if at < len(row)]
     words = kinds.count(-1)
+    if all(re.fullmatch(":?-{3,}:?", cell) for cell in filled(row)):  # a rule, as in Markdown
+        return True
     return 1 not in kinds and (words > 1 or words == len(filled(row)))
 
 

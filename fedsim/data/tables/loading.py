@@ -174,7 +174,12 @@ def _fit(source: Source, reading: _Reading, train: Indices) -> Source:
     telling.tell_columns(schema, left_out, is_supplied=reading.supplied is not None)
     telling.tell_untrained(schema.label.target, y.numpy(), train)
     reading.record.tell()
-    read = {"rows": len(y), "columns_left_out": left_out, "notes": dict(reading.record.counts)}
+    read = {
+        "files": len(reading.tables),
+        "rows": len(y),
+        "columns_left_out": left_out,
+        "notes": dict(reading.record.counts),
+    }
     return replace(
         source,
         examples=Resident(x, y),

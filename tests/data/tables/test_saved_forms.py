@@ -75,6 +75,9 @@ FORMS = {
         *rows(),
     ],
     "totals and a note": TEXT + "Total,70000,3,,,\nSource: the wards\n",
+    "comments": "# a, b, c, d, e, f\n# more\n" + TEXT,
+    "markdown": as_text([["", *row, ""] for row in [HEADER, ["---"] * 6, *rows()]], "|"),
+    "row numbers from R": [HEADER, *([str(at), *row] for at, row in enumerate(rows(), 1))],
     "code fence": f"```csv\n{TEXT}```\n",
     "blank rows": "".join([*LINES[:3], "\n  \n,,,,,\n", *LINES[3:], ",,,,,\n\n"]),
     "repeated header": "".join([*LINES[:9], LINES[0], *LINES[9:]]),
@@ -125,19 +128,21 @@ def test_sites_may_differ_in_form_order_and_spelling(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "first", ["1,2,3,no", "?,?,?,no", "1,oops,3,no", "1,,,no", "0,1,2,no", "?,?,?,rare"]
+    "first", ["1,2,3,no", "?,?,?,no", "1,oops,3,no", "1,,,no", "0,1,2,no", ",,,no", "?,?,?,rare"]
 )
 def test_a_file_with_no_header_loses_no_row(first, tmp_path):
     text = f"{first}\n" + "".join(
         f"{n},{n % 3},{n % 5},{['no', 'yes'][n % 2]}\n" for n in range(15)
     )
-    assert len(labels(load(write(tmp_path / "a.data", text), label=3))) == 16
+    assert len(labels(load(write(tmp_path / "a.data", f"{text}{first}"), label=3))) == 17
 
 
 def test_headers_that_do_not_stand_out(tmp_path):
     words = [[a, b] for a in ("red", "blue") for b in ("no", "yes")] * 3
     assert len(labels(load(write(tmp_path / "a.csv", words), label=1))) == 12
     assert len(labels(load(write(tmp_path / "a.csv", [["hue", "ok"], *words]), label=1))) == 12
+    numbers = "# a outcome\n" + "".join(f"{n} {n % 2}\n" for n in range(12))
+    assert list(features(load(write(tmp_path / "a.txt", numbers)))) == ["a"]
     years = [["2019", "2020", "outcome"], *([str(n), str(n % 4), str(n % 2)] for n in range(12))]
     file = write(tmp_path / "a.csv", years)
     assert list(features(load(file))) == ["2019", "2020"]
