@@ -13,9 +13,9 @@ from scipy.stats import binom
 CONFIDENCE = 0.95
 
 # The shares of all canaries that are guessed heads and tails: those with the highest and the lowest
-# scores. They are fixed beforehand, and share the chance of a false alarm equally. One guesses no
+# scores. They are fixed beforehand, and share the chance of a false alarm equally. Two guess no
 # tails, since a canary that was never sampled looks like one that is absent.
-_BETS = ((1 / 32, 0), (1 / 16, 1 / 16), (1 / 4, 1 / 4))
+_BETS = ((1 / 128, 0), (1 / 32, 0), (1 / 16, 1 / 16), (1 / 4, 1 / 4))
 _PRECISION = 1e-4
 
 
@@ -42,7 +42,7 @@ def ceiling(canaries: int, delta: float) -> float:
 
 
 def p_value(canaries: int, guesses: int, right: int, epsilon: float, delta: float) -> float:
-    """At least the chance of so many right guesses under (epsilon, delta): their Corollary 5.4."""
+    """An upper bound on the chance of so many right guesses, under (epsilon, delta)."""
     at_least = binom.sf(np.arange(right, -1, -1) - 1, guesses, expit(epsilon))
     slopes = (at_least[1:] - at_least[0]) / np.arange(1, right + 1)
     return min(1.0, float(at_least[0] + 2 * canaries * delta * slopes.max(initial=0)))

@@ -1,0 +1,35 @@
+"""Faults that a mechanism could have, each planted in the real code."""
+
+import torch
+
+from fedsim.privacy import client_level, clipped_sum, local_level, one_pass
+from fedsim.privacy.accounts import Accounts
+from fedsim.privacy.chance import SeededChance
+from fedsim.privacy.mechanism import Mechanism
+
+
+def _scale_noise(patch, factor):
+    normal = SeededChance.normal
+    patch.setattr(SeededChance, "normal", lambda *arguments: factor * normal(*arguments))
+
+
+def no_noise(patch, rounds):
+    _scale_noise(patch, 0)
+
+
+def quarter_noise(patch, rounds):
+    _scale_noise(patch, 0.25)
+
+
+def one_round_counted(patch, rounds):
+    calibrate, epsilon_of = Mechanism.calibrate, Accounts._epsilon
+    patch.setattr(Mechanism, "calibrate", lambda self, _, epsilon: calibrate(self, 1, epsilon))
+    patch.setattr(Accounts, "_epsilon", lambda self, c, steps: epsilon_of(self, c, steps // rounds))
+
+
+def no_clipping(patch, rounds):
+    for module in client_level, clipped_sum, local_level, one_pass:
+        patch.setattr(module, "clip_scales", lambda norms, clip: torch.ones_like(norms))
+
+
+FAULTS = no_noise, quarter_noise, one_round_counted, no_clipping
