@@ -2,6 +2,7 @@
 
 import logging
 import signal
+import traceback
 from pathlib import Path
 
 from flwr.app import Context, Error, Message
@@ -9,15 +10,12 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
 from fedsim.deploy import protocol
+from fedsim.deploy.notices import REFUSED, print_notices
 from fedsim.errors import InputError, RunError
 from fedsim.server.flower_internals import RunStopped
+from fedsim.user_code import describe_located
 
 logger = logging.getLogger(__name__)
-
-# By these, `fedsim deploy start` tells our output from Flower's, and bad input from a failed run.
-NOTICE = "fedsim: "
-WARNING = f"{NOTICE}Warning: "
-REFUSED = "Refused: "
 
 
 def server_app(folder: Path) -> ServerApp:
@@ -27,7 +25,7 @@ def server_app(folder: Path) -> ServerApp:
     def main(grid: Grid, context: Context) -> None:
         from fedsim.deploy.server import coordinate
 
-        _print_notices()
+        print_notices()
         for number in (signal.SIGINT, signal.SIGTERM):  # Flower's handlers would save nothing
             signal.signal(number, signal.default_int_handler)
         out, resume = str(context.run_config["out"]), context.run_config["resume"] is True
@@ -47,32 +45,21 @@ def server_app(folder: Path) -> ServerApp:
 
 def client_app(folder: Path) -> ClientApp:
     def answer(message: Message, context: Context) -> Message:
-        _print_notices()
+        print_notices()
         try:
             from fedsim.deploy.site import respond
 
             return Message(respond(folder, message, context.node_config), reply_to=message)
         except protocol.Refusal as refusal:
-            logger.warning("This site declines: %s", refusal)
+            logger.warning("This site declines, as %s.", refusal)
             return Message(Error(protocol.DECLINED, str(refusal)), reply_to=message)
-        except Exception:
+        except Exception as error:
             # Flower would send the exception's text to the server, and it may quote the data.
-            logger.exception("This site failed.")
+            logger.warning("This site failed: %s", describe_located(error))
+            traceback.print_exc()
             return Message(Error(0, "it failed, and its own log says why"), reply_to=message)
 
     app = ClientApp()
     for register in (app.query("name"), app.query("join"), app.train(), app.evaluate()):
         register(answer)
     return app
-
-
-class _Printer(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = WARNING if record.levelno >= logging.WARNING else NOTICE
-        print("".join(f"{prefix}{line}\n" for line in self.format(record).splitlines()), end="")
-
-
-def _print_notices() -> None:
-    package = logging.getLogger("fedsim")
-    package.setLevel(logging.INFO)
-    package.propagate, package.handlers = False, [_Printer()]

@@ -11,11 +11,12 @@ import tomli_w
 import torch
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
 
-from fedsim.data.sources import SOURCES
+from fedsim.data.sources import BUILT_IN
 from fedsim.data.tables import is_table
 from fedsim.deploy import keys, proxy
 from fedsim.deploy.bundle import write_app, write_experiment
 from fedsim.deploy.folders import AUTHORITY, FORMAT
+from fedsim.deploy.holdings import refuse_normalizing
 from fedsim.deploy.outline import Form, Outline
 from fedsim.deploy.refusals import deployable
 from fedsim.deploy.server import try_out
@@ -93,7 +94,7 @@ def _outlined(
         )
 
     federation, _ = load_federation(data, Objects(), experiment.seed, torch.device("cpu"))
-    numbered = (f"client-{client}" for client in range(federation.train.num_clients))
+    numbered = map(str, range(federation.train.num_clients))
     names = (re.sub(r"[^\w.-]+", "-", name) for name in federation.client_names or numbered)
     sites = sites or tuple(name.strip(".-")[:64] for name in names)
     _check_names(sites)
@@ -122,8 +123,9 @@ def _check_names(sites: tuple[str, ...]) -> None:
 
 def _without_source(experiment: Experiment) -> Experiment:
     """Paths on this machine mean nothing at a site. A built-in source is everywhere."""
-    if experiment.data.source in SOURCES:
+    if experiment.data.source in BUILT_IN:
         return experiment
+    refuse_normalizing(experiment.data)
     return experiment.updated(dict.fromkeys(("data.source", "data.test", "data.validation")))
 
 

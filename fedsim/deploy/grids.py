@@ -1,8 +1,9 @@
 """The Grid that the round loop sees in deployment: a node's id is its client's number."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -26,17 +27,17 @@ logger = logging.getLogger(__name__)
 _CPU = torch.device("cpu")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Remote:
     """The sites of one run."""
 
     sites: Sites
     roster: Roster
     min_replies: int
-    turns: Callable[[], Any] = list  # for each client, how many of its updates have been used
+    turns: Counter[int] = field(default_factory=Counter)  # each client's updates that were used
 
     def stating(self, client: int, round: int, content: RecordDict, **facts: Any) -> RecordDict:
-        heading, turn = self.roster.heading(client), int(self.turns()[client])
+        heading, turn = self.roster.heading(client), self.turns[client]
         return protocol.stating(content, **heading, round=round, turn=turn, **facts)
 
     def sound(self, client: int, content: RecordDict, like: ModelState, is_noised: bool) -> Answer:
@@ -80,6 +81,8 @@ class RemoteGrid(SimulatedGrid):
         if len(sound) < remote.min_replies:
             too_few = f"fewer than deploy.min_replies, {remote.min_replies}, gave a sound reply"
             answers |= dict.fromkeys(sound, too_few)
+        else:
+            remote.turns.update(sound)
         replies = (
             (answers.get(client, RecordDict()), message) for client, message in asked.items()
         )
@@ -97,7 +100,7 @@ class RemoteGrid(SimulatedGrid):
         planned = int(mechanism.allowed_steps[client] - mechanism.ledger.steps[client])
         if not mechanism.admit(round, [client]):
             name = self._remote.sites.names[client]
-            logger.info("%s has spent the run's budget, and sits out round %d.", name, round)
+            logger.info("Site %s has spent the run's budget, and sits out round %d.", name, round)
             return None
         sigma = float(mechanism.noise_multipliers[client])
         return self._remote.stating(client, round, content, noise_multiplier=sigma, planned=planned)
@@ -127,6 +130,7 @@ class TrustedGrid(ClientLevelGrid):
             if isinstance(answer, str):
                 yield Failure(client, answer)
             else:
+                remote.turns[client] += 1
                 reply = records.unpack_reply(answer, client, like)
                 update = reply.state.parameters.to(start.parameters.device) - start.parameters
                 losses = update.new_tensor([reply.loss])

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from fedsim.data.augment import augmented
 from fedsim.data.federation import ClientData, Federation
 from fedsim.data.split import NATURAL, federate
 from fedsim.deploy.outline import Outline
@@ -57,6 +58,14 @@ def server_rows(
     return found
 
 
+def refuse_normalizing(data: DataSettings) -> None:
+    if data.normalize:
+        raise InputError(
+            "data.normalize: each party would scale by its own data, and so differently. Remove "
+            "the key, and scale the inputs in the model."
+        )
+
+
 def _whole(data: DataSettings, outline: Outline, seed: int, device: torch.device) -> Federation:
     federation, _ = load_federation(data, Objects(), seed, device)
     if (clients := federation.train.num_clients) != len(outline.sites):
@@ -69,11 +78,7 @@ def _alone(
     data: DataSettings, path: str, outline: Outline, client: int, seed: int, device: torch.device
 ) -> Federation:
     """All the rows at `path`, as that client's."""
-    if data.normalize:
-        raise InputError(
-            "data.normalize: each party would scale by its own data, and so differently. Remove "
-            "the key, and scale the inputs in the model."
-        )
+    refuse_normalizing(data)
     apart = {"source": path, "test": None, "validation": None, "client_column": None}
     source = _load(data.model_copy(update=apart), Objects(), seed)
     owners = np.full(len(source.examples), client)
@@ -88,7 +93,8 @@ def _alone(
         ),
     )
     outline.check(federation, path)
-    return replace(federation, target=outline.target)
+    federation = replace(federation, target=outline.target)
+    return augmented(federation, data.augment) if data.augment else federation
 
 
 def _share(data: ClientData, client: int) -> ClientData:

@@ -25,7 +25,7 @@ def join(path: Path, data: str | None) -> None:
         experiment, outline = Experiment.load(site.path / EXPERIMENT), Outline.read(site.path)
         client, device = site.number_in(outline.sites), torch.device("cpu")
         train = site_rows(experiment.data, outline, client, data, experiment.seed, device).train
-        logger.info("%s has %s rows to train on.", site.settings.name, f"{len(train.rows):,}")
+        logger.info("Site %s has %s rows to train on.", site.settings.name, f"{len(train.rows):,}")
         del train
         logger.info("%s", describe_spend(site))
-        stay_joined(site, data, Event())
+        stay_joined(site, data, Event(), verbose=True)

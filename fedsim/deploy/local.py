@@ -42,7 +42,7 @@ def rehearse(experiment: Experiment, out: Path, resume: bool) -> None:
         try:
             for site in sites:
                 here = site.settings.model_copy(update={"server": f"{LOOPBACK}:{port}"})
-                node = pool.submit(stay_joined, replace(site, settings=here), None, stop)
+                node = pool.submit(stay_joined, replace(site, settings=here), None, stop, False)
                 node.add_done_callback(_report)
             start(server, experiment, out, resume)
         finally:

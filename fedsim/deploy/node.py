@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import ssl
 import time
 from contextlib import suppress
@@ -12,6 +13,7 @@ import httpx
 
 from fedsim.deploy import keys
 from fedsim.deploy.folders import AUTHORITY, SiteFolder
+from fedsim.deploy.notices import relay
 from fedsim.deploy.processes import free_ports, running
 from fedsim.errors import InputError, RunError, describe
 from fedsim.files import write_atomically
@@ -23,20 +25,22 @@ _KEY = "node.key"
 _BRIEF_SECONDS, _BRIEF_LIVES = 20, 5
 
 
-def stay_joined(site: SiteFolder, data: str | None, stop: Event) -> None:
-    """Until `stop` is set. The caller occupies the folder."""
+def stay_joined(site: SiteFolder, data: str | None, stop: Event, verbose: bool) -> None:
+    """Until `stop` is set. With `verbose`, what the ClientApp logs is shown too."""
     brief_lives = 0
     while _is_let_in(site, stop):
         started = time.monotonic()
         with running("supernode", _command(site, data), site.path) as node:
-            logger.info("%s has joined %s.", site.settings.name, site.settings.server)
-            while node.is_alive and not stop.wait(0.5):
-                pass
+            logger.info("Site %s has joined %s.", site.settings.name, site.settings.server)
+            with node.log.open(errors="replace") as output:
+                output.seek(0, os.SEEK_END)
+                while node.is_alive and not stop.wait(0.5):
+                    relay(output if verbose else ())
             brief_lives = brief_lives + 1 if time.monotonic() - started < _BRIEF_SECONDS else 0
             if brief_lives >= _BRIEF_LIVES:
                 node.check()
         if not stop.is_set():
-            logger.warning("%s has lost its connection, and joins again.", site.settings.name)
+            logger.warning("Site %s has lost its connection, and joins again.", site.settings.name)
 
 
 def _is_let_in(site: SiteFolder, stop: Event) -> bool:

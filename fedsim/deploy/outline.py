@@ -10,7 +10,7 @@ import torch
 from pydantic import BaseModel, ConfigDict, ValidationError
 from torch import Tensor
 
-from fedsim.data.examples import Moment, widen
+from fedsim.data.examples import widen
 from fedsim.data.federation import ClientData, Federation, Target
 from fedsim.errors import InputError, describe
 from fedsim.inputs import Inputs, each_input
@@ -133,7 +133,7 @@ class Invented:
     def device(self) -> torch.device:
         return self.y.device
 
-    def take(self, rows: Tensor, moment: Moment | None = None) -> tuple[Inputs, Tensor]:
+    def take(self, rows: Tensor) -> tuple[Inputs, Tensor]:
         places = torch.arange(len(rows)) % len(self.y)
         return each_input(lambda tensor: tensor[places], self.x), self.y[places]
 

@@ -14,7 +14,7 @@ from fedsim.results import outputs
 from fedsim.server.evaluation import Scores
 from fedsim.simulation.modelling import is_double
 from fedsim.simulation.preparation import Setup
-from fedsim.simulation.runner import Runner
+from fedsim.simulation.runner import Round, Runner
 from fedsim.simulation.scoring import score_splits
 from fedsim.simulation.summary import summarise
 
@@ -27,7 +27,6 @@ class DeployedRunner(Runner):
     ) -> None:
         """`own` has the held-out sets that the server holds."""
         super().__init__(setup, folder, resume)
-        remote.turns = lambda: self._journal.latest.rounds_trained
         self._remote = remote
         self._sent: tuple[ModelState, dict[str, Scores]] | None = None
         if is_double(setup.server.learner.model):
@@ -46,6 +45,19 @@ class DeployedRunner(Runner):
         self._journal.settle()  # the checkpoint comes first, since it marks the folder as a run's
         self._remote.roster.save(self._folder)
         super()._begin()
+
+    def _play(self, number: int) -> Round:
+        self._recount()
+        return super()._play(number)
+
+    def _conclude(self, status: str, message: str | None = None) -> None:
+        self._recount()
+        super()._conclude(status, message)
+
+    def _recount(self) -> None:
+        """Only a committed round counts towards the state that a site goes on from."""
+        self._remote.turns.clear()
+        self._remote.turns.update(dict(enumerate(self._journal.latest.rounds_trained.tolist())))
 
     def _score(self, number: int) -> dict[str, Scores]:
         reported = self._send_model(number) if reported_splits(self._remote) else {}

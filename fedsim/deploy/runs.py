@@ -1,6 +1,5 @@
 """Submitting a run to our own SuperLink, and following it to its true end."""
 
-import logging
 import shlex
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -10,10 +9,10 @@ from pathlib import Path
 import httpx
 from filelock import FileLock, Timeout
 
-from fedsim.deploy.apps import NOTICE, REFUSED, WARNING
 from fedsim.deploy.bundle import EXPERIMENT, write_app
 from fedsim.deploy.folders import ServerFolder
 from fedsim.deploy.link import control
+from fedsim.deploy.notices import REFUSED, relay
 from fedsim.deploy.outline import Outline
 from fedsim.deploy.processes import is_listening
 from fedsim.errors import InputError, RunError, describe
@@ -21,23 +20,21 @@ from fedsim.experiment import Experiment
 from fedsim.experiment.data import DataSettings
 from fedsim.server.flower_internals import Control
 
-logger = logging.getLogger(__name__)
-
 _STOP_SECONDS = 30
 
 
 def start(server: ServerFolder, experiment: Experiment, out: Path, resume: bool) -> None:
     """Returns once the run is complete. Ctrl-C stops the run, but a kill of this does not."""
+    _check_data(Experiment.load(server.app / EXPERIMENT).data, experiment.data)
     if not is_listening(server.settings.control_port):
         path = shlex.quote(str(server.path))
         raise InputError(f"The server is not running here. Start it: fedsim deploy server {path}")
-    _check_data(Experiment.load(server.app / EXPERIMENT).data, experiment.data)
     how_to_resume = f"To continue, add: --out {shlex.quote(str(out))} --resume"
     with closing(control(server)) as api:
         try:
             run = _submit(api, server, experiment, {"out": str(out.absolute()), "resume": resume})
             try:
-                _relay(api.output(run), server.path / "logs" / "runs.log")
+                relay(_lines(api.output(run), server.path / "logs" / "runs.log"))
             except KeyboardInterrupt as interrupt:
                 _stop(api, run, out)
                 interrupt.add_note(f"Stopped. {how_to_resume}")
@@ -73,23 +70,13 @@ def _submit(api: Control, server: ServerFolder, experiment: Experiment, config: 
             raise InputError(f"Flower cannot send this experiment: {describe(error)}.") from error
 
 
-def _relay(output: Iterable[str], log: Path) -> None:
-    """Our own lines are shown. Flower's, and the user's prints, go only to the log."""
-    with log.open("a", buffering=1, encoding="utf-8") as file:
-        for line in _lines(output):
-            print(line, file=file)
-            if line.startswith(WARNING):
-                logger.warning("%s", line.removeprefix(WARNING))
-            elif line.startswith(NOTICE):
-                logger.info("%s", line.removeprefix(NOTICE))
-
-
-def _lines(pieces: Iterable[str]) -> Iterator[str]:
+def _lines(pieces: Iterable[str], log: Path) -> Iterator[str]:
     rest = ""
-    for piece in pieces:
-        *lines, rest = (rest + piece).split("\n")
-        yield from lines
-    yield rest
+    with log.open("a", buffering=1, encoding="utf-8") as file:
+        for piece in pieces:
+            file.write(piece)
+            *lines, rest = (rest + piece).split("\n")
+            yield from lines
 
 
 def _stop(api: Control, run: int, out: Path) -> None:

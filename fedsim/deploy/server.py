@@ -13,6 +13,7 @@ from flwr.serverapp import Grid
 from fedsim.deploy.bundle import EXPERIMENT
 from fedsim.deploy.grids import Remote, connect
 from fedsim.deploy.holdings import server_rows
+from fedsim.deploy.notices import quietly
 from fedsim.deploy.outline import Invented, Outline
 from fedsim.deploy.protocol import told_splits
 from fedsim.deploy.refusals import deployable
@@ -56,11 +57,8 @@ def try_out(experiment: Experiment, outline: Outline) -> str:
     experiment = deployable(experiment)
     told = told_splits(experiment)
     sizes = {split: [1] * len(outline.sites) for split in told}
-    logging.disable(logging.WARNING)  # the run itself gives any warning, on the true sizes
-    try:
+    with quietly():  # the run itself gives any warning, on the true sizes
         setup = prepare(experiment, Objects(), True, partial(_stand_in, outline, sizes))
-    finally:
-        logging.disable(logging.NOTSET)
     assert experiment.deploy is not None
     cohort = setup.experiment.server.clients_per_round or 0
     if (least := experiment.deploy.min_replies) > cohort:

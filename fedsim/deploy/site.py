@@ -18,6 +18,7 @@ from fedsim.deploy import policy, protocol
 from fedsim.deploy.bundle import EXPERIMENT
 from fedsim.deploy.folders import SiteFolder
 from fedsim.deploy.holdings import site_rows
+from fedsim.deploy.notices import quietly
 from fedsim.deploy.outline import Outline
 from fedsim.deploy.protocol import Refusal
 from fedsim.deploy.refusals import deployable
@@ -25,6 +26,7 @@ from fedsim.errors import RunError
 from fedsim.experiment import Experiment
 from fedsim.experiment.data import DataSettings
 from fedsim.experiment.paths import anchored
+from fedsim.experiment.training import ServerSettings
 from fedsim.files import write_atomically
 from fedsim.privacy.site_ledger import Release
 from fedsim.results import outputs
@@ -67,13 +69,15 @@ class Site:
         self._level = level if level in policy.AT_SITES else None
         self._folder, self._asked, self._client = folder, asked, folder.number_in(outline.sites)
         self._home = folder.path / "runs" / asked["run"]
+        self._home.mkdir(parents=True, exist_ok=True)
 
         def load(data_settings: DataSettings, _: Objects, seed: int, device: torch.device) -> Any:
             return site_rows(data_settings, outline, self._client, data, seed, device), {}
 
-        own = {"data": Experiment.load(folder.path / EXPERIMENT).data}
+        own = {"data": Experiment.load(folder.path / EXPERIMENT).data, "server": ServerSettings()}
         experiment = experiment.model_copy(update=own if self._level else own | {"privacy": None})
-        self._setup = prepare(experiment, Objects(), is_resumed=True, load=load)
+        with quietly():  # the notices came as the site joined
+            self._setup = prepare(experiment, Objects(), is_resumed=True, load=load)
         if asked.get("examples") not in (None, self._sizes().get("train")):
             raise Refusal("its number of examples has changed since the run began")
 
@@ -85,6 +89,8 @@ class Site:
 
     def train(self, content: RecordDict) -> RecordDict | Error:
         turn = self._restore()
+        if callbacks := self._setup.clients.recipe.callbacks:
+            callbacks.folder = self._home
         policy.pay(self._folder, self._release(), self._asked.get("planned", 0))
         (reply,) = self._setup.grid.send_and_receive(
             [Message(content, self._client, MessageType.TRAIN)]
@@ -109,7 +115,6 @@ class Site:
         model, own = setup.server.learner.model, personal_models(setup, round, [self._client])
         entries = {name.partition("/")[2]: tensor for name, tensor in (own or {}).items()}
         model.load_state_dict(entries, strict=False)
-        self._home.mkdir(parents=True, exist_ok=True)
         outputs.write_model(self._home, model)
         totals = {} if self._level else {split: part.totals() for split, part in scores.items()}
         return protocol.stating(**totals)
@@ -141,7 +146,6 @@ class Site:
 
     def _keep(self, turn: int) -> None:
         if self._is_stateful():
-            self._home.mkdir(parents=True, exist_ok=True)
             tensors = self._setup.clients.states.to_tensors()
             write_atomically(self._state_file(turn), safetensors.torch.save(tensors, _FORMAT))
             self._state_file(turn - 2).unlink(missing_ok=True)

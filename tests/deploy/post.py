@@ -1,0 +1,83 @@
+"""A federation in this process: the real apps and folders, with a dict for a SuperLink."""
+
+import copy
+import itertools
+from pathlib import Path
+from types import SimpleNamespace
+
+from flwr.app import Context, RecordDict
+
+import fedsim
+from fedsim.deploy.apps import client_app
+from fedsim.deploy.bundle import write_app
+from fedsim.deploy.founding import found
+from fedsim.deploy.outline import Outline
+from fedsim.deploy.server import coordinate
+from fedsim.server.flower_internals import standalone_flower
+from fedsim.server.grids import InProcessGrid
+
+CODE = Path(__file__).with_name("own_code.py")
+
+
+def experiment(settings=None):
+    """Three unequal clients."""
+    defaults = {
+        "rounds": 2,
+        "device": "cpu",
+        "engine": "loop",
+        "data": {"source": f"{CODE}:clients"},
+        "model": {"name": "mlp", "hidden": [8]},
+        "client.batch_size": 8,
+        "deploy.round_seconds": 120.0,
+    }
+    return fedsim.Experiment().updated(defaults).updated(settings or {})
+
+
+class Post(InProcessGrid):
+    """`meddle(name, message, reply)` returns what arrives in place of the reply, if anything."""
+
+    def __init__(self, home, experiment, data=None, **founding):
+        super().__init__()
+        self.home, self.data, self.sent = home, data or {}, []
+        self.names = found(
+            experiment, home, ["127.0.0.1"], (9092, 9093), is_rehearsal=not data, **founding
+        )
+        self.app, self._apps = home / "server" / "app", itertools.count()
+        self.experiment = fedsim.Experiment.load(self.app / "experiment.toml")
+        self.nodes = {900 - number: name for number, name in enumerate(self.names)}
+        self.registered = dict(self.nodes)
+        self.meddle = lambda name, message, reply: reply
+
+    def site(self, name):
+        return self.home / "sites" / name
+
+    def deploy(self, settings=None, out="run", resume=False):
+        self.app = self.home / f"app-{next(self._apps)}"
+        outline = Outline.read(self.home / "server" / "app")
+        write_app(self.experiment.updated(settings or {}), outline, self.app)
+        with standalone_flower():
+            coordinate(self.app, self, self.home / out, resume)
+        return fedsim.load_run(self.home / out)
+
+    def answer(self, name, message):
+        config = {"fedsim-site": str(self.site(name))} if name else {}
+        config |= {"fedsim-data": str(self.data[name])} if name in self.data else {}
+        return client_app(self.app)(message, Context(1, 1, config, RecordDict(), {}))
+
+    def get_nodes(self):
+        return [SimpleNamespace(node_id=n, name=self.registered.get(n, "")) for n in self.nodes]
+
+    def get_node_ids(self):
+        return list(self.nodes)
+
+    def push_messages(self, messages):
+        (message,) = copy.deepcopy(messages)
+        name = self.nodes[message.metadata.dst_node_id]
+        ticket = message.metadata.__dict__["_message_id"] = next(self._tickets)
+        reply = self.answer(name, message)
+        self.sent.append((name, message, copy.deepcopy(reply)))
+        self._mailbox[ticket] = list(filter(None, [self.meddle(name, message, reply)]))
+        return [ticket]
+
+    def send_and_receive(self, messages, *, timeout=None):
+        raise AssertionError("Flower's own waits for 3 s between polls")

@@ -1,0 +1,180 @@
+"""With Flower's real SuperLink and SuperNodes, and nginx."""
+
+import itertools
+import json
+import shutil
+import ssl
+import subprocess
+import sys
+from contextlib import ExitStack, closing
+
+import httpx
+import numpy as np
+import pytest
+
+import fedsim
+from fedsim.deploy import keys, proxy
+from fedsim.deploy.founding import found
+from fedsim.deploy.processes import environment, free_ports, is_listening, running
+from fedsim.errors import InputError
+from fedsim.privacy.site_ledger import SiteLedger
+from fedsim.server.flower_internals import Control
+from tests.deploy.commands import PATIENCE, Command, wait_until, working_in
+from tests.deploy.post import CODE, experiment
+from tests.deploy.test_agreement import HEART, assert_same_model
+
+pytestmark = [
+    pytest.mark.deployment,
+    pytest.mark.skipif(sys.platform != "linux", reason="looks for processes in /proc"),
+]
+HOSPITALS = ("cleveland", "hungarian", "switzerland", "va")
+
+
+@pytest.fixture
+def deploy(tmp_path):
+    numbers, started = itertools.count(), []
+
+    def start(*arguments):
+        started.append(Command(tmp_path / f"{next(numbers)}.log", *arguments, cwd=tmp_path))
+        return started[-1]
+
+    yield start
+    for command in started:
+        command.kill()
+    wait_until(lambda: not working_in(tmp_path))
+
+
+def test_a_rehearsal_survives_ctrl_c_and_gives_the_simulations_model(deploy, simulate, tmp_path):
+    settings = {"client.method": "SCAFFOLD", "deploy.round_seconds": float(PATIENCE)}
+    given = experiment(settings | {"server.strategy": f"{CODE}:Watched"})
+    (tmp_path / "three.toml").write_text(given.to_toml())
+    server = tmp_path / "runs" / "three.deployment" / "server"
+
+    first = deploy("local", "three.toml").wait_for("Starting a SuperLink")
+    (server / "pause-2").touch()
+    wait_until((server / "paused").exists, first)
+    assert "--out runs/three --resume" in first.wait_for("round 1/2: 3 sites").interrupt()
+    assert working_in(tmp_path) == []
+    assert fedsim.load_run(tmp_path / "runs" / "three").summary["status"] == "interrupted"
+
+    (server / "pause-2").unlink()
+    assert "Finished after 2 rounds" in deploy("local", "three.toml", "--resume").ends_with(0)
+    assert working_in(tmp_path) == []
+    run = fedsim.load_run(tmp_path / "runs" / "three")
+    simulated = simulate(experiment(settings))
+    assert_same_model(run, simulated)
+    assert run.summary["test_loss"] == pytest.approx(simulated.summary["test_loss"], abs=1e-5)
+    assert (run.path / "report.html").exists()
+
+
+def test_four_hospitals_behind_the_proxy(deploy, simulate, shared_data, tmp_path):
+    try:
+        proxy.command(tmp_path)
+    except InputError:
+        pytest.skip("needs Debian's package nginx")
+    settings = {
+        "rounds": 3,
+        "data.source": str(shared_data / "heart" / "processed.*.data"),
+        "data.test_fraction": 0.0,
+        "model": f"{CODE}:Pausing",
+        "privacy": {"level": "sample", "epsilon": 2.0},
+        "deploy.round_seconds": float(PATIENCE),
+    }
+    simulated = simulate(heart := fedsim.Experiment.load(HEART, settings))
+    home, (port, _) = tmp_path / "deployment", (ports := free_ports(2))
+    found(heart.updated({"server.strategy": f"{CODE}:Watched"}), home, ["127.0.0.1"], ports)
+
+    def join(name):
+        file = shared_data / "heart" / f"processed.{name}.data"
+        return deploy("client", home / "sites" / name, "--data", file)
+
+    server = deploy("server", home / "server").wait_for("Listening")
+    check_strangers_are_turned_away(deploy, home, port, shared_data)
+    sites = {name: join(name) for name in HOSPITALS}
+
+    # A site is killed in round 2, and comes back. The server is killed before round 3.
+    va = home / "sites" / "va"
+    (va / "pause").touch()
+    (home / "server" / "pause-3").touch()
+    first = deploy("start", home / "server", "--out", "run")
+    wait_until((va / "paused").exists, first, *sites.values())
+    sites["va"].kill()
+    wait_until(lambda: not working_in(va))
+    (va / "pause").unlink()
+    sites["va"] = join("va")
+    wait_until((home / "server" / "paused").exists, first)
+    first.wait_for("Round 2 goes on without client va: it lost its connection")
+    server.kill()
+    assert "--out run --resume" in first.ends_with(1)
+    wait_until(lambda: not working_in(home / "server"))
+    (home / "server" / "pause-3").unlink()
+    server = deploy("server", home / "server").wait_for("Listening")
+    deploy("start", home / "server", "--out", "run", "--resume").ends_with(0)
+
+    run = fedsim.load_run(tmp_path / "run")
+    assert (run.summary["status"], run.rounds["clients"].tolist()) == ("finished", [4, 3, 4])
+    assert run.summary["epsilon"] == simulated.summary["epsilon"] <= 2
+    header, *entries = map(json.loads, (run.path / "ledger.jsonl").read_text().splitlines())
+    noise = np.load(home / "server" / "first.npy")[:, -20_000:].std(axis=1)
+    for client, (name, rows) in enumerate(zip(HOSPITALS, (303, 294, 123, 200), strict=True)):
+        steps, sigma = round(rows / 16), header["noise_multipliers"][client]
+        own = SiteLedger(home / "sites" / name / "ledger.jsonl").spend("sample")
+        assert own == {(16 / rows, sigma): 3 * steps}
+        assert [e["steps"] for e in entries if e["accounts"] == [client]] == [[steps]] * 3
+        assert noise[client] == pytest.approx(0.05 * sigma / 16 * steps**0.5, rel=0.03)
+
+    for command in (*sites.values(), server):
+        command.interrupt()
+    assert working_in(tmp_path) == []
+
+
+def check_strangers_are_turned_away(deploy, home, port, shared_data):
+    def join_with(file, content):
+        site = shutil.copytree(home / "sites" / "va", home / file)
+        (site / file).write_bytes(content)
+        return deploy("client", site, "--data", shared_data / "heart" / "processed.va.data")
+
+    unknown = join_with("node.key", keys.make_node_key()[0])
+    misled = join_with("ca.crt", keys.make_certificates(["127.0.0.1"]).authority)
+    assert "does not know this key" in unknown.ends_with(1)
+    assert "is not the one that" in misled.ends_with(1)
+
+    authority = home / "server" / "ca.crt"
+    with closing(Control(f"127.0.0.1:{port}", authority)) as api:
+        with pytest.raises(httpx.HTTPStatusError, match="403"):
+            api.start(home / "server" / "app", {})
+        with pytest.raises(httpx.HTTPStatusError, match="403"):
+            api.register("stranger", keys.make_node_key()[1])
+    with httpx.Client(verify=ssl.create_default_context(cafile=authority), trust_env=False) as web:
+        for path in ("/docs", "/v1/fleet/register-node", "/v1/fleet/%2e%2e/control/start-run"):
+            assert web.post(f"https://127.0.0.1:{port}{path}").status_code == 403
+    assert "StartRun" not in (home / "server" / "logs" / "superlink.log").read_text()
+
+
+def test_the_app_runs_under_plain_flwr_run(simulate, tmp_path):
+    """On someone else's federation: no keys, no names, and none of our commands."""
+    one = {"data.clients": 1, "data.partition": "iid", "data.test_fraction": 0.0, "rounds": 1}
+    given = experiment(one | {"deploy.round_seconds": float(PATIENCE)})
+    found(given, tmp_path / "ours", ["127.0.0.1"], (9092, 9093), is_rehearsal=True)
+    link_port, node_port = free_ports(2)
+    address, home = f"127.0.0.1:{link_port}", tmp_path / "home"
+    home.mkdir()
+    (home / "config.toml").write_text(
+        f'[superlink.theirs]\naddress = "{address}"\ninsecure = true\n'
+    )
+    link = ["flower-superlink", "--insecure", "--port", link_port, "--isolation", "process"]
+    executor = ["flower-superexec", "--insecure", "--runtime-api-address", address]
+    node = ["flower-supernode", "--insecure", "--superlink", address, "--port", node_port]
+    node += ["--node-config", f"fedsim-site='{tmp_path / 'ours' / 'sites' / '0'}'"]
+    with ExitStack() as stack:
+        superlink = stack.enter_context(running("link", link, tmp_path))
+        superlink.wait_until(lambda: is_listening(link_port))
+        stack.enter_context(running("executor", executor, tmp_path))
+        stack.enter_context(running("node", node, tmp_path))
+        command = ["flwr", "run", tmp_path / "ours" / "server" / "app", "theirs", "--stream"]
+        command += ["--run-config", f"out='{tmp_path / 'run'}'"]
+        result = subprocess.run(
+            command, env=environment(home), capture_output=True, text=True, timeout=PATIENCE
+        )
+    assert "round 1/1: 1 site" in result.stdout, result.stdout + result.stderr
+    assert_same_model(fedsim.load_run(tmp_path / "run"), simulate(given))

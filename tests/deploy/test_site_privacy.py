@@ -1,0 +1,153 @@
+"""The site has the last word."""
+
+import json
+from collections import Counter
+
+import pytest
+from opacus.accountants import PRVAccountant
+
+from fedsim.deploy import protocol
+from fedsim.deploy.folders import SiteFolder
+from fedsim.deploy.policy import describe_spend
+from fedsim.errors import InputError
+from fedsim.privacy import accounting
+from fedsim.privacy.site_ledger import Release, SiteLedger, total_epsilon
+from tests.deploy.test_faults import gone, in_round
+
+LOCAL = {"privacy": {"level": "local", "epsilon": 3.0}}
+
+
+def releases(federation, name):
+    return SiteLedger(federation.site(name) / "ledger.jsonl").releases
+
+
+def set_terms(federation, name, terms):
+    file = federation.site(name) / "site.toml"
+    file.write_text(file.read_text().partition("[privacy]")[0] + terms)
+
+
+@pytest.mark.parametrize(
+    ("privacy", "reason"),
+    [
+        (None, 'it requires privacy.level = "local"'),
+        ({"level": "client", "epsilon": 1.0}, 'it requires privacy.level = "local"'),
+        ({"level": "sample", "epsilon": 1.0}, 'it requires privacy.level = "local"'),
+        ({"level": "local", "noise_multiplier": 0.0}, "it requires noise"),
+        ({"level": "local", "epsilon": 3.5}, "privacy.epsilon is above its budget of 3"),
+    ],
+)
+def test_a_weaker_run_is_declined_at_the_start(privacy, reason, post):
+    federation = post(LOCAL)
+    with pytest.raises(InputError, match=f"ash, elm, oak: it declines, as {reason}"):
+        federation.deploy({"privacy": privacy})
+    assert releases(federation, "ash") == []
+
+
+def test_the_budget_adds_up_over_runs_and_no_setting_lifts_it(post, caplog):
+    federation = post({"privacy": {"level": "local", "noise_multiplier": 4.0}})
+    budget = accounting.epsilon(1, 4, 3, 1e-5) + 0.01  # three rounds
+    set_terms(federation, "elm", f'[privacy]\nlevel = "local"\nepsilon = {budget}')
+    first = federation.deploy()
+    second = federation.deploy({"privacy.delta": 0.1, "privacy.secure": False}, out="second")
+    assert first.rounds["clients"].tolist() + second.rounds["clients"].tolist() == [3, 3, 3, 2]
+    assert "elm: it declines, as this round would pass its budget" in caplog.text
+    assert [release.round for release in releases(federation, "elm")] == [1, 2, 1]
+    assert "It has spent 1.69" in describe_spend(SiteFolder.open(federation.site("elm")))
+
+
+def test_a_server_that_skips_the_joining_gets_no_further(post):
+    federation = post(LOCAL | {"rounds": 1})
+    federation.deploy()
+    name, message, _ = next(each for each in federation.sent if in_round(each[1]))
+    asked = protocol.facts(message.content)
+    for change in ({}, {"noise_multiplier": 0.0}, {"noise_multiplier": float("nan")}):
+        message.content = protocol.stating(message.content, **asked | change | {"planned": -5})
+        assert federation.answer(name, message).has_error()
+    assert len(releases(federation, name)) == 1
+
+
+@pytest.mark.parametrize(("level", "told"), [("sample", {"train": 16}), ("local", {})])
+def test_nothing_leaves_but_the_noised_update(level, told, post):
+    federation = post({"privacy": {"level": level, "noise_multiplier": 1.0}, "rounds": 1})
+    run = federation.deploy()
+    joined, trained, scored = (r.content for name, _, r in federation.sent if name == "ash")
+    assert (list(joined), protocol.facts(joined)) == (["fedsim"], told)
+    assert list(trained) == ["arrays", "metrics"]
+    assert dict(trained["metrics"]) == {"num-examples": told.get("train", 1)}
+    assert (list(scored), protocol.facts(scored)) == (["fedsim"], {})
+    assert run.summary["train_examples"] == (80 if told else None)
+    assert run.summary["test_loss"] is run.summary["train_loss"] is None
+
+
+def test_both_ledgers_have_a_round_before_its_update_arrives_and_keep_a_lost_one(post):
+    federation = post({"privacy": {"level": "sample", "noise_multiplier": 1.0}})
+    seen = []
+
+    def lose(name, message, reply):
+        if name != "oak" or not in_round(message):
+            return reply
+        last = (federation.home / "run" / "ledger.jsonl").read_text().splitlines()[-1]
+        seen.append((releases(federation, name)[-1].round, json.loads(last)))
+        return gone(message) if in_round(message) == 1 else reply
+
+    federation.meddle = lose
+    run = federation.deploy()
+    assert seen == [(n, {"round": n, "accounts": [2], "steps": [5]}) for n in (1, 2)]
+    assert SiteLedger(federation.site("oak") / "ledger.jsonl").spend("sample") == {(0.2, 1): 10}
+    assert run.clients["epsilon"][2] == accounting.epsilon(0.2, 1, 10, 1e-5)
+
+
+def test_a_site_whose_data_changed_sits_out(post, caplog):
+    federation = post({"privacy": {"level": "sample", "noise_multiplier": 1.0}, "rounds": 1})
+    federation.deploy()
+    file = federation.site("ash") / "experiment.toml"
+    file.write_text(file.read_text().replace("[data]", "[data]\ntest_fraction = 0.5"))
+    assert federation.deploy({"rounds": 2}, resume=True).rounds["clients"].tolist() == [3, 2]
+    assert "ash: it declines, as its number of examples has changed" in caplog.text
+    assert len(releases(federation, "ash")) == 1
+
+
+@pytest.fixture
+def ledger_file(tmp_path):
+    SiteLedger.create(tmp_path / "ledger.jsonl")
+    return tmp_path / "ledger.jsonl"
+
+
+def test_a_torn_line_is_dropped_and_levels_stay_apart(ledger_file):
+    SiteLedger(ledger_file).charge(Release("a", 1, "sample", 0.1, 2.0, 7))
+    ledger_file.write_bytes(ledger_file.read_bytes() + b'{"run": "a", "rou')
+    SiteLedger(ledger_file).charge(Release("b", 1, "sample", 0.1, 2.0, 3))
+    SiteLedger(ledger_file).charge(Release("c", 1, "local", 1.0, 2.0, 1))
+    assert SiteLedger(ledger_file).spend("sample") == {(0.1, 2.0): 10}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [None, b"", b'{"format": 2}\n', b'{"format": 1}\nnonsense\n', b'{"format": 1}\n{"steps": 1}\n'],
+)
+def test_a_missing_or_damaged_ledger_is_no_fresh_start(content, ledger_file):
+    ledger_file.unlink() if content is None else ledger_file.write_bytes(content)
+    with pytest.raises(InputError, match="spend is unknown"):
+        SiteLedger(ledger_file)
+
+
+def test_an_allowance_does_not_outlive_its_budget(ledger_file):
+    ledger, release = SiteLedger(ledger_file), Release("a", 1, "local", 1.0, 4.0)
+    assert ledger.affords(release, 100, 20.0, 1e-5)
+    assert not ledger.affords(release, 100, 0.5, 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:Optimal order", "ignore:divide by zero")
+@pytest.mark.parametrize(
+    ("spend", "slack"),
+    [
+        ({(0.05, 1.2): 100, (0.2, 3.0): 40}, 1.2),
+        ({(0.05, 1.2): 100, (0.0501, 1.2): 100}, 1.02),
+        ({(1.0, 4.0): 3, (1.0, 9.0): 20}, 1.01),
+    ],
+)
+def test_unlike_runs_add_up_to_a_bound_on_opacuss_epsilon(spend, slack):
+    accountant = PRVAccountant()
+    accountant.history = [(sigma, rate, steps) for (rate, sigma), steps in spend.items()]
+    tight = accountant.get_epsilon(1e-5) - 0.01  # less the error that it adds
+    assert tight - 0.01 <= total_epsilon(Counter(spend), 1e-5) <= slack * tight
