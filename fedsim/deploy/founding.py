@@ -29,7 +29,7 @@ from fedsim.simulation.objects import Objects
 logger = logging.getLogger(__name__)
 
 _NAME = re.compile(r"\w[\w.-]{0,63}")
-_MOST_SITES = 1000
+_MOST_SITES, _MOST_REHEARSED = 1000, 32
 _POLICY = "\n# This site's own terms, over all runs. No setting of the server's overrides them.\n"
 
 
@@ -56,6 +56,12 @@ def found(
         for name in given.keys() - set(outline.sites):
             raise InputError(
                 f"--public-key: no site is {name!r}. {suggestion(name, outline.sites)}"
+            )
+        most = _MOST_REHEARSED if is_rehearsal else _MOST_SITES
+        if len(outline.sites) > most:
+            raise InputError(
+                f"data.clients: each of these {len(outline.sites):,} would be a node with "
+                f"processes of its own. Use at most {most:,}, or simulate them with fedsim run."
             )
         try_out(experiment, outline)
         address = f"[{hosts[0]}]:{ports[0]}" if ":" in hosts[0] else f"{hosts[0]}:{ports[0]}"
@@ -107,10 +113,6 @@ def _outlined(
 
 
 def _check_names(sites: tuple[str, ...]) -> None:
-    if len(sites) > _MOST_SITES:
-        raise InputError(
-            f"data.clients: {len(sites):,} sites are over the {_MOST_SITES:,} allowed."
-        )
     seen = set()
     for name in sites:
         if not _NAME.fullmatch(name) or name.casefold() in seen:

@@ -1,41 +1,53 @@
 """`fedsim deploy local`: the server and every site on this machine, each reading its share."""
 
 import logging
+import shutil
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from threading import Event
 
 from fedsim.deploy.bundle import EXPERIMENT
-from fedsim.deploy.folders import ServerFolder, SiteFolder
+from fedsim.deploy.folders import ServerFolder, SiteFolder, occupying
 from fedsim.deploy.founding import found
 from fedsim.deploy.keys import LOOPBACK
 from fedsim.deploy.link import linking
 from fedsim.deploy.node import stay_joined
 from fedsim.deploy.outline import Outline
 from fedsim.deploy.processes import free_ports
+from fedsim.deploy.refusals import deployable
 from fedsim.deploy.runs import start
-from fedsim.errors import InputError
 from fedsim.experiment import Experiment
+from fedsim.results.folder import CHECKPOINT, claiming
 
 logger = logging.getLogger(__name__)
 
 
 def rehearse(experiment: Experiment, out: Path, resume: bool) -> None:
     """The sites' folders and all logs are kept beside the run's, in `{out}.deployment`."""
+    deployable(experiment)
     home = out.resolve().with_name(f"{out.resolve().name}.deployment")
-    (port,) = free_ports(1)
-    if not resume and out.is_dir() and any(out.iterdir()):
-        raise InputError(f"{out} is not empty. Continue it with --resume, or choose another --out.")
-    if not (resume and home.exists()):
-        found(experiment, home, [LOOPBACK], (port, port), is_rehearsal=True)
+    if out.exists():
+        with claiming(out, resume):
+            pass  # only to refuse it before anything starts
+    with federation(experiment, home, resume and (out / CHECKPOINT).exists()) as server:
+        if schema := Experiment.load(server.app / EXPERIMENT).data.schema:
+            experiment = experiment.updated({"data.schema": schema})
+        start(server, experiment, out, resume)
 
-    # Nothing leaves loopback, so there is no proxy, and the sites use the SuperLink's own port.
+
+@contextmanager
+def federation(experiment: Experiment, home: Path, resume: bool) -> Iterator[ServerFolder]:
+    """Nothing leaves loopback, so there is no proxy, and the sites use the SuperLink's own port."""
+    (port,) = free_ports(1)
+    if not resume:
+        _clear(home)
+        found(experiment, home, [LOOPBACK], (port, port), is_rehearsal=True)
     server = ServerFolder.open(home / "server")
     server = replace(server, settings=server.settings.model_copy(update={"control_port": port}))
     sites = [SiteFolder.open(home / "sites" / name) for name in Outline.read(server.app).sites]
-    if schema := Experiment.load(server.app / EXPERIMENT).data.schema:
-        experiment = experiment.updated({"data.schema": schema})
     logger.info("Starting a SuperLink and %d SuperNodes. Their logs are in %s.", len(sites), home)
     stop = Event()
     with linking(server), ThreadPoolExecutor(len(sites)) as pool:
@@ -44,9 +56,18 @@ def rehearse(experiment: Experiment, out: Path, resume: bool) -> None:
                 here = site.settings.model_copy(update={"server": f"{LOOPBACK}:{port}"})
                 node = pool.submit(stay_joined, replace(site, settings=here), None, stop, False)
                 node.add_done_callback(_report)
-            start(server, experiment, out, resume)
+            yield server
         finally:
             stop.set()
+
+
+def _clear(home: Path) -> None:
+    """What a rehearsal left whose run is gone. A real deployment's ports differ, so it stays."""
+    if (home / "server" / "server.toml").exists():
+        server = ServerFolder.open(home / "server")
+        if server.settings.port == server.settings.control_port:
+            with occupying(server.path):
+                shutil.rmtree(home)
 
 
 def _report(node: Future[None]) -> None:

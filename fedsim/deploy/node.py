@@ -90,7 +90,7 @@ def _command(site: SiteFolder, data: str | None) -> list[object]:
         *("flower-supernode", "--superlink", site.settings.server),
         *("--root-certificates", AUTHORITY, "--auth-supernode-private-key", _KEY),
         *("--host", keys.LOOPBACK, "--port", *free_ports(1)),
-        *("--max-retries", 2),  # its waits grow long, and `_is_let_in` is quicker
+        *("--max-retries", 5),  # after that its waits grow long, and `_is_let_in` is quicker
         *("--node-config", " ".join(f"{k}={_quoted(v)}" for k, v in config.items() if v)),
     ]
 

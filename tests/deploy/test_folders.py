@@ -17,6 +17,7 @@ from fedsim.cli import main
 from fedsim.deploy import keys, node, proxy
 from fedsim.deploy.bundle import write_experiment
 from fedsim.deploy.folders import SiteFolder
+from fedsim.deploy.founding import found
 from fedsim.deploy.outline import Outline
 from fedsim.deploy.processes import environment, free_ports
 from fedsim.server.flower_internals import NODE_ROUTES
@@ -47,8 +48,7 @@ def deploy(tmp_path, monkeypatch, capsys):
 
 @pytest.fixture
 def home(deploy, tmp_path):
-    port = str(min(free_ports(1)[0], 65534))
-    assert deploy("init", "e.toml", "--host", "127.0.0.1", "--port", port)[0] == 0
+    found(fedsim.Experiment.load("e.toml"), tmp_path / "deployment", ["127.0.0.1"], free_ports(2))
     return tmp_path / "deployment"
 
 

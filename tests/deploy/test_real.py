@@ -27,7 +27,7 @@ pytestmark = [
     pytest.mark.deployment,
     pytest.mark.skipif(sys.platform != "linux", reason="looks for processes in /proc"),
 ]
-HOSPITALS = ("cleveland", "hungarian", "switzerland", "va")
+HOSPITALS = {"cleveland": 303, "hungarian": 294, "switzerland": 123, "va": 200}
 
 
 @pytest.fixture
@@ -81,15 +81,16 @@ def test_four_hospitals_behind_the_proxy(deploy, simulate, shared_data, tmp_path
         "deploy.round_seconds": float(PATIENCE),
     }
     simulated = simulate(heart := fedsim.Experiment.load(HEART, settings))
-    home, (port, _) = tmp_path / "deployment", (ports := free_ports(2))
-    found(heart.updated({"server.strategy": f"{CODE}:Watched"}), home, ["127.0.0.1"], ports)
+    home, ports = tmp_path / "deployment", free_ports(2)
+    watched = heart.updated({"server.strategy": f"{CODE}:Watched"})
+    found(watched, home, ["127.0.0.1"], ports, sites=HOSPITALS)
 
     def join(name):
         file = shared_data / "heart" / f"processed.{name}.data"
         return deploy("client", home / "sites" / name, "--data", file)
 
     server = deploy("server", home / "server").wait_for("Listening")
-    check_strangers_are_turned_away(deploy, home, port, shared_data)
+    check_strangers_are_turned_away(deploy, home, ports[0], shared_data)
     sites = {name: join(name) for name in HOSPITALS}
 
     # A site is killed in round 2, and comes back. The server is killed before round 3.
@@ -116,7 +117,7 @@ def test_four_hospitals_behind_the_proxy(deploy, simulate, shared_data, tmp_path
     assert run.summary["epsilon"] == simulated.summary["epsilon"] <= 2
     header, *entries = map(json.loads, (run.path / "ledger.jsonl").read_text().splitlines())
     noise = np.load(home / "server" / "first.npy")[:, -20_000:].std(axis=1)
-    for client, (name, rows) in enumerate(zip(HOSPITALS, (303, 294, 123, 200), strict=True)):
+    for client, (name, rows) in enumerate(HOSPITALS.items()):
         steps, sigma = round(rows / 16), header["noise_multipliers"][client]
         own = SiteLedger(home / "sites" / name / "ledger.jsonl").spend("sample")
         assert own == {(16 / rows, sigma): 3 * steps}
