@@ -24,7 +24,11 @@ CASES = {
         "client.schedule": "cosine",
     },
     "Krum in float64": {"server.strategy": "Krum", "model": f"{CODE}:double"},
-    "QFedAvg": {"server.strategy": "QFedAvg"},
+    "QFedAvg on rows made on demand": {
+        "server.strategy": "QFedAvg",
+        "data": {"source": "synthetic", "clients": 3},
+        "client.batch_size": 100,
+    },
     "SCAFFOLD": {"client.method": "SCAFFOLD", "rounds": 3, "server.clients_per_round": 2},
     "callbacks": {
         "rounds": 3,
@@ -57,7 +61,10 @@ def test_the_model_and_the_scores_are_the_simulations(case, post, simulate):
     assert list(deployed.statistics) == list(simulated.statistics)
 
     kept = load_file(
-        federation.site("elm") / "runs" / deployed.summary["deployed"] / "model.safetensors"
+        federation.site(federation.names[1])
+        / "runs"
+        / deployed.summary["deployed"]
+        / "model.safetensors"
     )
     own_file = simulated.path / "clients.safetensors"
     own = load_file(own_file) if own_file.exists() else {}
