@@ -28,7 +28,7 @@ test-slow: $(READY)
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu
-	$(BIN)/python experiments/benchmarks/run.py --device cuda
+	$(BIN)/python -m experiments.benchmarks --device cuda
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -41,4 +41,4 @@ format: $(READY)
 	$(BIN)/ruff format .
 
 bench: $(READY)
-	$(BIN)/python experiments/benchmarks/run.py $(OPTIONS)
+	$(BIN)/python -m experiments.benchmarks $(OPTIONS)
