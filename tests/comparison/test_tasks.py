@@ -20,17 +20,17 @@ from tests.support import datasets, small_mlp
 DRAW_BODY = sections.body
 
 
-def test_for_numbers_lower_is_better(quick, open_page):
+def test_for_numbers_lower_is_better(quick):
     inputs = torch.randn(3, 30, 6)
     clients = {f"<b>{n}": TensorDataset(x, x[:, 0] * (1 + n)) for n, x in enumerate(inputs)}
-    settings = {"model": "linear", "privacy": {"level": "sample", "noise_multiplier": 2.0}}
+    settings = {"model": "linear", "privacy": {"level": "sample", "noise_multiplier": 5.0}}
     comparison = quick(settings, clients=clients, model=None, baselines=["pooled"])
 
     table, runs = comparison.table.set_index("arm"), comparison.runs
     rmse = {arm: np.mean([r.summary["test_rmse"] for r in runs[arm].values()]) for arm in runs}
     worst = np.mean([run.clients["test_rmse"].max() for run in runs["plain"].values()])
     assert table["test_rmse"].to_dict() == pytest.approx(rmse)
-    assert table.loc["noise-2", "rmse_added"] == pytest.approx(rmse["noise-2"] - rmse["plain"])
+    assert table.loc["noise-5", "rmse_added"] == pytest.approx(rmse["noise-5"] - rmse["plain"])
     assert table.loc["plain", "worst_tenth"] == pytest.approx(worst)
     assert table["test_accuracy"].isna().all()
     assert wording.results_table(comparison).columns[2:] == ["RMSE", "RMSE added", "Worst tenth"]
@@ -41,9 +41,9 @@ def test_for_numbers_lower_is_better(quick, open_page):
     drawn = [chart for chart in results.charts if chart.svg]
     assert [chart.title for chart in drawn][:2] == ["RMSE against epsilon", "RMSE over rounds"]
     assert not any("%<" in chart.svg or "accuracy" in chart.svg for chart in drawn)
-    text = open_page(write_report(runs["plain"][0])).inner_text("body")
-    assert "Test RMSE" in text and "RMSE over clients" in text and "<b>2" in text
-    assert "accuracy" not in text.lower() and "classes" not in text
+    page = write_report(runs["plain"][0]).read_text()
+    assert "Test RMSE" in page and "RMSE over clients" in page and "<td>&lt;b&gt;2</td>" in page
+    assert "accuracy" not in page.lower() and "classes" not in page
 
 
 def test_the_terminal_shows_a_regressions_metrics(tmp_path, capsys, no_reports):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from fedsim.results.report import write_report
+from fedsim.results.report.layers import layers_section
 from fedsim.results.run import load_run
 from tests.results.synthetic import classes_table, rounds_table, statistics_table, write_run
 
@@ -96,3 +97,10 @@ def test_a_browser_draws_a_diverged_run(tmp_path, open_page):
     assert page.inner_text(".status") == "diverged Not finite in round <7>."
     for chart in ("Loss", "fc: weights"):
         assert "logarithmic scale" in page.get_by_label(chart, exact=True).text_content()
+
+
+def test_among_many_frozen_layers_the_charts_show_those_that_train():
+    statistics = statistics_table(2, [f"fc{number}" for number in range(30)])
+    statistics[list(statistics.filter(regex=r"/fc(?!13/)\d+/./grad/"))] = np.nan
+    section = layers_section(statistics)
+    assert [name for name, _ in section.grid.rows] == ["All layers", "fc13"]

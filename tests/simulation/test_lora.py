@@ -23,6 +23,7 @@ def test_only_the_adapters_and_the_head_move(name, tmp_path, no_report):
     run = fedsim.simulate(experiment, out=tmp_path / "run", verbose=False)
     assert run.rounds[["clients", "failed"]].values.tolist() == [[4, 0]]
     assert run.summary["epsilon"] == (None if name == "plain" else pytest.approx(8, rel=0.05))
+    assert run.summary["trainable_parameters"] == 6 * 2 * (2 * 384 * 4) + (384 + 1) * 4
     assert (run.path / "checkpoint" / "state.safetensors").stat().st_size < 1e6
 
     model = run.model(run_code=True)

@@ -35,7 +35,9 @@ def layers_section(statistics: pd.DataFrame) -> Section:
     if not layers:
         return Section(title, ["No statistics were recorded."])
     named = [layer for layer in layers if layer != ALL_LAYERS]
-    charted = [named[index] for index in charts.spread_evenly(len(named), MOST_LAYERS)]
+    trained = [layer for layer in named if _has_gradient(statistics, layer)]
+    choice = trained if trained and len(named) > MOST_LAYERS else named
+    charted = [choice[index] for index in charts.spread_evenly(len(choice), MOST_LAYERS)]
     pooled = [ALL_LAYERS] if len(named) != 1 else []  # one layer is its own total
     thinned = statistics.iloc[charts.spread_evenly(len(statistics), MOST_ROUNDS)]
     sparsity = _sparsity_chart(statistics)
@@ -43,8 +45,8 @@ def layers_section(statistics: pd.DataFrame) -> Section:
     notes = []
     if len(charted) < len(named):
         notes.append(
-            f"The charts show {len(charted)} of {len(named):,} layers, at even steps from first "
-            "to last. The table below them lists every layer."
+            f"The charts show {len(charted)} of {len(named):,} layers, at even steps among those "
+            "that train. The table below them lists every layer."
         )
     if len(thinned) < len(statistics):
         notes.append(
@@ -66,6 +68,11 @@ def _layers(statistics: pd.DataFrame) -> list[str]:
     """Those that have parameters, in the model's order."""
     matches = filter(None, map(_MEDIAN_KEY.fullmatch, statistics.columns))
     return list(dict.fromkeys(key[1] for key in matches if statistics[key[0]].notna().any()))
+
+
+def _has_gradient(statistics: pd.DataFrame, layer: str) -> bool:
+    medians = [f"model/{layer}/{kind}/grad/percentile/3" for kind in "Wb"]
+    return bool(statistics.reindex(columns=medians).notna().any(axis=None))
 
 
 def _name(layer: str) -> str:
