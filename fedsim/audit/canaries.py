@@ -19,7 +19,7 @@ from fedsim.data.examples import Moment, at
 from fedsim.data.federation import ClientData, Indices, Runs
 from fedsim.inputs import Inputs
 
-_FEW_ROUNDS = 12
+_MOST_APART = 4  # rows, for each canary
 
 
 @dataclass(frozen=True)
@@ -34,17 +34,17 @@ class Planting:
 
 
 def canary_count(level: str, rounds: int) -> int:
-    """Fewer where each costs more. Local noise is drawn for each client in each round."""
+    """More find smaller faults, and take longer. Local noise is drawn for every one of them."""
     if level == "sample":
-        return 4096
-    return 1024 if level == "local" and rounds > _FEW_ROUNDS else 2048
+        return 16384 if rounds <= 20 else 4096
+    return 1024 if level == "local" and rounds > 12 else 2048
 
 
 def plant(level: str, sizes: Indices, coins: np.ndarray, microbatch_size: int) -> Planting:
     count = len(coins)
     if level == "sample":
-        # Canaries that meet in a microbatch share its clip, so keep them as far apart.
-        multiple = math.ceil(count * microbatch_size / sizes.sum())
+        # Canaries that meet in a microbatch share its clip, so keep them apart.
+        multiple = math.ceil(count * min(microbatch_size, _MOST_APART) / sizes.sum())
         sizes = np.tile(sizes, multiple)
         rows = np.arange(count) * sizes.sum() // count
         owners = np.searchsorted(sizes.cumsum(), rows, side="right")

@@ -22,7 +22,9 @@ DIGITS = Experiment(
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("level", LEVELS)
 def test_each_fault_is_caught_at_a_claim_of_one(level, fault, monkeypatch):
-    rounds = 16 if fault is one_round_counted else 1 if level == "local" else 4
+    rounds = 1 if level == "local" else 2
+    if fault is one_round_counted:
+        rounds = 16 if level == "local" else 10  # above 12, there are fewer canaries to noise
     fault(monkeypatch, rounds)
     result = audit(DIGITS.updated({"privacy.level": level, "rounds": rounds}))
     assert 0.99 <= result.epsilon <= 1 < result.epsilon_lower_bound
@@ -86,7 +88,7 @@ def command(tmp_path, monkeypatch, capsys):
 def test_the_command_says_what_passing_is_worth(command):
     status, out, _ = command()
     assert status == 0 and "Passed. That is evidence, not proof" in out
-    assert "30 clients in place of 10" in out
+    assert "120 clients in place of 10" in out
     status, out, _ = command("--set", "privacy.epsilon=8")
     assert status == 0 and "could not have failed" in out
 
