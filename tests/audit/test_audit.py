@@ -5,7 +5,8 @@ import json
 import pytest
 
 from fedsim import Experiment
-from fedsim.audit import audit
+from fedsim.audit import api, audit
+from fedsim.audit.canaries import canary_count
 from fedsim.cli import main
 from fedsim.simulation.forecast import forecast
 from tests.audit.breaking import FAULTS, no_clipping, no_noise, one_round_counted, quarter_noise
@@ -19,11 +20,17 @@ DIGITS = Experiment(
 )
 
 
+@pytest.fixture(autouse=True)
+def _as_few_canaries_as_in_a_long_run(monkeypatch):
+    monkeypatch.setattr(api, "canary_count", lambda level, _: canary_count(level, rounds=100))
+
+
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("level", LEVELS)
 def test_each_fault_is_caught_at_a_claim_of_one(level, fault, monkeypatch):
-    rounds = 1 if level == "local" else 2
+    rounds = 1 if level == "local" else 4
     if fault is one_round_counted:
+        monkeypatch.setattr(api, "canary_count", canary_count)
         rounds = 16 if level == "local" else 10  # above 12, there are fewer canaries to noise
     fault(monkeypatch, rounds)
     result = audit(DIGITS.updated({"privacy.level": level, "rounds": rounds}))
@@ -88,7 +95,7 @@ def command(tmp_path, monkeypatch, capsys):
 def test_the_command_says_what_passing_is_worth(command):
     status, out, _ = command()
     assert status == 0 and "Passed. That is evidence, not proof" in out
-    assert "120 clients in place of 10" in out
+    assert "30 clients in place of 10" in out
     status, out, _ = command("--set", "privacy.epsilon=8")
     assert status == 0 and "could not have failed" in out
 
