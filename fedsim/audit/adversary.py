@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -12,7 +13,6 @@ from fedsim.data.federation import Indices
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.server.averaging import RunningMean
 from fedsim.server.private_grids import LocalLevelGrid, PrivateGrid, SampleLevelGrid
-from fedsim.server.records import Reply
 from fedsim.server.simulated_grid import Nodes
 
 
@@ -50,7 +50,7 @@ class _Watched(PrivateGrid):
         self._may_merge = nodes.merge
         self._watch = watch
 
-    def _train(self, task: Task, clients: list[int]) -> Iterator[Reply]:
+    def _train(self, task: Task, clients: list[int]) -> Iterator[Any]:
         mean = RunningMean(task.start)
         for reply in super()._train(task, clients):
             if not isinstance(reply, Failure):
@@ -58,7 +58,7 @@ class _Watched(PrivateGrid):
             if self._may_merge and not isinstance(reply, Failure) and reply.is_finite(task.start):
                 mean.add_reply(reply)
             else:
-                yield reply  # type: ignore[misc]
+                yield reply
         if merged := mean.result():
             yield merged
 
