@@ -116,13 +116,14 @@ def as_statistics(
     return _keyed(summary.statistics, model_name, layer_name, kind, attr_name)
 
 
-def round_statistics(model: nn.Module) -> dict[str, float]:
+def round_statistics(model: nn.Module, frozen_too: bool = True) -> dict[str, float]:
     """All that the functions above report, for `*` and each module that owns parameters.
 
     The keys and their order depend on the model's structure alone. Parameters on the root module
     show under `*`, which is the root's name.
     """
-    biases, parameters = _biases(model), list(model.parameters())
+    biases = _biases(model)
+    parameters = [p for p in model.parameters() if frozen_too or p.requires_grad]
     arrays = {attribute: _read(parameters, attribute) for attribute in _ATTRIBUTES}
     summaries: dict[tuple[int, ...], _Summary] = {}
 
@@ -135,7 +136,7 @@ def round_statistics(model: nn.Module) -> dict[str, float]:
 
     row: dict[str, float] = {}
     for name, layer in model.named_modules():
-        if layer is not model and next(layer.parameters(recurse=False), None) is None:
+        if layer is not model and not any(p in arrays["data"] for p in layer.parameters(False)):
             continue
         groups = _by_kind(layer, biases)
         for kind, group in groups.items():

@@ -9,6 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from fedsim.lanes.products import summed_outer
 from fedsim.privacy.norms import finite, product_squared_norms, squared_norms
 
 
@@ -28,7 +29,7 @@ class Dense:
         return squared_norms(self.values)
 
     def weighted_sums(self, scales: Tensor) -> Tensor:
-        return scales[:, None] @ finite(self.values).reshape(*scales.shape, -1)
+        return scales[:, None] @ _sound(self.values, scales).reshape(*scales.shape, -1)
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,15 @@ class Product:
         return product_squared_norms(self.inputs, self.gradients)
 
     def weighted_sums(self, scales: Tensor) -> Tensor:
-        scaled = finite(self.gradients * scales.view(-1, 1, 1))
-        by_client = (t.reshape(len(scales), -1, t.shape[2]) for t in (scaled, finite(self.inputs)))
-        return next(by_client).mT @ next(by_client)
+        factors = self.gradients * scales.view(-1, 1, 1), self.inputs
+        return summed_outer(
+            *(_sound(t, scales).reshape(len(scales), -1, t.shape[2]) for t in factors)
+        )
+
+
+def _sound(tensor: Tensor, scales: Tensor) -> Tensor:
+    """A lane with a value that is not finite has a scale of zero. A device cannot be asked."""
+    return tensor if scales.is_cpu and scales.all() else finite(tensor)
 
 
 def product(inputs: Tensor, gradients: Tensor) -> LaneGradients:

@@ -13,9 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fedsim.lanes import images, sequences
+from fedsim.lanes.products import times
 from fedsim.lanes.program import Lanes
 from fedsim.privacy import gradients
 from fedsim.privacy.gradients import LaneGradients
+from fedsim.privacy.patches import Window
 
 
 class Tap(ABC):
@@ -74,7 +76,7 @@ class LinearTap(Tap):
         self, lanes: Lanes, input: Tensor, weight: Tensor, bias: Tensor | None = None
     ) -> Tensor:
         def all_lanes(x: Tensor, bias: Tensor | None) -> Tensor:
-            y = x.reshape(len(self.weights), -1, x.shape[-1]) @ self.weights.mT
+            y = times(x.reshape(len(self.weights), -1, x.shape[-1]), self.weights.mT)
             return self._record(x.reshape(len(x), -1, x.shape[-1]), y.view(*x.shape[:-1], -1), bias)
 
         return lanes.stacked(all_lanes, input, bias)
@@ -101,21 +103,22 @@ class Conv2dTap(Tap):
         groups: int = 1,
     ) -> Tensor:
         geometry = _pair(stride), _pair(padding), _pair(dilation)
+        window = Window(_pair(self.weights.shape[3:]), *geometry)
 
         def all_lanes(x: Tensor, bias: Tensor | None) -> Tensor:
-            clients, kernel = len(self.weights), self.weights.shape[3:]
-            patches = _patches(x.detach(), kernel, *geometry)
-            rows = patches.reshape(len(x), -1, patches.shape[4:].numel())
-            if x.requires_grad:
+            clients, pictures = len(self.weights), x.flatten(0, 1)
+            # The patches are needed anyway. Their product is then the quicker convolution, unless
+            # it must pass a gradient back through patches that overlap much.
+            by_patches = not x.requires_grad or (x.is_cpu and min(window.stride) > 1)
+            patches = window.patches(pictures if by_patches else pictures.detach())
+            if by_patches:
+                kernels = self.weights.movedim(2, -1).flatten(2)
+                y = times(patches.view(clients, -1, patches.shape[3]), kernels.mT)
+            else:
                 by_client = x.reshape(clients, -1, *x.shape[2:])
                 y = images.convolve(by_client, self.weights, None, geometry, 1).movedim(2, -1)
-            else:  # a first layer, with no gradient to pass back
-                y = (
-                    rows.reshape(clients, -1, rows.shape[2])
-                    @ self.weights.movedim(2, -1).flatten(2).mT
-                )
-            y = y.reshape(*patches.shape[:4], -1)
-            return self._record(rows, y, bias).movedim(-1, 2)
+            y = y.reshape(*x.shape[:2], *patches.shape[1:3], -1)
+            return self._record(patches.view(len(x), -1, patches.shape[3]), y, bias).movedim(-1, 2)
 
         return lanes.stacked(all_lanes, input, bias)
 
@@ -149,16 +152,6 @@ class Conv1dTap(Conv2dTap):
 
 def _pair(value: int | Sequence[int]) -> tuple[int, int]:
     return (value, value) if isinstance(value, int) else (value[0], value[-1])
-
-
-def _patches(x: Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any) -> Tensor:
-    """`[lanes, B, C, H, W]` as a view `[lanes, B, H', W', *kernel, C]`, which copies fastest."""
-    x = x.movedim(2, -1)
-    if any(padding):
-        x = F.pad(x, (0, 0, padding[1], padding[1], padding[0], padding[0]))
-    for dim, size, step, gap in zip((2, 3), kernel, stride, dilation, strict=True):
-        x = x.unfold(dim, gap * (size - 1) + 1, step)[..., ::gap]
-    return x.movedim(4, -1)
 
 
 class EmbeddingTap(Tap):

@@ -42,12 +42,13 @@ def write_data_files(folder: Path, federation: Federation) -> None:
     train, labels = federation.train, federation.train.examples.labels
     is_counted = federation.target.kind == "class" and labels is not None
     classes = federation.target.classes if is_counted else ()
-    counts = np.zeros((train.num_clients, len(classes)), dtype=np.int64)
+    listed = train.num_clients if classes or federation.client_names else 0
+    counts = np.zeros((listed, len(classes)), dtype=np.int64)
     if classes and labels is not None:
         np.add.at(counts, (train.owners, labels.cpu().numpy()[train.rows]), 1)
     # The prefix also keeps a spreadsheet from reading a class's name as a formula.
     header = ["client", *(f"class/{name}" for name in classes)]
-    rows = ([client, *row] for client, row in zip(_names(federation), counts.tolist(), strict=True))
+    rows = ([_name(federation, client), *row] for client, row in enumerate(counts.tolist()))
     write_atomically(folder / "classes.csv", csv_bytes([header, *rows]))
 
 
@@ -58,7 +59,6 @@ def write_clients(
     train = federation.train
     metrics = test.by_client() if test else {"loss": None, "accuracy": None}
     given = {
-        "client": np.array(_names(federation), dtype=object),
         "examples": train.sizes,
         "rounds": None,  # for its place in the order
         "test_examples": test.data.sizes if test else np.zeros_like(train.sizes),
@@ -68,14 +68,17 @@ def write_clients(
         name: np.broadcast_to(np.nan if values is None else values, train.num_clients)
         for name, values in given.items()
     }
-    listed = (columns["rounds"] > 0) | (columns["test_examples"] > 0)
-    cells = (map(_finite_or_none, column[listed].tolist()) for column in columns.values())
-    write_atomically(folder / "clients.csv", csv_bytes([columns, *zip(*cells, strict=True)]))
+    is_listed = (columns["rounds"] > 0) | (columns["test_examples"] > 0)
+    if (spent := facts.get("epsilon")) is not None and len(spent) == train.num_clients:
+        is_listed |= spent > 0  # a deployed site may be charged for a reply that never came
+    names = (_name(federation, client) for client in np.flatnonzero(is_listed).tolist())
+    cells = (map(_finite_or_none, column[is_listed].tolist()) for column in columns.values())
+    rows = zip(names, *cells, strict=True)
+    write_atomically(folder / "clients.csv", csv_bytes([["client", *columns], *rows]))
 
 
-def _names(federation: Federation) -> list[str]:
-    names = federation.client_names or map(str, range(federation.train.num_clients))
-    return [as_text(name) for name in names]
+def _name(federation: Federation, client: int) -> str:
+    return as_text(federation.client_names[client]) if federation.client_names else str(client)
 
 
 def _finite_or_none(value: Any) -> Any:

@@ -123,15 +123,16 @@ class Run:
         return own | {name: own[first] for name, first in tied.items() if first in own}
 
     def _number(self, client: str | int) -> int:
-        names = self.classes["client"].tolist()
+        names, count = self.classes["client"].tolist(), self.summary["clients"]
         if isinstance(client, str) and client in names:
             return names.index(client)
-        if isinstance(client, Integral) and 0 <= client < len(names):
+        is_number = isinstance(client, Integral) or (not names and str(client).isdecimal())
+        if is_number and 0 <= int(client) < count:
             return int(client)
-        hint = suggestion(client, names) if isinstance(client, str) and len(names) <= 50 else ""
+        hint = suggestion(client, names) if isinstance(client, str) and 0 < len(names) <= 50 else ""
         raise InputError(
             f"client: {client!r} is neither a client's name nor a number from 0 to "
-            f"{len(names) - 1}. {hint}".strip()
+            f"{count - 1}. {hint}".strip()
         )
 
     def _table(self, name: str, *, appended: bool = False) -> pd.DataFrame:

@@ -34,16 +34,18 @@ class Scores:
         return {name: total.ravel().astype(float).tolist() for name, total in self._totals.items()}
 
     def by_client(self) -> dict[str, np.ndarray]:
-        data, outputs, owners = self.data, self.objective.target.outputs, self.data.owners
-        step = max(1, _BLOCK_CELLS // outputs)
-        blocks = []
-        for first in range(0, data.num_clients, step):
-            last = min(first + step, data.num_clients)
-            rows = slice(data.offsets[first], data.offsets[last])
+        data, outputs = self.data, self.objective.target.outputs
+        holders, step = np.flatnonzero(data.sizes), max(1, _BLOCK_CELLS // outputs)
+        found = {name: np.full(data.num_clients, np.nan) for name in self.objective.metrics}
+        for first in range(0, len(holders), step):
+            block = holders[first : first + step]
+            rows = slice(data.offsets[block[0]], data.offsets[block[-1] + 1])
             values = {name: each[rows] for name, each in self.values.items()}
-            totals = add_up(values, owners[rows] - first, last - first, outputs)
-            blocks.append(metrics_of(totals, self.objective))
-        return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
+            owners = np.repeat(np.arange(len(block)), data.sizes[block])
+            totals = add_up(values, owners, len(block), outputs)
+            for name, metric in metrics_of(totals, self.objective).items():
+                found[name][block] = metric
+        return found
 
     def accuracy_by_class(self) -> dict[str, float | None] | None:
         if self.objective.target.kind != "class":

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from fedsim.cohort.engine import MACHINE_ERRORS
 from fedsim.errors import RunError, describe
 from fedsim.files import write_atomically
 from fedsim.learning.learner import Learner
 from fedsim.learning.statistics import round_statistics
+from fedsim.privacy.norms import joint_norm
 from fedsim.results import outputs
 from fedsim.results.checkpoint import write_tensors
 from fedsim.results.run import load_run
@@ -33,6 +33,7 @@ from fedsim.simulation.summary import split_metrics, summarise
 logger = logging.getLogger(__name__)
 
 _PATIENCE = 3  # rounds in a row without a new model, before the run gives up
+_MOST_FROZEN = 2**20  # a larger backbone, which never changes, is left out of the statistics
 _WRITTEN_AT_THE_END = ("clients.csv", "clients.safetensors", "report.html")
 
 
@@ -54,6 +55,8 @@ class Runner:
         self._folder = folder
         self._journal = Journal(setup, folder, resume)
         self._clock = 0.0
+        frozen = (p for p in setup.server.learner.model.parameters() if not p.requires_grad)
+        self._measures_frozen = sum(p.numel() for p in frozen) <= _MOST_FROZEN
 
     @property
     def rounds_done(self) -> int:
@@ -127,7 +130,8 @@ class Runner:
             seen = self._setup.grid.attendance
             examples = sum(seen.sizes.values())
             outcome = Outcome(sorted(seen.sizes), examples, seen.train_loss, len(seen.failures))
-        statistics = round_statistics(learner.model)
+        statistics = round_statistics(learner.model, self._measures_frozen)
+        gradients = [p.grad for p in learner.model.parameters() if p.grad is not None]
         is_last = number == experiment.rounds or self._is_spent()
         is_scored = is_last or number % experiment.server.evaluate_every == 0
         scores = self._score(number) if is_scored else {}
@@ -147,7 +151,7 @@ class Runner:
             "examples": outcome.examples,
             "failed": outcome.failed,
             "dropped": self._setup.grid.dropped,
-            "pseudo_gradient_norm": float(torch.linalg.vector_norm(learner.get_grad_tensor())),
+            "pseudo_gradient_norm": float(joint_norm(gradients)),
             **split_metrics(self._setup.objective, scores, "validation"),
             "clip": clip,
             "clipped_share": mechanism.tally.clipped_share if mechanism else None,

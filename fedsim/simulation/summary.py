@@ -27,6 +27,7 @@ def summarise(
         "clients": federation.train.num_clients,
         "train_examples": len(federation.train.rows),
         "test_examples": len(federation.test.rows) if federation.test else 0,
+        "scored_clients": federation.scored_clients,
         "input_shape": federation.input_shape,
         "target": asdict(federation.target),
         "parameters": learner.model_dim,

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fedsim.cohort.batched.dense import DenseParameter, Factors
 from fedsim.cohort.engine import Change
+from fedsim.lanes.products import times
 from fedsim.lanes.program import Lanes
 
 
@@ -44,10 +45,10 @@ class LinearWeight(ABC):
 
 class DenseWeight(DenseParameter, LinearWeight):
     def forward(self, x: Tensor) -> Tensor:
-        return torch.bmm(x, self.values[: len(x)].mT)
+        return times(x, self.values[: len(x)].mT).detach()  # as in LowRankWeight
 
     def backward(self, gradient: Tensor) -> Tensor:
-        return torch.bmm(gradient, self.values[: len(gradient)])
+        return times(gradient, self.values[: len(gradient)])
 
 
 def linear(

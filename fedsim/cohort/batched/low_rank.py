@@ -19,6 +19,7 @@ from torch import Tensor
 from fedsim.cohort.batched.dense import Factors
 from fedsim.cohort.batched.linear import LinearWeight
 from fedsim.cohort.engine import Change
+from fedsim.lanes.products import summed_outer, times
 from fedsim.learning.optimizers.configs import SGDConfig
 from fedsim.privacy.norms import joint_norm, product_squared_norms, rounding_allowance
 
@@ -66,8 +67,8 @@ class LowRankWeight(LinearWeight):
 
     def _product(self, x: Tensor, start: Tensor, near: Tensor, far: Tensor) -> Tensor:
         clients, step, rows = len(x), len(self._rows_after) - 1, self._rows_after[-1]
-        y = x.new_empty(*x.shape[:2], start.shape[1])
-        torch.mm(x.flatten(0, 1), start, out=y.flatten(0, 1))
+        # Detached, because a view could not be overwritten by an in-place activation.
+        y = times(x.flatten(0, 1), start).unflatten(0, x.shape[:2]).detach()
         if step:
             overlaps = torch.bmm(x, near[:clients, :rows].mT).mul_(self._scales[step, :rows])
             y.baddbmm_(overlaps, far[:clients, :rows], beta=1 + self._shrinkage[step])
@@ -99,7 +100,7 @@ class LowRankWeight(LinearWeight):
         for clients in self._peers():
             shrinkage, inputs, gradients = self._terms(clients)
             gradients.mul_(weights[clients, None, None])
-            total.addmm_(gradients.flatten(0, 1).T, inputs.flatten(0, 1))
+            total += summed_outer(gradients.flatten(0, 1), inputs.flatten(0, 1))
             if shrinkage:
                 total.addcmul_(self._start, weights[clients].sum(), value=shrinkage)
         return total.flatten()

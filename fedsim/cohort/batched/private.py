@@ -1,7 +1,7 @@
 """The batched engine under sample-level privacy. Noise has full rank, so all weights are dense."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -29,6 +29,16 @@ _FILLS_CACHE = 2**24  # bytes
 @dataclass
 class PrivateBatchedEngine(BatchedEngine):
     privacy: SampleLevel = field(kw_only=True)
+    _batches: dict[int, list[np.ndarray]] = field(default_factory=dict, init=False)
+
+    def train(self, task: Task, clients: Sequence[int]) -> Iterator[Updates | Failure]:
+        self._batches = {}
+        return super().train(task, clients)
+
+    def _plan(self, round: int, client: int) -> PrivateRound:
+        """A second try keeps its batches. Drawn again, they would be those that fit in memory."""
+        plan = self.privacy.plan(round, client, self.data.rows_of(client))
+        return replace(plan, batches=self._batches.setdefault(client, plan.batches))
 
     def one_pass(self) -> OnePass:
         losses = partial(example_losses, self.criterion)
@@ -52,7 +62,7 @@ class PrivateBatchedEngine(BatchedEngine):
 
     def _train_chunk(self, task: Task, chunk: list[int]) -> Updates:
         start, own, one_pass = task.start.parameters, trainable(self.model), self.one_pass()
-        plans = [self.privacy.plan(task.round, c, self.data.rows_of(c)) for c in chunk]
+        plans = [self._plan(task.round, client) for client in chunk]
         clipping = plans[0].clipping  # but for the divisor, it is the same for all
         divisors = start.new_tensor([[plan.clipping.divisor] for plan in plans])
         starts = task.start.named(self.model)

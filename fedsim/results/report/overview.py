@@ -24,7 +24,9 @@ def status(run: Run) -> Status:
     state = run.summary["status"]
     explanation = run.summary.get("message") or _EXPLANATIONS.get(state, "")
     baseline = _BASELINES.get(run.settings.get("baseline", ""), "")
-    return Status(state, f"{explanation} {baseline}".strip())
+    scored = run.summary.get("scored_clients")
+    sample = f"Scores are from a sample of {count(scored)} clients." if scored else ""
+    return Status(state, " ".join(filter(None, [explanation, baseline, sample])))
 
 
 def headline(run: Run) -> list[Fact]:
