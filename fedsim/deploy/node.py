@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import ssl
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -87,7 +88,14 @@ def _raise_if_lasting(error: httpx.HTTPError, site: SiteFolder) -> None:
 def _command(site: SiteFolder, data: str | None) -> list[object]:
     config = {"fedsim-site": site.path, "fedsim-data": data}
     return [
-        *("flower-supernode", "--superlink", site.settings.server),
+        *(
+            sys.executable,
+            "-P",
+            "-m",
+            "fedsim.deploy.supernode",
+            "--superlink",
+            site.settings.server,
+        ),
         *("--root-certificates", AUTHORITY, "--auth-supernode-private-key", _KEY),
         *("--host", keys.LOOPBACK, "--port", *free_ports(1)),
         *("--max-retries", 5),  # after that its waits grow long, and `_is_let_in` is quicker

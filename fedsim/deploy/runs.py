@@ -42,7 +42,7 @@ def start(server: ServerFolder, experiment: Experiment, out: Path, resume: bool)
             failure = api.failure(run)
         except httpx.HTTPError as error:
             raise RunError(
-                f"The server has gone: {describe(error)}. Start it again. {how_to_resume}"
+                f"The server has gone ({type(error).__name__}). Start it again. {how_to_resume}"
             ) from error
     if failure and failure.startswith(REFUSED):
         raise InputError(failure.removeprefix(REFUSED))

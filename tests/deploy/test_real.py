@@ -131,7 +131,7 @@ def test_four_hospitals_behind_the_proxy(deploy, simulate, shared_data, tmp_path
 
 def check_strangers_are_turned_away(deploy, home, port, shared_data):
     def join_with(file, content):
-        site = shutil.copytree(home / "sites" / "va", home / file)
+        site = shutil.copytree(home / "sites" / "va", home / f"wrong-{file}")
         (site / file).write_bytes(content)
         return deploy("client", site, "--data", shared_data / "heart" / "processed.va.data")
 
