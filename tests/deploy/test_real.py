@@ -25,6 +25,7 @@ from tests.deploy.test_agreement import HEART, assert_same_model
 
 pytestmark = [
     pytest.mark.deployment,
+    pytest.mark.filterwarnings("ignore::DeprecationWarning:pathspec"),
     pytest.mark.skipif(sys.platform != "linux", reason="looks for processes in /proc"),
 ]
 HOSPITALS = {"cleveland": 303, "hungarian": 294, "switzerland": 123, "va": 200}
