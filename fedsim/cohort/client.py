@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import islice, starmap
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from fedsim.cohort.engine import is_out_of_memory
 from fedsim.cohort.schedule import batch_sizes, draw_schedule, needs_two_rows
 from fedsim.cohort.task import Recipe, Task
+from fedsim.data.examples import Moment
 from fedsim.data.federation import ClientData, Indices
+from fedsim.data.on_demand import join_blocks
+from fedsim.errors import describe
 from fedsim.learning.callbacks.fitting import fit_client
 from fedsim.learning.learner import Learner, RawBatch
 from fedsim.learning.state import Buffers, ModelState, Weights, trainable
@@ -58,7 +62,7 @@ class Client:
         plan = draw_schedule(task, self.id, self.data.rows_of(self.id), fold)
         self.learner.optimizer = optimizer
         weights = self.data.weights if task.weights is None else task.weights
-        loader = self._loader(task, plan.rows, plan.batch_sizes)
+        loader = starmap(self._read, self._steps(task, plan.rows, plan.batch_sizes))
         if task.recipe.callbacks is None:
             return self.learner.fit_epoch(loader, weights)[0]
         one_epoch = replace(task.recipe, epochs=1, steps=None)
@@ -72,24 +76,46 @@ class Client:
         self.learner.optimizer = private = PrivateOptimizer(optimizer, **asdict(plan.clipping))
         total = clipped_sum_of(private)
         total.slots, total.errors = plan.slots, []
-        loader = self._loader(
-            task, np.concatenate(plan.batches), [len(rows) for rows in plan.batches]
-        )
+        unread: list[str] = []
+        rows, sizes = np.concatenate(plan.batches), [len(rows) for rows in plan.batches]
+        loader = (self._sound_rows(*step, unread) for step in self._steps(task, rows, sizes))
         noise = partial(plan.noise, like=start.parameters)
         loss, _ = self.learner.fit_epoch(loader, self.data.weights, dp_noise=noise)
         privacy.tally.add(total.tally)
         privacy.tally.add(plan.expected_noise(len(start.parameters)))
-        if total.errors:
-            logger.warning(
-                "Round %d, client %d: %d microbatches raised, and count as zero. The first: %s.",
-                *(task.round, self.id, len(total.errors), total.errors[0]),
-            )
+        for what, errors in (("rows", unread), ("microbatches", total.errors)):
+            if errors:
+                logger.warning(
+                    "Round %d, client %d: %d %s raised, and count as zero. The first: %s.",
+                    *(task.round, self.id, len(errors), what, errors[0]),
+                )
         return loss
 
-    def _loader(self, task: Task, rows: Indices, sizes: Sequence[int]) -> Iterator[RawBatch]:
+    def _steps(
+        self, task: Task, rows: Indices, sizes: Sequence[int]
+    ) -> Iterator[tuple[Tensor, Moment]]:
         batches = torch.from_numpy(rows).to(self.learner.device).split(list(sizes))
-        for step, batch in enumerate(batches):
-            yield *self.data.batch(batch, (task.seed, task.round, step)), batch
+        return ((batch, (task.seed, task.round, step)) for step, batch in enumerate(batches))
+
+    def _read(self, rows: Tensor, moment: Moment) -> RawBatch:
+        return *self.data.batch(rows, moment), rows
+
+    def _sound_rows(self, rows: Tensor, moment: Moment, errors: list[str]) -> RawBatch:
+        """The batch without the rows that cannot be read. A failed client would give them away."""
+        if not len(rows):  # nothing is read, not even for the shapes
+            return rows, rows, rows
+        try:
+            return self._read(rows, moment)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            if len(rows) == 1:
+                errors.append(describe(error))
+                return rows[:0], rows[:0], rows[:0]
+        singles = [self._sound_rows(row, moment, errors) for row in rows.split(1)]
+        sound = [single for single in singles if len(single[2])] or singles
+        x, y = join_blocks([(x, y) for x, y, _ in sound])
+        return x, y, torch.cat([row for _, _, row in sound])
 
 
 @torch.no_grad()

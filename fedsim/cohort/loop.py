@@ -6,6 +6,7 @@ from torch import nn
 
 from fedsim.cohort.client import Client
 from fedsim.cohort.engine import DenseChange, Failure, Updates, is_out_of_memory
+from fedsim.cohort.frozen import holding_frozen
 from fedsim.cohort.task import Task
 from fedsim.data.federation import ClientData
 from fedsim.errors import describe
@@ -29,16 +30,18 @@ class LoopEngine:
         self._privacy = privacy
 
     def train(self, task: Task, clients: Sequence[int]) -> Iterator[Updates | Failure]:
+        models = [self._learner.model] if task.recipe.callbacks else []
         for client in clients:
-            try:
-                update, buffers, loss = Client(
-                    client, self._learner, self._data, self._privacy
-                ).fit(task)
-            except Exception as error:
-                if is_out_of_memory(error):
-                    raise MemoryError(describe(error)) from error
-                yield Failure(client, describe(error))
-            else:
-                buffers = {name: buffer[None] for name, buffer in buffers.items()}
-                losses = update.new_tensor([loss])
-                yield Updates([client], [DenseChange(update[None])], buffers, losses)
+            with holding_frozen("client.callbacks", *models):
+                outcome = self._fit(task, client)
+            yield outcome
+
+    def _fit(self, task: Task, id: int) -> Updates | Failure:
+        try:
+            update, buffers, loss = Client(id, self._learner, self._data, self._privacy).fit(task)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise MemoryError(describe(error)) from error
+            return Failure(id, describe(error))
+        buffers = {name: buffer[None] for name, buffer in buffers.items()}
+        return Updates([id], [DenseChange(update[None])], buffers, update.new_tensor([loss]))

@@ -122,6 +122,7 @@ class Federation:
     separate: frozenset[str] = frozenset()  # the splits that were not held out from clients
     schema: dict[str, Any] | None = None  # how files became examples, as schema.json holds it
     scored_clients: int | None = None  # how many, if only a sample's held-out rows are scored
+    public: frozenset[str] = frozenset()  # the separate splits that hold none of the clients' rows
 
     @property
     def input_shape(self) -> tuple[int, ...] | dict[str, tuple[int, ...]]:

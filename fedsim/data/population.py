@@ -18,7 +18,7 @@ SCORED_CLIENTS_ON_DEMAND = 1000  # whose rows must be made again for each evalua
 
 
 def held_counts(sizes: Indices, fraction: float, rng: Generator) -> Indices:
-    """`fraction` of each client's rows, but never its last."""
+    """`fraction` of each client's rows, but never its last. Client c takes the c-th draw."""
     # Rounding at random keeps the fraction right over many small clients.
     counts = np.floor(sizes * fraction + rng.random(len(sizes))).astype(np.int64)
     return np.minimum(counts, sizes - 1)

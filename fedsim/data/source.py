@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from fedsim.data.examples import Examples
@@ -40,6 +41,17 @@ class Source:
     @property
     def train_rows(self) -> int:
         return len(self.examples) - self.validation_rows - self.test_rows
+
+    @property
+    def public_splits(self) -> frozenset[str]:
+        """The separate sets in which no row is a client's. Ask before a partition replaces them."""
+        owners = np.empty(0) if self.owners is None else self.owners[self.train_rows :]
+        is_owned = (owners != UNDEALT) & (owners < (self.num_clients or 0))
+        splits = {
+            "validation": self.validation_rows and not is_owned[: self.validation_rows].any(),
+            "test": self.test_rows and not is_owned[self.validation_rows :].any(),
+        }
+        return frozenset(split for split, is_public in splits.items() if is_public)
 
 
 def numbered_classes(y: Tensor) -> Target:

@@ -13,7 +13,7 @@ from torch import Tensor
 from fedsim.data import population
 from fedsim.data.examples import Resident
 from fedsim.data.federation import ClientData, Federation, Indices
-from fedsim.data.partitions import PARTITIONS, Division, deal, rows_by_class, shuffled_ranks
+from fedsim.data.partitions import PARTITIONS, Division, deal, rows_by_class
 from fedsim.data.source import UNDEALT, Source
 from fedsim.errors import InputError, suggestion
 from fedsim.randomness import stream
@@ -160,16 +160,33 @@ def _deal_shared(
 def _hold_out(
     rows: Indices, owners: Indices, fraction: float, key: str, seed: int
 ) -> tuple[Indices, Indices]:
-    """The rows kept and the rows held out: `fraction` of each client's, but never its last."""
-    rng = stream(seed, key)
-    owners = owners[rows]
-    sizes = np.bincount(owners)
-    counts = population.held_counts(sizes, fraction, rng)
-    starts = np.cumsum(sizes) - sizes
-    held = shuffled_ranks(owners, rng) - starts[owners] < counts[owners]
-    if fraction and not held.any():
+    """The rows kept and the rows held out: `fraction` of each client's, but never its last.
+
+    A client's choice depends on nothing of the others'. Privacy needs that: else one client's size
+    would change what all of them train on.
+    """
+    if not fraction:
+        return rows, rows[:0]
+    order = np.argsort(owners[rows], kind="stable")
+    clients = owners[rows[order]]
+    sizes = np.bincount(clients)
+    places = np.arange(len(rows)) - (np.cumsum(sizes) - sizes)[clients]
+    lots = _lots(clients, places, stream(seed, f"{key} rows"))
+    counts = population.held_counts(sizes, fraction, stream(seed, key))
+    held = np.empty(len(rows), dtype=bool)
+    held[order[np.argsort(clients << 32 | lots, kind="stable")]] = places < counts[clients]
+    if not held.any():
         logger.warning("data.%s = %g holds out no rows: the clients are too small.", key, fraction)
     return rows[~held], rows[held]
+
+
+def _lots(clients: Indices, places: Indices, rng: Generator) -> Indices:
+    """A keyed hash of each pair, in 32 bits."""
+    bits = (clients << 32 | places).astype(np.uint64)
+    for key in rng.integers(2**64, size=3, dtype=np.uint64):
+        bits = (bits ^ key) * np.uint64(0x9E3779B97F4A7C15)
+        bits ^= bits >> np.uint64(32)
+    return (bits >> np.uint64(32)).astype(np.int64)
 
 
 def _place(source: Source, split: _Split, device: torch.device, normalize: bool) -> Federation:

@@ -5,11 +5,12 @@ from decimal import ROUND_CEILING, Context
 
 from fedsim.privacy.mechanism import Mechanism
 
+_PUBLIC = "The columns, categories, classes and scaling are public."
 _NOT_COVERED = (
     "Training loss, per-client metrics and class counts, the share clipped, the signal-to-noise "
-    "ratio, cohort sizes, clients' own models and their scores, and scores on rows held out from "
-    "clients: these are diagnostics. Nor scaling or classes learnt from the data, or the tuning "
-    "of settings."
+    "ratio, cohort sizes, clients' own models and their scores, and scores on clients' held-out "
+    "rows or own test sets: these are diagnostics. Nor scaling or classes learnt from the data, or "
+    "the tuning of settings."
 )
 _SEEDED = (
     "The noise is seeded, and whoever knows the seed can subtract it. This run measures the cost "
@@ -32,7 +33,7 @@ def guarantee(mechanism: Mechanism, epsilon: float | None) -> dict[str, str]:
         ),
         "Protects": mechanism.unit,
         "Against": mechanism.adversary,
-        "Assumes": mechanism.assumptions,
+        "Assumes": f"{mechanism.assumptions} {_PUBLIC}",
         "Not covered": _NOT_COVERED,
         "Randomness": _SECURE if mechanism.terms.secure else _SEEDED,
     }

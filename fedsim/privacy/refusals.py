@@ -15,6 +15,10 @@ from fedsim.lanes.probing import backbone, draws_random_numbers, probe_copy, wit
 from fedsim.randomness import seeded_torch, stream
 
 _SWAP = "Use nn.GroupNorm or nn.LayerNorm in its place"
+_WRITES = (
+    "Privacy cannot cover the {kind} {name!r}: the forward pass writes to it, with no clipping or "
+    f"noise. {_SWAP}, or set track_running_stats=False, or remove it."
+)
 
 
 def refuse_leaky_layers(model: nn.Module) -> None:
@@ -44,7 +48,9 @@ def refuse_max_norm(model: nn.Module) -> None:
 
 
 @contextmanager
-def holding_state(model: nn.Module, parameters_too: bool = False) -> Iterator[None]:
+def holding_state(
+    model: nn.Module, parameters_too: bool = False, refusal: str = _WRITES
+) -> Iterator[None]:
     """Refuse, and undo, whatever a forward pass writes into the model."""
 
     def state() -> dict[str, Tensor]:
@@ -64,10 +70,7 @@ def holding_state(model: nn.Module, parameters_too: bool = False) -> Iterator[No
                 tensor.data = before[name]
     for name, tensor in changed.items():
         kind = "parameter" if isinstance(tensor, nn.Parameter) else "buffer"
-        raise InputError(
-            f"Privacy cannot cover the {kind} {name!r}: the forward pass writes to it, with no "
-            f"clipping or noise. {_SWAP}, or set track_running_stats=False, or remove it."
-        )
+        raise InputError(refusal.format(kind=kind, name=name))
 
 
 @contextmanager

@@ -76,7 +76,7 @@ class RoundHooks:
             if name in columns and not self._may_see(name):
                 note = (
                     "Epsilon does not cover it, so nothing may pick the model by it. Give a "
-                    "separate, public set in data.validation."
+                    "separate, public set in data.validation, with none of the clients' own rows."
                 )
             elif name.startswith("validation_") and "validation_loss" not in columns:
                 note = "There are no such rows. Set data.validation or data.validation_fraction."

@@ -1,6 +1,7 @@
 """From the `[data]` table, or a caller's data sets, to a federation."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,7 @@ def load_federation(
             "nothing to learn. Add rows of another."
         )
     partition = data.partition or ("iid" if source.num_clients is None else NATURAL)
+    public = source.public_splits
     if partitioner is not None:
         with seeded_globals(stream(seed, "partitioner"), torch.device("cpu")):
             source = partitioned(source, partitioner, stream(seed, "partition"))
@@ -62,6 +64,7 @@ def load_federation(
         device=device,
         **data.model_dump(include=settings),
     )
+    federation = replace(federation, public=public)
     if data.augment:
         federation = augmented(federation, data.augment)
     used = {

@@ -2,16 +2,18 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedsim.data.federation import Federation, Target
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.experiment.sections import FROM_PYTHON
 from fedsim.learning.batches import example_losses
+from fedsim.privacy.refusals import holding_state
 from fedsim.randomness import seeded_globals, stream
 from fedsim.server.objective import Objective, criterion_for
 from fedsim.simulation.objects import Objects
@@ -31,13 +33,25 @@ def build_objective(experiment: Experiment, objects: Objects, federation: Federa
     _, y = data.sample(_ROWS)
     with seeded_globals(stream(0, "trial"), data.device):
         if loss is not None:
-            prediction = _check_values("loss", objective.criterion, target, y)
+            with _stateless("loss", loss, experiment):
+                prediction = _check_values("loss", objective.criterion, target, y)
             is_private = experiment.privacy is not None and experiment.privacy.level == "sample"
             _check_loss(objective.criterion, prediction, y, is_private)
         if metric is not None:
-            with torch.no_grad():
+            with torch.no_grad(), _stateless("metric", metric, experiment):
                 _check_values("metric", objective.own_metric, target, y)
     return objective
+
+
+def _stateless(what: str, function: object, experiment: Experiment) -> AbstractContextManager[None]:
+    module = getattr(function, "__self__", function)  # it may be given as a method
+    if experiment.privacy is None or not isinstance(module, nn.Module):
+        return nullcontext()
+    refusal = (
+        f"model.{what}: it writes to its {{kind}} {{name!r}}, which would carry one client's data "
+        "to the others, outside what privacy covers. Make it keep nothing between calls."
+    )
+    return holding_state(module, parameters_too=True, refusal=refusal)
 
 
 def _own(given: Any, reference: str | None, what: str) -> Callable[..., Any] | None:

@@ -18,6 +18,7 @@ from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.experiment.sections import FROM_PYTHON
 from fedsim.learning.learner import Learner
+from fedsim.learning.state import trainable
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.sample_level import SampleLevel
 from fedsim.server.objective import Objective
@@ -39,7 +40,13 @@ from fedsim.simulation.loading import load_federation
 from fedsim.simulation.modelling import build_model, build_objective, is_double
 from fedsim.simulation.naming import factory
 from fedsim.simulation.objects import Objects
-from fedsim.simulation.protection import build_mechanism, plan_budget, refuse_clients, refuse_model
+from fedsim.simulation.protection import (
+    build_mechanism,
+    plan_budget,
+    refuse_clients,
+    refuse_learnt_encoding,
+    refuse_model,
+)
 from fedsim.simulation.serving import build_strategy, cohort_size_of, strategy_factory
 from fedsim.simulation.weighting import with_sample_weights
 
@@ -72,10 +79,12 @@ class Setup:
 
     def describe(self) -> str:
         train, learner = self.federation.train, self.server.learner
+        moving = sum(parameter.numel() for parameter in trainable(learner.model).values())
+        some = f", {moving:,} of them trainable" if moving < learner.model_dim else ""
         return (
             f"{train.num_clients:,} clients with {len(train.rows):,} rows, "
             f"{self.experiment.server.clients_per_round:,} a round; "
-            f"{learner.model_dim:,} parameters; {type(self.server.strategy).__name__}; "
+            f"{learner.model_dim:,} parameters{some}; {type(self.server.strategy).__name__}; "
             f"{self.engine.name} engine on {learner.device}."
         )
 
@@ -123,6 +132,7 @@ def prepare(
 
     mechanism, sizes = None, federation.train.sizes
     if experiment.privacy:
+        refuse_learnt_encoding(experiment, federation)
         refuse_clients(experiment, plan.method, plan.recipe, model)
         refuse_model(experiment.privacy.level, model, federation.train)
         mechanism = build_mechanism(experiment, sizes, plan.recipe, cohort_size)
@@ -142,7 +152,7 @@ def prepare(
     learner = Learner(model, objective.criterion, None, device, None)
     server = Server(learner, strategy, grid, cohort_size, seed, side, federation.client_names)
     # Scores of clients' own models depend on their rows, whatever the test set.
-    public = frozenset() if clients.personal else federation.separate
+    public = frozenset() if clients.personal else federation.public
     hooks = RoundHooks(callbacks, server, public if mechanism else None)
     hooks.check(measured_columns(federation, objective, mechanism is not None))
 

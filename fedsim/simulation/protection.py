@@ -10,7 +10,7 @@ from torch import nn
 
 from fedsim.cohort.methods import FedBN, FedPer, Method
 from fedsim.cohort.task import Recipe
-from fedsim.data.federation import ClientData
+from fedsim.data.federation import ClientData, Federation
 from fedsim.errors import InputError
 from fedsim.experiment.schema import Experiment
 from fedsim.inputs import cloned
@@ -29,6 +29,26 @@ _LOOKS_AT_SINGLE_UPDATES = (
     *(flower.FedMedian, flower.FedTrimmedAvg, flower.QFedAvg),
     *(flower.MultiKrum, flower.Bulyan),  # Krum is a MultiKrum
 )
+
+
+def refuse_learnt_encoding(experiment: Experiment, federation: Federation) -> None:
+    """It would reach the model with no noise. A seeded run is no release, so it only warns."""
+    data, privacy, faults = experiment.data, experiment.privacy, []
+    if federation.schema and not data.schema:
+        faults.append(
+            "data.schema: without one, the table's columns, categories and scaling are learnt from "
+            "private rows, which epsilon does not cover. Name a schema.json that is written from "
+            "public knowledge, or that a run on public rows left in its folder."
+        )
+    if data.normalize:
+        faults.append(
+            "data.normalize: it learns the scaling from private rows, which epsilon does not "
+            "cover. Remove the key, and scale by public constants in the model."
+        )
+    if privacy and faults:
+        if privacy.secure:
+            raise InputError(" ".join(faults))
+        logger.warning("%s", " ".join(faults))
 
 
 def refuse_strategy(level: str, strategy: Strategy) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.cohort.engine import DenseChange, Failure, Updates
+from fedsim.cohort.frozen import holding_frozen
 from fedsim.cohort.methods.lockstep import Lockstep, Program, Result, require_shapes
 from fedsim.cohort.methods.method import ClientView, Method
 from fedsim.cohort.methods.server_side import as_buffers, server_state_in
@@ -40,6 +41,8 @@ class MethodEngine:
         self._layout = server_model
         self._criterion = criterion
         self._states = states
+        is_built_in = type(method).__module__.startswith(f"{__package__}.")
+        self._within_reach = () if is_built_in else (server_model, lockstep.model)
         initial = ModelState.of(server_model)
         self._initial = initial.named(server_model)
         self._room = max(1, chunk_bytes // (_COPIES * initial.parameters.nbytes))
@@ -86,7 +89,9 @@ class MethodEngine:
                 )
                 for id in by_size[first : first + self._room]
             }
-            for id, result in self._lockstep.run(program, task, views).items():
+            with holding_frozen("client.method", *self._within_reach):
+                results = self._lockstep.run(program, task, views)
+            for id, result in results.items():
                 views[id].received = received  # in case the method changed its dict
                 yield views[id], self._checked(id, result)
 
