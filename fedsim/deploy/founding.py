@@ -25,6 +25,7 @@ from fedsim.experiment import Experiment
 from fedsim.privacy.site_ledger import SiteLedger
 from fedsim.simulation.loading import load_federation
 from fedsim.simulation.objects import Objects
+from fedsim.simulation.protection import refuse_learnt_encoding
 
 logger = logging.getLogger(__name__)
 
@@ -91,15 +92,18 @@ def _outlined(
 
         schema = read_schema(Path(data.schema))
         label = "int64" if schema.label.target.kind == "class" else "float32"
+        at_server = tuple(split for split in ("test", "validation") if getattr(data, split))
         return experiment, Outline(
             sites=sites,
             inputs=Form(shape=(sum(each.width for each in schema.features),), dtype="float32"),
             label=Form(shape=(), dtype=label),
             target=schema.label.target,
-            at_server=tuple(split for split in ("test", "validation") if getattr(data, split)),
+            at_server=at_server,
+            public=() if data.client_column else at_server,  # its rows may name the sites
         )
 
     federation, _ = load_federation(data, Objects(), experiment.seed, torch.device("cpu"))
+    refuse_learnt_encoding(deployable(experiment), federation)
     numbered = map(str, range(federation.train.num_clients))
     names = (re.sub(r"[^\w.-]+", "-", name) for name in federation.client_names or numbered)
     sites = sites or tuple(name.strip(".-")[:64] for name in names)
@@ -108,7 +112,11 @@ def _outlined(
         learnt = {key: value for key, value in (federation.schema or {}).items() if key != "read"}
         (scratch / "schema.json").write_text(json.dumps(learnt, indent=2) + "\n")
         experiment = experiment.updated({"data.schema": str(scratch / "schema.json")})
-        logger.info("The schema was learnt from %s, and every site gets a copy.", data.source)
+        logger.warning(
+            "The schema was learnt from %s, and is taken to be public: every site gets a copy, "
+            "and no epsilon covers it. To avoid that, name one in data.schema.",
+            data.source,
+        )
     return experiment, Outline.of(federation, sites)
 
 

@@ -123,7 +123,7 @@ class TrustedGrid(ClientLevelGrid):
             MessageType.TRAIN,
             clients,
             lambda client: remote.stating(client, task.round, self._content),
-            1,
+            None,  # else one site's presence would decide whether others are in the sum
             lambda client, content: remote.sound(client, content, like, is_noised=False),
         )
         for client, answer in answers.items():

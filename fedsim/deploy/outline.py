@@ -47,6 +47,7 @@ class Outline(BaseModel):
     label: Form
     target: Target
     at_server: tuple[str, ...]  # of "test" and "validation"; sites hold out the others
+    public: tuple[str, ...] = ()  # those of them that hold none of the sites' rows
 
     @classmethod
     def of(cls, federation: Federation, sites: tuple[str, ...]) -> Self:
@@ -58,6 +59,7 @@ class Outline(BaseModel):
             label=Form.of(y),
             target=federation.target,
             at_server=tuple(split for split in SPLITS if split in federation.separate),
+            public=tuple(sorted(federation.public)),
         )
 
     @classmethod
@@ -112,9 +114,10 @@ class Outline(BaseModel):
         )
         held_out = [data if len(data.rows) else None for data in (test, validation)]
         fingerprint = hashlib.sha256(f"{self.model_dump_json()} {sizes}".encode()).hexdigest()
-        separate = frozenset(self.at_server)
         return Federation(
-            train, held_out[0], held_out[1], self.target, fingerprint, self.sites, separate
+            *(train, held_out[0], held_out[1], self.target, fingerprint, self.sites),
+            separate=frozenset(self.at_server),
+            public=frozenset(self.public),
         )
 
 

@@ -22,7 +22,7 @@ def check_terms(site: SiteFolder, privacy: PrivacySettings | None) -> None:
 
 
 def pay(site: SiteFolder, release: Release, planned: int) -> None:
-    """On disk when this returns, so before the update exists."""
+    """On disk when this returns, so before the update or the scores leave."""
     ledger, policy = SiteLedger(site.ledger), site.settings.privacy
     if policy and (release.level != policy.level or not release.noise_multiplier):
         raise Refusal(f'it requires noise at the level "{policy.level}"')
@@ -45,7 +45,7 @@ def describe_spend(site: SiteFolder) -> str:
         terms = f"This site's budget is epsilon {policy.epsilon:g} at the {policy.level} level."
     delta, sentences = policy.delta if policy else 1e-5, [terms]
     if bare := sum(not release.noise_multiplier for release in ledger.releases):
-        return f"{terms} It has sent {bare:,} updates with no noise, which no epsilon covers."
+        return f"{terms} No epsilon covers it: {bare:,} of its updates and scores had no noise."
     for level in AT_SITES:
         if spend := ledger.spend(level):
             epsilon = rounded_up(total_epsilon(spend, delta))

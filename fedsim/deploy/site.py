@@ -117,6 +117,8 @@ class Site:
         model.load_state_dict(entries, strict=False)
         outputs.write_model(self._home, model)
         totals = {} if self._level else {split: part.totals() for split, part in scores.items()}
+        if totals:
+            policy.pay(self._folder, Release(self._asked["run"], round, None), 0)
         return protocol.stating(**totals)
 
     def _sizes(self) -> dict[str, int]:

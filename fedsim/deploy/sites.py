@@ -41,14 +41,14 @@ class Sites:
         kind: str,
         clients: Collection[int],
         write: Callable[[int], RecordDict | None],
-        wanted: int,
+        wanted: int | None,
         check: Callable[[int, RecordDict], Answer] = lambda _, content: content,
     ) -> dict[int, Answer]:
         """The clients' answers, as `check` leaves them.
 
         `write` is called just before a client's message leaves, and returns None to leave it out.
         Sites that are not connected are waited for only while that can bring the sound answers up
-        to `wanted`.
+        to `wanted`. With None, each is waited for to the end, whatever the others do.
         """
         deadline = time.monotonic() + self._seconds
         inbox = SimpleQueue[tuple[int, Answer]]()
@@ -66,7 +66,8 @@ class Sites:
                 deliver = partial(lambda client, answer: inbox.put((client, answer)), client)
                 self._post(kind, content, nodes[client], deadline, deliver)
             sound = sum(isinstance(answer, RecordDict) for answer in answers.values())
-            if not awaited and not sound < wanted <= sound + len(unsent):
+            is_needed = unsent if wanted is None else sound < wanted <= sound + len(unsent)
+            if not (awaited or is_needed):
                 break
             with suppress(Empty):
                 client, answer = inbox.get(timeout=min(1, max(0, deadline - time.monotonic())))
@@ -74,6 +75,9 @@ class Sites:
                 answers[client] = _checked(check, client, answer)
                 if answer is _GONE and kind != MessageType.TRAIN:  # training again would cost
                     unsent.add(client)
+        while not inbox.empty():  # these came in time, while others' were being checked
+            client, answer = inbox.get()
+            answers[client] = _checked(check, client, answer)
         return answers
 
     def _connected(self, deadline: float) -> dict[int, int]:

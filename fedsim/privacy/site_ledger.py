@@ -23,7 +23,7 @@ Spend = Counter[tuple[float, float]]  # the steps taken at each sample rate and 
 class Release:
     run: str
     round: int
-    level: str | None  # none if the update left with no noise of the site's
+    level: str | None  # none if an update or scores left with no noise of the site's
     sample_rate: float = 1.0
     noise_multiplier: float = 0.0
     steps: int = 1

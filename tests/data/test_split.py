@@ -154,3 +154,31 @@ def test_the_fingerprint_follows_values_and_division():
     ]
     assert len({variant.fingerprint for variant in variants}) == len(variants)
     assert divide(changed(x=source.examples.x.clone())).fingerprint == variants[0].fingerprint
+
+
+def held_places(sizes, seed=0):
+    """For each client, the places of its test rows and of its validation rows."""
+    owners = np.random.default_rng(0).permutation(np.repeat(np.arange(len(sizes)), sizes))
+    source = replace(make_source(sum(sizes)), client_names=("a",) * len(sizes), owners=owners)
+    found = divide(source, partition="natural", validation_fraction=0.25, seed=seed)
+    return [
+        [
+            np.searchsorted(np.flatnonzero(owners == client), part.rows_of(client)).tolist()
+            for part in (found.test, found.validation)
+        ]
+        for client in range(len(sizes))
+    ]
+
+
+@pytest.mark.parametrize("size", [0, 1, 34, 200])
+def test_no_client_changes_what_another_holds_out(size):
+    before = held_places([33, 17, 52, 8])
+    assert held_places([size, 17, 52, 8])[1:] == before[1:]
+    assert held_places([33, 17, 52, size])[:3] == before[:3]
+
+
+def test_every_place_is_as_likely_to_be_held_out():
+    held = [test for test, _ in held_places([10] * 2000)]
+    assert np.bincount(np.concatenate(held)) / 2000 == pytest.approx([0.2] * 10, abs=0.03)
+    assert len(set(map(tuple, held))) == 45  # every pair of ten
+    assert held_places([50]) != held_places([50], seed=1)

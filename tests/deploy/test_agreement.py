@@ -108,7 +108,7 @@ def test_hospitals_read_their_own_files_and_the_server_its_test_file(post, simul
         "data.source": str(shared_data / "heart" / "processed.[hv]*.data"),
         "data.test": str(shared_data / "heart" / "processed.cleveland.data"),
     }
-    heart = fedsim.Experiment.load(HEART, {"rounds": 2, **data})
+    heart = fedsim.Experiment.load(HEART, {"rounds": 2, "data.validation_fraction": 0.2, **data})
     simulated = simulate(heart)
     # With a schema and the sites' names, nothing else is read.
     blind = {"data.source": "/nowhere/*.csv", "data.schema": str(simulated.path / "schema.json")}

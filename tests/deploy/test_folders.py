@@ -1,5 +1,6 @@
 """What `deploy init` writes, and what the other commands refuse before they start anything."""
 
+import json
 import os
 import re
 import shutil
@@ -24,6 +25,14 @@ from fedsim.server.flower_internals import NODE_ROUTES
 from tests.deploy.commands import wait_until, working_in
 
 TABLE = "x,kind,label\n" + "".join(f"{n},{'ab'[n % 2]},{'ny'[n > 9]}\n" for n in range(20))
+SCHEMA = {
+    "format": 1,
+    "label": {"name": "label", "type": "category", "categories": ["n", "y"]},
+    "features": [
+        {"name": "x", "type": "number", "scale": 10},
+        {"name": "kind", "type": "category", "categories": ["a", "b"]},
+    ],
+}
 
 
 @pytest.fixture
@@ -33,8 +42,9 @@ def deploy(tmp_path, monkeypatch, capsys):
     (tmp_path / "data").mkdir()
     for name in ("north", "St Mary's"):
         (tmp_path / "data" / f"{name}.csv").write_text(TABLE)
+    (tmp_path / "schema.json").write_text(json.dumps(SCHEMA))
     (tmp_path / "e.toml").write_text(
-        '[data]\nsource = "data/*.csv"\nlabel = "label"\ntypes = { x = "number" }\n'
+        '[data]\nsource = "data/*.csv"\nschema = "schema.json"\n'
         '[privacy]\nlevel = "local"\nepsilon = 2\n'
     )
 
@@ -91,7 +101,7 @@ def test_a_site_may_bring_its_own_key(deploy, tmp_path):
         (["--public-key", "north"], "write NAME=FILE"),
         (["--public-key", "north=e.toml"], "not the public half"),
         (["--out", "data"], "is not empty"),
-        (["--set", "data.normalize=true"], "each party would scale by its own data"),
+        (["--set", "data.normalize=true"], "learns the scaling from private rows"),
     ],
 )
 def test_init_refuses_and_writes_nothing(arguments, complaint, deploy, tmp_path):
@@ -179,3 +189,17 @@ def test_a_kill_leaves_no_grandchild(tmp_path):
         assert len(working_in(tmp_path)) >= 3
         os.kill(top.pid, signal.SIGKILL)
     wait_until(lambda: not working_in(tmp_path))
+
+
+def test_a_schema_is_learnt_only_without_privacy_and_with_a_warning(deploy, tmp_path):
+    plain = '[data]\nsource = "data/*.csv"\nlabel = "label"\ntypes = { x = "number" }\n'
+    (tmp_path / "plain.toml").write_text(plain)
+    (tmp_path / "private.toml").write_text(f'{plain}[privacy]\nlevel = "local"\nepsilon = 2\n')
+    host = "--host", "127.0.0.1"
+    for command in (("init", "private.toml", *host), ("local", "private.toml")):
+        status, said = deploy(*command)
+        assert (status, "data.schema: without one" in said) == (2, True), said
+    status, said = deploy("init", "plain.toml", *host, "--set", "data.normalize=true")
+    assert (status, "each party would scale by its own data" in said) == (2, True), said
+    status, said = deploy("init", "plain.toml", *host)
+    assert (status, "taken to be public" in " ".join(said.split())) == (0, True), said

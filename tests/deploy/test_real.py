@@ -83,7 +83,8 @@ def test_four_hospitals_behind_the_proxy(deploy, simulate, shared_data, tmp_path
     }
     simulated = simulate(heart := fedsim.Experiment.load(HEART, settings))
     home, ports = tmp_path / "deployment", free_ports(2)
-    watched = heart.updated({"server.strategy": f"{CODE}:Watched"})
+    schema = str(simulated.path / "schema.json")  # these files are public
+    watched = heart.updated({"server.strategy": f"{CODE}:Watched", "data.schema": schema})
     found(watched, home, ["127.0.0.1"], ports, sites=HOSPITALS)
 
     def join(name):

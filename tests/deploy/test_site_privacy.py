@@ -1,5 +1,6 @@
 """The site has the last word."""
 
+import itertools
 import json
 from collections import Counter
 
@@ -7,7 +8,9 @@ import pytest
 from opacus.accountants import PRVAccountant
 
 from fedsim.deploy import protocol
+from fedsim.deploy.bundle import write_app
 from fedsim.deploy.folders import SiteFolder
+from fedsim.deploy.outline import Outline
 from fedsim.deploy.policy import describe_spend
 from fedsim.errors import InputError
 from fedsim.privacy import accounting
@@ -95,6 +98,63 @@ def test_both_ledgers_have_a_round_before_its_update_arrives_and_keep_a_lost_one
     assert seen == [(n, {"round": n, "accounts": [2], "steps": [5]}) for n in (1, 2)]
     assert SiteLedger(federation.site("oak") / "ledger.jsonl").spend("sample") == {(0.2, 1): 10}
     assert run.clients["epsilon"][2] == accounting.epsilon(0.2, 1, 10, 1e-5)
+
+
+def test_scores_that_leave_are_in_the_ledger_and_end_any_claim(post):
+    federation = post(LOCAL | {"rounds": 1})
+    set_terms(federation, "ash", "")
+    federation.deploy()
+    site = SiteFolder.open(federation.site("ash"))
+    assert "It has spent" in describe_spend(site)
+    *_, message = (message for name, message, _ in federation.sent if name == "ash")
+    write_app(
+        federation.experiment.updated({"privacy": None}), Outline.read(site.path), site.path / "app"
+    )
+    federation.app = site.path / "app"
+    assert "test" in protocol.facts(federation.answer("ash", message).content)
+    assert [release.level for release in releases(federation, "ash")] == ["local", None]
+    assert "No epsilon covers it" in describe_spend(site)
+
+
+@pytest.mark.parametrize("first", ["answers", "fails", "is away"])
+def test_at_the_client_level_a_late_site_is_included_whatever_another_does(first, post):
+    privacy = {"level": "client", "noise_multiplier": 1.0}
+    federation = post({"privacy": privacy, "rounds": 1, "deploy.round_seconds": 3.0})
+    everyone, looks = federation.get_nodes, itertools.count()
+
+    def nodes():
+        if len(federation.sent) < 3:  # they are still joining
+            return everyone()
+        names = ["elm", "oak"] * (next(looks) > 1) + ["ash"] * (first != "is away")
+        return [node for node in everyone() if node.name in names]
+
+    def meddle(name, message, reply):
+        return gone(message) if (first, name, in_round(message)) == ("fails", "ash", 1) else reply
+
+    federation.get_nodes, federation.meddle = nodes, meddle
+    assert federation.deploy().rounds["clients"].tolist() == [2 + (first == "answers")]
+
+
+def test_the_servers_hooks_may_follow_only_a_public_set(post, tmp_path):
+    for name in ("own", "theirs", "public"):
+        rows = (
+            f"{'C' if name == 'public' else 'AB'[n % 2]},{n},{'ny'[n > 9]}\n" for n in range(20)
+        )
+        (tmp_path / f"{name}.csv").write_text("site,x,y\n" + "".join(rows))
+    label = {"name": "y", "type": "category", "categories": ["n", "y"]}
+    schema = {"format": 1, "label": label, "features": [{"name": "x", "type": "number"}]}
+    (tmp_path / "schema.json").write_text(json.dumps(schema))
+    own = str(tmp_path / "own.csv")
+    data = {"source": own, "schema": str(tmp_path / "schema.json"), "client_column": "site"}
+    settings = LOCAL | {
+        "data": data,
+        "server.callbacks": [{"name": "KeepBest", "monitor": "test_loss"}],
+    }
+    for sites in ((), ("A", "B")):
+        with pytest.raises(InputError, match="nothing may pick the model by it"):
+            post(settings | {"data.test": str(tmp_path / "theirs.csv")}, sites=sites)
+    federation = post(settings | {"data.test": str(tmp_path / "public.csv")})
+    assert Outline.read(federation.app).public == ("test",)
 
 
 def test_a_site_whose_data_changed_sits_out(post, caplog):
