@@ -48,7 +48,10 @@ class DeployedRunner(Runner):
 
     def _play(self, number: int) -> Round:
         self._recount()
-        return super()._play(number)
+        round = super()._play(number)
+        if self._setup.experiment.client.method or self._setup.experiment.client.callbacks:
+            self._journal.save()  # sites keep their state for only one round back
+        return round
 
     def _conclude(self, status: str, message: str | None = None) -> None:
         self._recount()
