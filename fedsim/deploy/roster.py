@@ -77,7 +77,7 @@ def call_roll(
             return content
         return Declined(f"its count of examples is not from 0 to deploy.max_examples, {most:,}")
 
-    logger.info("Waiting up to %g s for %d sites.", experiment.deploy.round_seconds, len(everyone))
+    logger.info("Waiting up to %g s for every site to join.", experiment.deploy.round_seconds)
     answers = sites.ask(
         protocol.JOIN,
         everyone,

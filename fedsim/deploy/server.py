@@ -92,7 +92,7 @@ def _as_known(setup: Setup, app: Path) -> Setup:
 def _describe(setup: Setup, roster: Roster) -> str:
     rows = f" with {sum(roster.sizes['train']):,} rows" if roster.sizes else ""
     return (
-        f"{len(roster.sites)} sites{rows}, {setup.experiment.server.clients_per_round} a round; "
+        f"{_count(len(roster.sites))}{rows}, {setup.experiment.server.clients_per_round} a round; "
         f"{setup.server.learner.model_dim:,} parameters; {type(setup.server.strategy).__name__}. "
         f"The sites know this run as {roster.run}."
     )
@@ -100,7 +100,11 @@ def _describe(setup: Setup, roster: Roster) -> str:
 
 def _show(rounds: int, round: Round) -> None:
     row, metric = round.metrics, main_metric(round.metrics)
-    facts = [f"{row['clients']} site{'s' * (row['clients'] != 1)}", f"{row['seconds']:.1f} s"]
+    facts = [_count(row["clients"]), f"{row['seconds']:.1f} s"]
     if (value := row[metric.column]) is not None:
         facts.append(f"{metric.label} {metric.show(value)}")
     logger.info("round %d/%d: %s", round.number, rounds, ", ".join(facts))
+
+
+def _count(sites: int) -> str:
+    return f"{sites} site{'s' * (sites != 1)}"

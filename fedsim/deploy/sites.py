@@ -54,8 +54,8 @@ class Sites:
         inbox = SimpleQueue[tuple[int, Answer]]()
         answers: dict[int, Answer] = dict.fromkeys(clients, "it is not connected")
         unsent, awaited = set(clients), set[int]()
-        while time.monotonic() < deadline:
-            nodes = self._connected(deadline) if unsent else {}
+        while (is_open := time.monotonic() < deadline) or not inbox.empty():
+            nodes = self._connected(deadline) if unsent and is_open else {}
             for client in sorted(unsent & nodes.keys()):
                 unsent.remove(client)
                 if (content := write(client)) is None:
@@ -119,7 +119,7 @@ class Sites:
             while time.monotonic() < deadline:
                 for reply in self._grid.pull_messages([ticket]):
                     # Not by its sender: the SuperLink answers in its own name for a dead node.
-                    if reply.metadata.reply_to_message_id == ticket and time.monotonic() < deadline:
+                    if reply.metadata.reply_to_message_id == ticket:
                         return deliver(_read(reply))
                 time.sleep(self._pause)
         except RunStopped:

@@ -1,5 +1,9 @@
 """Sites that fail, lag, lie or restart, and a server that does."""
 
+import itertools
+import time
+from types import SimpleNamespace
+
 import pytest
 import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message
@@ -97,28 +101,43 @@ def test_bad_scores_are_set_aside(post, caplog):
     assert (run.summary["status"], run.summary["test_examples"]) == ("finished", 16)
 
 
-def test_a_slow_site_misses_its_round_and_keeps_no_trace_of_it(post, caplog):
+def hurry(federation, monkeypatch):
+    """Whenever the server is left waiting for nothing, its clock jumps past the time limit."""
+    pull, idle_polls, jumps = federation.pull_messages, itertools.count(1), []
+
+    def pull_messages(tickets):
+        if not (replies := pull(tickets)) and next(idle_polls) % 6 == 0:
+            jumps.append(1000)
+        return replies
+
+    clock = SimpleNamespace(monotonic=lambda: sum(jumps), sleep=time.sleep)
+    monkeypatch.setattr("fedsim.deploy.sites.time", clock)
+    federation.pull_messages = pull_messages
+
+
+def test_a_slow_site_misses_its_round_and_keeps_no_trace_of_it(post, caplog, monkeypatch):
     """SCAFFOLD's state must be that of a site which never trained in that round."""
-    federation = post({"rounds": 3, "client.method": "SCAFFOLD", "deploy.round_seconds": 4.0})
+    federation = post({"rounds": 3, "client.method": "SCAFFOLD"})
+    hurry(federation, monkeypatch)
     federation.meddle = lambda name, message, reply: (
-        None if (name, in_round(message)) == ("elm", 2) else reply
+        None if (name, in_round(message)) == ("oak", 2) else reply
     )
     slow = federation.deploy()
-    assert "Round 2 goes on without client elm: it did not reply within 4 s" in caplog.text
+    assert "Round 2 goes on without client oak: it did not reply within 120 s" in caplog.text
 
     federation.meddle = lambda name, message, reply: reply
-    federation.get_nodes = without_the_second_in_round_two(federation)
+    federation.get_nodes = without_oak_in_round_two(federation)
     absent = federation.deploy(out="absent")
     assert slow.rounds["clients"].tolist() == absent.rounds["clients"].tolist() == [3, 2, 3]
     assert_same_model(slow, absent)
 
 
-def without_the_second_in_round_two(federation):
+def without_oak_in_round_two(federation):
     everyone, table = federation.get_nodes, federation.home / "absent" / "rounds.csv"
 
     def get_nodes():
         is_second = table.exists() and len(table.read_text().splitlines()) == 2
-        return [node for node in everyone() if not (is_second and node.name == "elm")]
+        return [node for node in everyone() if not (is_second and node.name == "oak")]
 
     return get_nodes
 
@@ -142,7 +161,7 @@ def test_unregistered_nodes_say_who_they_are_and_may_return_as_others(post, capl
 
 
 def test_a_run_begins_only_with_every_site(post):
-    federation = post({"deploy.round_seconds": 2.0})
+    federation = post({"deploy.round_seconds": 0.5})
     del federation.nodes[900]
     with pytest.raises(RunError, match=r"cannot begin without .*ash: it is not connected"):
         federation.deploy()
