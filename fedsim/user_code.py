@@ -69,7 +69,7 @@ def complete_options(
         if name in supplied:
             raise InputError(f"{key}.{name}: this comes from the data. Remove the key.")
         if name not in own and not takes_any:
-            raise InputError(f"{key}.{name}: not an option of this {key}. {suggestion(name, own)}")
+            raise InputError(f"{key}.{name}: there is no such option. {suggestion(name, own)}")
     for name, default in own.items():
         if default is inspect.Parameter.empty and name not in options:
             raise InputError(f"{key}.{name}: this key is required, as it has no default.")

@@ -13,13 +13,13 @@ from typing import Any
 from fedsim.errors import InputError, suggestion
 from fedsim.experiment import Experiment, reading
 from fedsim.experiment.reading import Settings
+from fedsim.simulation.baselines import FEDERATING
 
 PLAIN, CLIPPING, FEDERATED = "plain", "clipping", "federated"
 BASELINES = POOLED, ALONE = "pooled", "alone"
 _PRIVATE = "private"  # in [compare], every arm that clips, with noise or without
 _BUDGET = ("privacy.epsilon", "privacy.noise_multiplier")
-_FEDERATING = ("server.strategy", "server.optimizer", "server.schedule", "client.method", "faults")
-_UNUSED = {PLAIN: ("privacy",), **dict.fromkeys(BASELINES, ("privacy", *_FEDERATING))}
+_UNUSED = {PLAIN: ("privacy",), **dict.fromkeys(BASELINES, ("privacy", *FEDERATING))}
 _RESERVED = {"seed": "Every arm runs the same seeds: see --seeds.", "compare": "Remove it."}
 
 

@@ -1,5 +1,6 @@
 """An optimiser's table, and its schedule over the rounds."""
 
+import logging
 import math
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -9,6 +10,8 @@ from fedsim.experiment.sections import Count, Fraction, Named, Positive
 
 if TYPE_CHECKING:
     from fedsim.learning.optimizers.configs import OptimizerConfig
+
+logger = logging.getLogger(__name__)
 
 
 class OptimizerSettings(Named):
@@ -53,7 +56,7 @@ class ScheduleSettings(Named):
     """For those two, the share of the rate that is left after that round. 0 by default."""
     factor: Annotated[float, Field(gt=0, le=1)] | None = None
     """Multiplies the rate: after every round for `exponential`, and for `steps` after `after`."""
-    after: list[Count] | None = None
+    after: Annotated[list[Count], Field(min_length=1)] | None = None
     """For `steps`, a list of rounds."""
 
     @model_validator(mode="after")
@@ -69,6 +72,8 @@ class ScheduleSettings(Named):
 
     def ending_at(self, rounds: int) -> Self:
         falls = self.name in ("linear", "cosine")
+        if falls and (self.rounds or rounds) < rounds and not self.final:
+            logger.warning("A schedule's rate is 0 after round %d. Raise its rounds.", self.rounds)
         return self.model_copy(update={"rounds": self.rounds or rounds}) if falls else self
 
     def factor_in(self, round: int) -> float:

@@ -18,7 +18,8 @@ def explain(error: ValidationError, schema: type[BaseModel]) -> str:
 def cause(details: Any) -> str:
     """What is wrong with one value."""
     if details["type"] == "value_error":
-        return f"{details['ctx']['error']}."
+        text = str(details["ctx"]["error"])
+        return text if text.endswith((".", "?")) else f"{text}."
     if details["type"] == "missing":
         return "this key is required."
     if details["type"] == "model_type":

@@ -19,7 +19,7 @@ from fedsim.experiment.deploy import DeploySettings
 from fedsim.experiment.model import ModelSettings
 from fedsim.experiment.privacy import PrivacySettings
 from fedsim.experiment.problems import explain
-from fedsim.experiment.sections import Count, Section
+from fedsim.experiment.sections import OR_NONE, Count, Section
 from fedsim.experiment.training import ClientSettings, FaultSettings, ServerSettings
 
 
@@ -36,13 +36,13 @@ class Experiment(Section):
     """`auto` takes `batched` where it is valid and faster, and otherwise says why not."""
     chunk_megabytes: Count | None = None
     """The batched engine's working memory. 128 on a CPU, and a quarter of a CUDA device."""
-    baseline: Literal["pooled", "alone"] | None = None
+    baseline: Annotated[Literal["pooled", "alone"] | None, OR_NONE] = None
     """No federation: `pooled` trains one model on all rows, and `alone` a model at each client."""
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
     client: ClientSettings = ClientSettings()
     server: ServerSettings = ServerSettings()
-    faults: FaultSettings | None = None
+    faults: Annotated[FaultSettings | None, OR_NONE] = None
     privacy: PrivacySettings | None = None
     deploy: DeploySettings | None = None
     compare: dict[str, dict[str, Any]] | None = None

@@ -2,12 +2,17 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+# TOML has no null, and a comparison needs an arm without. So these keys take the word for it.
+OR_NONE = BeforeValidator(
+    lambda value: None if isinstance(value, str) and value == "none" else value
+)
 
 # Stands in a saved experiment for a model, data or strategy that was passed as an object.
 FROM_PYTHON = "<python>"

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from fedsim.experiment.optimizing import OptimizerSettings, ScheduleSettings
-from fedsim.experiment.sections import Count, Fraction, Named, Section
+from fedsim.experiment.sections import OR_NONE, Count, Fraction, Named, Section
 
 
 class MethodSettings(Named):
@@ -30,20 +30,14 @@ class ClientSettings(Section):
     """Batches in a round, instead of `epochs`."""
     batch_size: Count = 32
     """An epoch's last batch may be smaller."""
-    sample_weights: Any = None
+    sample_weights: Annotated[Any, OR_NONE] = None
     """`balanced`, a list with a weight for each class, or a `.npy` file with one for each row."""
     optimizer: OptimizerSettings = OptimizerSettings()
     """Its state starts afresh in every round."""
-    schedule: ScheduleSettings | None = None
-    method: MethodSettings | None = None
-    callbacks: list[CallbackSettings] | None = None
+    schedule: Annotated[ScheduleSettings | None, OR_NONE] = None
+    method: Annotated[MethodSettings | None, OR_NONE] = None
+    callbacks: Annotated[list[CallbackSettings] | None, OR_NONE] = None
     """Each client gets its own copy of each."""
-
-    @field_validator("method", "schedule", "sample_weights", mode="before")
-    @classmethod
-    def _none_by_name(cls, value: Any) -> Any:
-        """TOML has no null, and a comparison needs an arm without."""
-        return None if isinstance(value, str) and value == "none" else value
 
     @field_validator("sample_weights")
     @classmethod
@@ -73,14 +67,14 @@ class StrategySettings(Named):
 
 class ServerSettings(Section):
     strategy: StrategySettings = StrategySettings()
-    optimizer: OptimizerSettings | None = None
+    optimizer: Annotated[OptimizerSettings | None, OR_NONE] = None
     """Steps on the pseudo-gradient, with the strategy left at FedAvg."""
-    schedule: ScheduleSettings | None = None
+    schedule: Annotated[ScheduleSettings | None, OR_NONE] = None
     clients_per_round: Count | None = None
     """The size of a round's cohort. All clients by default."""
     evaluate_every: Count = 10
     """Rounds between scores on the test data. The last round is always scored."""
-    callbacks: list[CallbackSettings] | None = None
+    callbacks: Annotated[list[CallbackSettings] | None, OR_NONE] = None
     """They are called around the run, and around each round."""
 
     @model_validator(mode="after")
@@ -101,3 +95,12 @@ class FaultSettings(Section):
     """`scale` multiplies their updates. `flip` trains on class `classes - 1 - k` in place of k."""
     scale: float = -10.0
     """The factor for `scale`."""
+
+    @model_validator(mode="after")
+    def _check_attack(self) -> Self:
+        if self.attack == "flip" and self.scale != FaultSettings.model_fields["scale"].default:
+            raise ValueError('scale needs attack = "scale". Remove one of them')
+        is_tuned = self.attack == "flip" or "scale" in self.model_fields_set
+        if is_tuned and "hostile" not in self.model_fields_set:
+            raise ValueError("an attack needs hostile, the share of clients that make it")
+        return self

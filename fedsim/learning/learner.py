@@ -83,6 +83,8 @@ class Learner:
     ) -> None:
         if getattr(criterion, "reduction", "none") != "none":
             raise ValueError(UNREDUCED)
+        if hasattr(optimizer, "by_parameter"):
+            raise ValueError("The optimizer is a configuration. Pass config.build(model).")
         if (stepped := _stepped_by(optimizer)) and set(model.parameters()).isdisjoint(stepped):
             raise ValueError(
                 "The optimizer holds none of this model's parameters, so it would train nothing. "
@@ -138,7 +140,7 @@ class Learner:
         After each epoch the scheduler steps, and `validation` is scored. Ctrl-C ends the fit after
         the batch in hand.
         """
-        training = fitting.Training(weights, frozen_modules, dp_noise)
+        training = fitting.EpochOptions(weights, frozen_modules, dp_noise)
         return fitting.fit(self, loader, epochs, validation, training, callbacks, verbose)
 
     def evaluate(

@@ -55,9 +55,9 @@ def _model(run: Run, client: str | None, run_code: bool) -> nn.Module:
             f"{run.path}: making its model would run the code in {name}. Add --run-code if you "
             "trust that file."
         )
+    if client is None and run._has_local_layers:
+        raise InputError(f"{run.path}: each client has a model of its own. Pick one with --client.")
     if client is None and (run.path / "clients.safetensors").exists():
-        if run.settings.get("baseline") == "alone":
-            raise InputError(f"{run.path}: each client trained alone. Pick one with --client NAME.")
         logger.warning("This is the shared model. --client NAME picks a client's personal one.")
     return run.model(client=client, run_code=run_code)
 

@@ -3,12 +3,12 @@
 import csv
 import io
 import json
+import logging
 import tomllib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +21,8 @@ from fedsim.results.tables import from_text
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
+
+logger = logging.getLogger(__name__)
 
 FORMAT = 1
 COMPLETE = ("finished", "budget spent")  # the statuses of a run that has no more to do
@@ -54,6 +56,12 @@ class Run:
     def is_complete(self) -> bool:
         """Whether it ran all its rounds, or all that its privacy budget allowed."""
         return self.summary["status"] in COMPLETE
+
+    @property
+    def _has_local_layers(self) -> bool:
+        """Whether only a client's own model is a whole one."""
+        method = self.settings.get("client", {}).get("method", {}).get("name")
+        return method in ("FedPer", "FedBN") or self.settings.get("baseline") == "alone"
 
     @cached_property
     def rounds(self) -> pd.DataFrame:
@@ -91,6 +99,8 @@ class Run:
         """
         from fedsim.results.rebuilding import rebuild
 
+        if client is None and self._has_local_layers:
+            logger.warning("The shared model's local layers were never trained. Pass client=.")
         return rebuild(self.settings, self.summary, self.state_dict(client), factory, run_code)
 
     def state_dict(self, client: str | int | None = None) -> dict[str, "Tensor"]:
@@ -126,8 +136,7 @@ class Run:
         names, count = self.classes["client"].tolist(), self.summary["clients"]
         if isinstance(client, str) and client in names:
             return names.index(client)
-        is_number = isinstance(client, Integral) or (not names and str(client).isdecimal())
-        if is_number and 0 <= int(client) < count:
+        if str(client).isdecimal() and int(client) < count:
             return int(client)
         hint = suggestion(client, names) if isinstance(client, str) and 0 < len(names) <= 50 else ""
         raise InputError(

@@ -7,10 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fedsim.data.checks import IGNORED
 from fedsim.data.federation import Target
 from fedsim.learning.batches import Criterion, Metric, example_losses, widened
-
-IGNORED = -100  # the label of a token that is not to be predicted
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ def simulate(
     Args:
         experiment: The settings, or the path of an experiment file. By default, every default.
         model: A function or class that makes the model, in place of `model.name`.
-        clients: A data set of `(input, class number)` for each client, in place of `data.source`.
+        clients: A data set of `(input, label)` for each client, in place of `data.source`.
         test: A test set that `clients` share. Without it, some of each one's rows are held out.
         strategy: A function or class that makes a Flower strategy, in place of `server.strategy`.
         loss: `loss(prediction, y)`, unreduced, in place of `model.loss`.

@@ -14,14 +14,24 @@ from fedsim.simulation.objects import Objects
 
 logger = logging.getLogger(__name__)
 
+FEDERATING = ("server.strategy", "server.optimizer", "server.schedule", "client.method", "faults")
+
 
 def without_federation(experiment: Experiment, objects: Objects) -> tuple[Experiment, Objects]:
     if experiment.privacy:
         raise InputError("baseline: a baseline has no privacy. Remove it, or [privacy].")
-    idle = ("server.optimizer", "server.schedule", "client.method", "faults")
-    plain = experiment.updated({"server.strategy": {"name": "FedAvg"}, **dict.fromkeys(idle)})
-    logger.info("This is a baseline, so no strategy, client method or fault applies.")
-    return plain, replace(objects, strategy=None, method=None)
+    # Alone, the server has no model to keep.
+    idle = {"Scheduler", *["KeepBest"] * (experiment.baseline == "alone")}
+    named = [
+        each.model_dump() for each in experiment.server.callbacks or () if each.name not in idle
+    ]
+    given = [each for each in objects.callbacks if type(each).__name__ not in idle]
+    replaced = {"server.strategy": {"name": "FedAvg"}, "server.callbacks": named or None}
+    plain = experiment.updated(dict.fromkeys(FEDERATING) | replaced)
+    logger.info(
+        "A baseline has no strategy, method or faults, and alone none keeps the best round."
+    )
+    return plain, replace(objects, strategy=None, method=None, callbacks=given)
 
 
 def pooled(train: ClientData, recipe: Recipe, cohort_size: int) -> tuple[ClientData, Recipe]:

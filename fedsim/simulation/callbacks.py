@@ -9,6 +9,7 @@ from torch import Tensor
 from fedsim.errors import InputError, suggestion
 from fedsim.experiment.sections import FROM_PYTHON
 from fedsim.experiment.training import CallbackSettings
+from fedsim.learning.callbacks.best import KeepBest
 from fedsim.learning.callbacks.context import DEFAULT_OPTIMIZER, Context
 from fedsim.learning.callbacks.hooks import Hooks, hooks_of, is_built_in, listed
 from fedsim.learning.callbacks.packing import load_packed_state, packed_state
@@ -68,6 +69,11 @@ class RoundHooks:
     @property
     def is_stopping(self) -> bool:
         return self._hooks.context.is_stopping
+
+    @property
+    def kept_round(self) -> int | None:
+        keepers = (each for each in self._hooks.callbacks.values() if isinstance(each, KeepBest))
+        return next((each.best_at for each in keepers), None)
 
     def check(self, columns: Sequence[str]) -> None:
         """`columns` are those of rounds.csv that will have values."""

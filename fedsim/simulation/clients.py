@@ -18,7 +18,7 @@ from fedsim.cohort.faults import ScalingEngine, draw_hostile, with_flipped_label
 from fedsim.cohort.methods.engine import MethodEngine
 from fedsim.cohort.methods.local_layers import LocalLayers
 from fedsim.cohort.methods.lockstep import Lockstep
-from fedsim.cohort.methods.method import Method
+from fedsim.cohort.methods.method import Method, is_personal
 from fedsim.cohort.states import ClientStates
 from fedsim.cohort.task import Recipe
 from fedsim.data.federation import Federation, Target
@@ -180,7 +180,7 @@ def build_clients(
     if plan.method:
         lockstep = Lockstep(engine, model, train)
         engine = MethodEngine(plan.method, lockstep, models.served, criterion, states, room)
-        personal = engine if engine.is_personal else None
+        personal = engine if is_personal(plan.method) else None
     if faults and hostile is not None and faults.attack == "scale":
         engine = ScalingEngine(engine, np.where(hostile, faults.scale, 1.0))
     return Clients(engine, plan.recipe, states, personal, hostile, batched)

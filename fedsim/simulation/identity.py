@@ -40,7 +40,7 @@ def identify(setup: Setup) -> dict[str, Any]:
         "contents": {
             **{f"the code that {key} names": digest for key, digest in code.items()},
             "the data": setup.federation.fingerprint,
-            "the sample weights": _digest(setup.federation.train.weights),
+            "the weighting of rows": _digest(setup.federation.train.weights),
             "the model's layout or frozen parameters": model_digest(learner.model),
             "the strategy's class": type(setup.server.strategy).__name__,
         },

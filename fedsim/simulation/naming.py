@@ -7,6 +7,7 @@ from torch import nn
 
 from fedsim.errors import InputError
 from fedsim.experiment.sections import FROM_PYTHON, Named
+from fedsim.server.strategies import BUILT_IN as STRATEGIES
 from fedsim.user_code import complete_options, describe_located, load_function
 
 
@@ -26,6 +27,8 @@ def factory(given: Any, name: str, key: str, built_in: Mapping[str, Any]) -> Cal
 def instance(named: Named, key: str, built_in: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The object, and its table with the defaults filled in."""
     name = named.model_dump()["name"]
+    if name in STRATEGIES:
+        raise InputError(f"{key}: {name} is a strategy. Name it in server.strategy.")
     make = factory(None, name, key, built_in)
     filled, _ = complete_options(make, named.options, key, {})
     try:

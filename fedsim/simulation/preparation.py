@@ -36,6 +36,7 @@ from fedsim.simulation.clients import (
     build_models,
     plan_clients,
 )
+from fedsim.simulation.combinations import check_combination
 from fedsim.simulation.loading import load_federation
 from fedsim.simulation.modelling import build_model, build_objective, is_double
 from fedsim.simulation.naming import factory
@@ -124,6 +125,9 @@ def prepare(
     federation = with_sample_weights(federation, experiment.client.sample_weights)
     both, model_settings = prepare_models(experiment, objects, make_model, plan, federation)
     model = both.served
+    check_combination(plan, callbacks, both, federation)
+    side = ServerSide(plan.method or Method(), int(federation.train.sizes.sum()))
+    like = side.first_state(model)
     federation = federation.widened() if is_double(model) else federation
     objective = build_objective(experiment, objects, federation)
     strategy, server_settings = build_strategy(
@@ -144,9 +148,8 @@ def prepare(
     clients = build_clients(
         experiment, plan, both, federation, objective.criterion, active, in_clients
     )
-    side = ServerSide(plan.method or Method(), int(sizes.sum()))
     dropouts = Dropouts(seed, experiment.faults.dropout if experiment.faults else 0.0)
-    like, merge = side.first_state(model), needs_only_mean(strategy)
+    merge = needs_only_mean(strategy)
     nodes = Nodes(clients.engine, sizes, like, seed, plan.recipe, merge, dropouts)
     grid = connect(nodes, mechanism)
     learner = Learner(model, objective.criterion, None, device, None)

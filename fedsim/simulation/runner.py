@@ -200,6 +200,14 @@ class Runner:
             facts["epsilon"] = mechanism.accounts.each(mechanism.ledger.steps)
         if setup.clients.hostile is not None:
             facts["hostile"] = setup.clients.hostile.astype(int)
+        if not rounds.any():
+            logger.warning("No client has trained, so the model is as it began.")
+        elif (
+            setup.clients.personal
+            and test
+            and (idle := np.count_nonzero(test.data.sizes[rounds == 0]))
+        ):
+            logger.warning("%d of the clients that are scored never trained.", idle)
         outputs.write_clients(self._folder, setup.federation, test, facts)
         listed = np.flatnonzero(rounds + (test.data.sizes if test else 0)).tolist()
         if (own := personal_models(setup, self.rounds_done, listed)) is not None:

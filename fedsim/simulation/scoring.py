@@ -64,13 +64,14 @@ def _own_entries(setup: Setup, round: int, clients: Sequence[int]) -> Iterator[t
     assert setup.clients.personal is not None
     start, recipe = (
         server.state.to(server.learner.device),
-        replace(setup.clients.recipe, callbacks=None),
+        replace(setup.clients.recipe, callbacks=None, rate_schedule=None),
     )
-    task = Task(setup.experiment.seed, round, start, recipe.in_round(max(round, 1)))
+    task = Task(setup.experiment.seed, round, start, recipe)
     for outcome in setup.clients.personal.personalize(task, [c for c in clients if sizes[c]]):
         if isinstance(outcome, Failure):
             failures[outcome.client] = outcome.reason
         else:
             yield outcome
     if failures:
-        logger.warning("The server's model stands in for that of %s.", describe_failures(failures))
+        whose = describe_failures(failures, setup.federation.client_names)
+        logger.warning("The server's model stands in for that of %s.", whose)

@@ -28,6 +28,8 @@ def summarise(
         "train_examples": len(federation.train.rows),
         "test_examples": len(federation.test.rows) if federation.test else 0,
         "scored_clients": federation.scored_clients,
+        "is_personal": setup.clients.personal is not None,
+        "kept_round": setup.hooks.kept_round if scores else None,
         "input_shape": federation.input_shape,
         "target": asdict(federation.target),
         "parameters": learner.model_dim,

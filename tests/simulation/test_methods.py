@@ -215,6 +215,31 @@ def test_a_faulty_method_is_explained(quick, step, message):
         quick(method=Faulty())
 
 
+def test_a_faulty_server_side_is_explained(quick):
+    class Listing(Method):
+        def server_state(self, model):
+            return [1]
+
+    class Inventing(Method):
+        def aggregate(self, server_state, report, share):
+            return {"new": torch.ones(1)}
+
+    with pytest.raises(ValueError, match="server_state must give a dict of tensors"):
+        quick(method=Listing())
+    with pytest.raises(RuntimeError, match=r"Inventing\.aggregate failed.*unknown 'new'"):
+        quick(method=Inventing())
+
+
+def test_local_layers_warn_of_rows_and_models_that_no_client_trained(quick, caplog):
+    clients = [
+        TensorDataset(x[y < 2], y[y < 2]) for x, y in (d.tensors for d in datasets([40] * 2))
+    ]
+    run = quick({"client.method": "FedPer"}, clients=clients, test=datasets([40], seed=1)[0])
+    assert "untrained local layers score them" in caplog.text
+    run.model(small_mlp)
+    assert "never trained. Pass client=" in caplog.text
+
+
 def private(level):
     return {"privacy": {"level": level, "noise_multiplier": 1.0}}
 

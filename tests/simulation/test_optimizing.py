@@ -83,6 +83,13 @@ def test_the_engines_agree_under_privacy(quick, name):
     torch.testing.assert_close(*(run.state_dict() for run in runs), atol=1e-10, rtol=0)
 
 
+def test_the_word_none_unsets_a_table():
+    keys = ["faults", "baseline", "client.method", "client.callbacks", "server.optimizer"]
+    assert fedsim.Experiment().updated(dict.fromkeys(keys, "none")).to_toml() == (
+        fedsim.Experiment().to_toml()
+    )
+
+
 def test_the_saved_experiment_repeats_the_run(quick, tmp_path):
     settings = {
         "data.source": "digits",
@@ -133,6 +140,10 @@ def test_sample_weights_give_the_weighted_gradient(quick, tmp_path, setting, wei
         ({"server.optimizer.params": [{"params": ["fc9"]}]}, "server.optimizer.params: 'fc9'"),
         ({"server.optimizer": "adam", "server.strategy": "Krum"}, "takes the place of Krum"),
         ({"server.schedule": "cosine"}, "needs an optimizer"),
+        ({"client.schedule": {"name": "steps", "factor": 0.1, "after": []}}, "at least 1 item"),
+        ({"client.optimizer": {"name": "adam", "weight_decay": 0.1}}, "mean 'lambda_coef'\\?$"),
+        ({"faults.attack": "flip"}, "needs hostile"),
+        ({"client.method": "FedProx"}, "server.strategy"),
         ({"client.schedule": "steps"}, "steps needs factor"),
         ({"client.schedule": {"name": "cosine", "factor": 0.5}}, "takes no factor"),
         ({"client.sample_weights": [1, 2]}, "2 weights, but there are 3 classes"),

@@ -79,6 +79,7 @@ def test_early_stopping_and_keeping_the_best(quick):
     losses = run.rounds.validation_loss
     assert len(losses) == losses.argmin() + 1 + 3 < 100
     assert run.summary["validation_loss"] == losses.min()
+    assert run.summary["kept_round"] == losses.argmin() + 1
     assert "callback stopped" in run.summary["message"]
     again = quick(RESTLESS | {"rounds": 200, "server.callbacks": callbacks}, resume=True)
     assert (len(again.rounds), again.summary["validation_loss"]) == (len(losses), losses.min())
@@ -141,12 +142,18 @@ SCHEDULER = [{"name": "Scheduler", "scheduler": "StepLR", "step_size": 1}]
     ("settings", "message"),
     [
         ({"server.callbacks": ["EarlyStop"]}, "Did you mean 'EarlyStopping'"),
-        ({"server.callbacks": [{"name": "KeepBest", "patience": 1}]}, "not an option"),
+        ({"server.callbacks": [{"name": "KeepBest", "patience": 1}]}, "no such option"),
         ({"server.callbacks": ["KeepBest"]}, "data.validation_fraction"),
         ({"server.callbacks": watching("tst_loss")}, "Did you mean 'test_loss'"),
         ({"server.callbacks": ["GradientClipping"]}, "would never be called"),
         ({"server.callbacks": SCHEDULER}, "needs server.optimizer"),
         ({"client.callbacks": SCHEDULER, "client.schedule": "cosine"}, "both set the rate"),
+        ({"server.callbacks": watching("test_loss"), "client.method": "FedPer"}, "has its own"),
+        ({"client.callbacks": ["CSVLog"], "client.method": "FedEM"}, "share each one's state"),
+        ({"client.callbacks": SCHEDULER, "client.method": "SCAFFOLD"}, "must know the rate"),
+        ({"client.callbacks": [SCHEDULER[0] | {"step_on": "on_round_end"}]}, "never calls"),
+        ({"client.callbacks": [{"name": "StatisticsMonitor", "layers": ["9"]}]}, "no layer '9'"),
+        ({"server.callbacks": [{"name": "CSVLog", "path": "summary.json"}]}, "writes summary.json"),
         ({"client.callbacks": ["KeepBest"]}, "only 'train_loss'"),
         ({"client.callbacks": ["CSVLog"], "engine": "batched"}, "one client at a time"),
         (private("sample") | {"client.callbacks": ["CSVLog"]}, "Only GradientClipping"),

@@ -47,10 +47,6 @@ class MethodEngine:
         self._initial = initial.named(server_model)
         self._room = max(1, chunk_bytes // (_COPIES * initial.parameters.nbytes))
 
-    @property
-    def is_personal(self) -> bool:
-        return type(self._method).personalize is not Method.personalize
-
     def train(self, task: Task, clients: Sequence[int]) -> Iterator[Updates | Failure]:
         for client, result in self._run(self._method.fit, task, clients):
             yield result if isinstance(result, Failure) else self._finish(task, client, result)

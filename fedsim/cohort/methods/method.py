@@ -67,3 +67,7 @@ class Method:
     def personalize(self, client: ClientView) -> Steps | Weights:
         """Return the weights that score this client's held-out rows."""
         return client.received
+
+
+def is_personal(method: Method) -> bool:
+    return type(method).personalize is not Method.personalize

@@ -4,8 +4,11 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+from fedsim.cohort.methods.lockstep import require_shapes
 from fedsim.cohort.methods.method import Method
+from fedsim.errors import InputError, RunError
 from fedsim.learning.state import Buffers, ModelState, Weights
+from fedsim.user_code import describe_located
 
 _PREFIX = "method/"
 
@@ -25,10 +28,22 @@ class ServerSide:
 
     def first_state(self, model: nn.Module) -> ModelState:
         state = ModelState.of(model)
-        kept = as_buffers(self.method.server_state(model))
+        try:
+            kept = as_buffers(self.method.server_state(model))
+        except Exception as error:
+            raise InputError(
+                "client.method: server_state must give a dict of tensors, and that raised "
+                f"{describe_located(error)}"
+            ) from error
         return ModelState(state.parameters, state.buffers | kept)
 
     def next_buffers(self, before: Buffers, mean: Buffers, examples: int) -> Buffers:
         """`mean` is over clients that hold `examples`."""
-        states = server_state_in(before), server_state_in(mean)
-        return mean | as_buffers(self.method.aggregate(*states, examples / self.examples))
+        state, report = server_state_in(before), server_state_in(mean)
+        try:
+            new = self.method.aggregate(dict(state), report, examples / self.examples)
+            require_shapes("what it returns", new, state)
+        except Exception as error:
+            name = type(self.method).__name__
+            raise RunError(f"{name}.aggregate failed: {describe_located(error)}") from error
+        return mean | as_buffers(new)

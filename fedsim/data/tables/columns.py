@@ -5,7 +5,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from fedsim.data.tables.spelling import counted, find_name, listed, name_key, quoted
+from fedsim.data.description import counted
+from fedsim.data.tables.spelling import find_name, listed, name_key, quoted
 from fedsim.data.tables.table import Table
 from fedsim.errors import InputError, suggestion
 

@@ -60,7 +60,3 @@ def listed(texts: Iterable[str], most: int = 8) -> str:
     shown = list(texts)
     more = f" and {len(shown) - most:,} more" if len(shown) > most else ""
     return ", ".join(map(quoted, shown[:most])) + more
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

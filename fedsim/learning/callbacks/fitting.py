@@ -29,7 +29,7 @@ Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Training:
+class EpochOptions:
     """What `fit_epoch` takes besides its loader."""
 
     weights: Tensor | None
@@ -41,7 +41,7 @@ class _Epochs:
     """The hooks from `on_fit_begin` to just before `on_fit_end`."""
 
     def __init__(
-        self, learner: "Learner", hooks: Hooks, training: Training, overall: Means | None = None
+        self, learner: "Learner", hooks: Hooks, training: EpochOptions, overall: Means | None = None
     ) -> None:
         self._learner, self._hooks, self._weights = learner, hooks, training.weights
         frozen = training.frozen_modules
@@ -87,7 +87,7 @@ def fit_client(
 
     Epochs count from 1, and a stop that was asked for in an earlier round is forgotten.
     """
-    training, overall = Training(weights, frozen_modules, dp_noise), Means()
+    training, overall = EpochOptions(weights, frozen_modules, dp_noise), Means()
     _Epochs(learner, hooks, training, overall).run(loaders, None, done=0)
     hooks.call("on_fit_end")
     return overall.result()[0]
@@ -98,7 +98,7 @@ def fit(
     loader: Loader,
     epochs: int,
     validation: Loader | None,
-    training: Training,
+    training: EpochOptions,
     callbacks: Iterable[object],
     verbose: bool,
 ) -> list[Row]:

@@ -10,7 +10,10 @@ from fedsim.errors import InputError
 from fedsim.files import write_atomically
 from fedsim.learning.callbacks.context import Context
 
-_OF_THE_RUN = ("rounds.csv", "statistics.csv", "clients.csv", "classes.csv")
+_OF_THE_RUN = (
+    *("rounds.csv", "statistics.csv", "clients.csv", "classes.csv", "summary.json", "schema.json"),
+    *("experiment.toml", "ledger.jsonl", "report.html", "model.safetensors", "clients.safetensors"),
+)
 
 
 def place_of(context: Context) -> dict[str, int]:

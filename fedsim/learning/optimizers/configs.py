@@ -23,6 +23,7 @@ _RANGES: dict[tuple[str, ...], tuple[str, Callable[[float], bool]]] = {
     ("max_norm_clip", "ratio_max"): ("above 0, or infinite", lambda v: v > 0),
     ("ratio_min",): ("below infinity", lambda v: v < math.inf),
 }
+_TORCH_NAMES = {"weight_decay": "lambda_coef", "eps": "epsilon"}
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class OptimizerConfig:
         known = [each.name for each in fields(cls)]
         for key in options:
             if key not in known:
-                hint = suggestion(key, known).rstrip(".")
+                hint = suggestion(_TORCH_NAMES.get(key, key), known)
                 raise InputError(f"{key!r} is not an option of {cls.name}. {hint}")
         return cls(**options)
 

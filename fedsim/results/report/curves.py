@@ -49,7 +49,7 @@ def curves_section(rounds: pd.DataFrame) -> Section:
         rounds,
         _LOSS,
         "Training loss is measured by clients as they fit their own rows, so it can lie well "
-        "below the shared model's loss on held-out rows.",
+        "below the loss on held-out rows.",
     )
     notes = [] if main else [f"{metric.title} on held-out rows was not measured in any round."]
     if (rounds.abs() > LARGEST_DRAWN).any(axis=None):

@@ -23,10 +23,25 @@ _BASELINES = {
 def status(run: Run) -> Status:
     state = run.summary["status"]
     explanation = run.summary.get("message") or _EXPLANATIONS.get(state, "")
-    baseline = _BASELINES.get(run.settings.get("baseline", ""), "")
-    scored = run.summary.get("scored_clients")
-    sample = f"Scores are from a sample of {count(scored)} clients." if scored else ""
-    return Status(state, " ".join(filter(None, [explanation, baseline, sample])))
+    return Status(state, " ".join(filter(None, [explanation, *_circumstances(run)])))
+
+
+def _circumstances(run: Run) -> Iterator[str]:
+    """What a reader must know before the scores."""
+    settings, summary = run.settings, run.summary
+    yield _BASELINES.get(settings.get("baseline", ""), "")
+    if summary.get("is_personal") and not settings.get("baseline"):
+        yield "Each client is scored with its own model. The statistics are the server's."
+    if scored := summary.get("scored_clients"):
+        yield f"Scores are from a sample of {count(scored)} clients."
+    if kept := summary.get("kept_round"):
+        yield f"The model of round {kept} was kept, as the best."
+    faults = settings.get("faults", {})
+    if share := faults.get("hostile"):
+        attack = "flip their labels" if faults["attack"] == "flip" else "scale their updates"
+        yield f"{share:.0%} of the clients {attack}."
+    if chance := faults.get("dropout"):
+        yield f"A picked client drops out {chance:.0%} of the time."
 
 
 def headline(run: Run) -> list[Fact]:

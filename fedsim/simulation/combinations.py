@@ -1,0 +1,79 @@
+"""Callbacks that are sound alone, and would mislead or fail late in this experiment."""
+
+import copy
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from torch import nn
+
+from fedsim.cohort import methods
+from fedsim.cohort.methods.local_layers import LocalLayers
+from fedsim.cohort.methods.method import is_personal
+from fedsim.data.federation import Federation
+from fedsim.errors import InputError
+from fedsim.learning.callbacks.best import KeepBest
+from fedsim.learning.callbacks.context import DEFAULT_OPTIMIZER, Context
+from fedsim.learning.callbacks.logs import CSVLog, StatisticsMonitor
+from fedsim.learning.callbacks.scheduler import Scheduler
+from fedsim.simulation.clients import ClientPlan, Models
+
+logger = logging.getLogger(__name__)
+
+
+def check_combination(
+    plan: ClientPlan, on_server: Sequence[object], models: Models, federation: Federation
+) -> None:
+    method, on_clients = (
+        plan.method,
+        plan.recipe.callbacks.originals if plan.recipe.callbacks else (),
+    )
+    name = type(method).__name__
+    if method and is_personal(method) and any(isinstance(c, KeepBest) for c in on_server):
+        raise InputError(
+            f"server.callbacks: KeepBest can put back only the server's model, and under {name} "
+            "each client has its own. Use EarlyStopping alone."
+        )
+    if on_clients and isinstance(method, methods.FedEM):
+        raise InputError(
+            "client.callbacks: FedEM's components would share each one's state. Only "
+            "GradientClipping may stay. For the rate, use client.schedule."
+        )
+    if isinstance(method, methods.Scaffold) and any(isinstance(c, Scheduler) for c in on_clients):
+        raise InputError("client.callbacks: SCAFFOLD must know the rate. Use client.schedule.")
+    _try_options("server", on_server, models.served, ("on_round",))
+    _try_options("client", on_clients, models.trained, ("on_epoch", "on_train"))
+    if isinstance(method, LocalLayers):
+        _warn_of_unowned_rows(federation)
+
+
+def _try_options(
+    side: str, callbacks: Sequence[object], model: nn.Module, steps: tuple[str, ...]
+) -> None:
+    for callback in callbacks:
+        where = f"{side}.callbacks: {type(callback).__name__}"
+        if isinstance(callback, Scheduler):
+            if callback.step_on and not callback.step_on.startswith(steps):
+                raise InputError(
+                    f"{where}: a {side} never calls {callback.step_on}. Remove step_on."
+                )
+            if callback.optimizer != DEFAULT_OPTIMIZER:
+                raise InputError(f"{where}: a {side} has one optimizer. Remove the option.")
+        elif isinstance(callback, CSVLog | StatisticsMonitor):
+            try:  # which writes nothing yet
+                copy.copy(callback).on_fit_begin(Context(model, folder=Path()))
+            except InputError as error:
+                raise InputError(f"{where}: {error}") from None
+
+
+def _warn_of_unowned_rows(federation: Federation) -> None:
+    for split in ("test", "validation"):
+        if data := getattr(federation, split):
+            owned = np.sum(data.sizes[federation.train.sizes > 0])
+            if unowned := len(data.rows) - owned:
+                logger.warning(
+                    "%d %s rows belong to no client that trains, so untrained local layers score "
+                    "them. Remove them, or use the method FineTune.",
+                    *(unowned, split),
+                )
