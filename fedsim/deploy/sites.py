@@ -75,9 +75,6 @@ class Sites:
                 answers[client] = _checked(check, client, answer)
                 if answer is _GONE and kind != MessageType.TRAIN:  # training again would cost
                     unsent.add(client)
-        while not inbox.empty():  # these came in time, while others' were being checked
-            client, answer = inbox.get()
-            answers[client] = _checked(check, client, answer)
         return answers
 
     def _connected(self, deadline: float) -> dict[int, int]:
