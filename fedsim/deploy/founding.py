@@ -91,12 +91,12 @@ def _outlined(
         from fedsim.data.tables.schema import read_schema
 
         schema = read_schema(Path(data.schema))
-        label = "int64" if schema.label.target.kind == "class" else "float32"
+        is_class = schema.label.target.kind == "class"
         at_server = tuple(split for split in ("test", "validation") if getattr(data, split))
         return experiment, Outline(
             sites=sites,
             inputs=Form(shape=(sum(each.width for each in schema.features),), dtype="float32"),
-            label=Form(shape=(), dtype=label),
+            label=Form(shape=(), dtype="int64") if is_class else Form(shape=(1,), dtype="float32"),
             target=schema.label.target,
             at_server=at_server,
             public=() if data.client_column else at_server,  # its rows may name the sites

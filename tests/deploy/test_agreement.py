@@ -118,3 +118,14 @@ def test_hospitals_read_their_own_files_and_the_server_its_test_file(post, simul
     assert deployed.summary["test_auc"] == pytest.approx(simulated.summary["test_auc"], abs=1e-4)
     assert deployed.clients["client"].tolist() == ["hungarian", "va"]
     assert list(deployed.classes) == ["client"]
+
+
+def test_a_schema_alone_describes_a_regression(post, simulate, tmp_path):
+    files = {name: tmp_path / f"{name}.csv" for name in "ab"}
+    for seed, file in enumerate(files.values()):
+        values = np.random.default_rng(seed).normal(size=(20, 3))
+        pd.DataFrame(values, columns=["u", "v", "y"]).to_csv(file, index=False)
+    data = {"source": str(tmp_path / "*.csv"), "label": "y", "test_fraction": 0.0}
+    simulated = simulate(given := experiment({"data": data, "rounds": 1}))
+    blind = given.updated({"data.schema": str(simulated.path / "schema.json")})
+    assert_same_model(post(blind, data=files, sites=list(files)).deploy(), simulated)
