@@ -1,6 +1,7 @@
 """Which engine a run gets. The choice never depends on timing, so runs repeat."""
 
 import logging
+from dataclasses import replace
 
 import numpy as np
 from torch import nn
@@ -86,8 +87,12 @@ def _why_slower(engine: BatchedEngine, recipe: Recipe, cohort_size: int) -> str 
     cohort = stream(0, "trial").choice(holders, min(cohort_size, len(holders)), replace=False)
     if len(cohort) == 1:
         return "a round has only one client"
-    if 2 * sum(1 for _ in engine.chunks(recipe, cohort.tolist())) <= len(cohort):
+
+    def shares_chunks(engine: BatchedEngine) -> bool:
+        return 2 * sum(1 for _ in engine.chunks(recipe, cohort.tolist())) <= len(cohort)
+
+    if shares_chunks(engine):
         return None
-    if engine.may_pad:
-        return "too few clients of this size fit in a chunk to gain from batching"
-    return "this model's batches cannot be padded, and too few clients are alike in size"
+    if not engine.may_pad and shares_chunks(replace(engine, may_pad=True)):
+        return "this model's batches cannot be padded, and too few clients are alike in size"
+    return "too few clients of this size fit in a chunk to gain from batching"

@@ -20,7 +20,7 @@ def require_flower_datasets() -> None:
     except ImportError as error:
         raise InputError(
             "data.partition: a partitioner needs Flower Datasets. "
-            'Install it: pip install "fedsim[flower-datasets]".'
+            "Install it: pip install flwr-datasets"
         ) from error
 
 

@@ -26,7 +26,8 @@ from fedsim.privacy.taps import TAPS, Tap
 # (predictions, labels) -> a loss for each example
 Losses = Callable[[Tensor, Tensor], Tensor]
 
-_CPU_BYTES, _DEVICE_BYTES = 2**26, 2**31
+_CPU_BYTES, _MOST_BYTES = 2**26, 2**31
+_FEW_LANES = 32  # on a CPU small pieces stay in the cache, but below this they waste more in calls
 # Lanes here differ in their inputs and not in their weights, so vmap's own pooling is the best.
 _RULES = {function: rule for function, rule in RULES.items() if function not in images.POOLS}
 
@@ -89,7 +90,9 @@ class OnePass:
         clients, count, rows = batch.weights.shape
         copies = sum(p.nbytes for name, p in self._own.items() if name not in self._tapped)
         lane_bytes = 3 * (copies + rows * self._example_bytes)
-        room = (_CPU_BYTES if batch.y.is_cpu else _DEVICE_BYTES) // (clients * lane_bytes)
+        room = _MOST_BYTES // (clients * lane_bytes)
+        if batch.y.is_cpu:
+            room = min(room, max(_CPU_BYTES // lane_bytes, _FEW_LANES) // clients)
         pieces = -(-count // max(1, room))
         ends = [count * piece // pieces for piece in range(pieces + 1)]
         return (batch.part(first, last) for first, last in pairwise(ends))

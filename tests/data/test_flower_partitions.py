@@ -66,5 +66,5 @@ def test_mistakes(divide, monkeypatch):
     with pytest.raises(InputError, match="columns that it can use are row, label"):
         divide("DirichletPartitioner(3, 'digit', 0.5)")
     monkeypatch.setitem(sys.modules, "flwr_datasets", None)
-    with pytest.raises(InputError, match=r"fedsim\[flower-datasets\]"):
+    with pytest.raises(InputError, match="pip install flwr-datasets"):
         divide("IidPartitioner(4)")

@@ -65,7 +65,7 @@ MODELS = [
 def test_one_pass_equals_the_loop_over_microbatches(
     factory, shape, tokens, microbatch_size, monkeypatch
 ):
-    monkeypatch.setattr(one_pass, "_CPU_BYTES", 2**17)  # so that some batches are cut in pieces
+    monkeypatch.setattr(one_pass, "_MOST_BYTES", 2**17)  # so that some batches are cut in pieces
     model, weights = factory().double(), 3 * torch.rand(11, dtype=torch.float64)
     batches = [batch_of(size, shape, tokens) for size in (11, 1, 7)]
     fast, slow = (

@@ -15,7 +15,7 @@ FOLDER = Path(__file__).parents[2] / "experiments" / "lora"
 def test_only_the_adapters_and_the_head_move(name, tmp_path, no_report):
     if os.environ.get("FEDSIM_TEST_DOWNLOADS") != "1":
         pytest.skip("downloads a model from the Hugging Face Hub: set FEDSIM_TEST_DOWNLOADS=1")
-    pytest.importorskip("peft", reason="needs the extra fedsim[lora]")
+    pytest.importorskip("peft", reason="needs the extra called lora")
     from transformers import AutoModel
 
     small = {"rounds": 1, "client.steps": 2, "client.batch_size": 4, "data.test_fraction": 0.01}

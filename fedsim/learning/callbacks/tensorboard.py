@@ -21,7 +21,7 @@ class TensorBoard:
     def __init__(self, path: Path | str = "tensorboard") -> None:
         if find_spec("tensorboard") is None:
             raise InputError(
-                "TensorBoard: the package is not installed. Run: pip install 'fedsim[tensorboard]'"
+                "TensorBoard: the package is not installed. Run: pip install tensorboard"
             )
         self.path = file_path("path", path)
         self._writer: Any = None

@@ -364,5 +364,5 @@ def test_tensorboard_reads_what_was_written(tmp_path):
 
 def test_tensorboard_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
-    with pytest.raises(InputError, match=r"fedsim\[tensorboard\]"):
+    with pytest.raises(InputError, match="pip install tensorboard"):
         TensorBoard()
