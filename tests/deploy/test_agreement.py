@@ -129,3 +129,12 @@ def test_a_schema_alone_describes_a_regression(post, simulate, tmp_path):
     simulated = simulate(given := experiment({"data": data, "rounds": 1}))
     blind = given.updated({"data.schema": str(simulated.path / "schema.json")})
     assert_same_model(post(blind, data=files, sites=list(files)).deploy(), simulated)
+
+
+def test_a_hospital_alone_holds_out_the_rows_that_the_simulation_does(post, simulate, shared_data):
+    files = {file.stem: file for file in sorted(shared_data.glob("heart/processed.*.data"))}
+    settings = {"data.source": str(shared_data / "heart" / "processed.*.data"), "rounds": 1}
+    heart = fedsim.Experiment.load(HEART, settings | {"data.validation_fraction": 0.1})
+    deployed, simulated = post(heart, data=files).deploy(), simulate(heart)
+    assert_same_model(deployed, simulated)
+    pd.testing.assert_frame_equal(deployed.clients, simulated.clients, atol=1e-4)
