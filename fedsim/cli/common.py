@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -52,3 +52,20 @@ def say(text: str) -> None:
 def say_guarantee(guarantee: dict[str, str]) -> None:
     for heading, sentence in guarantee.items():
         say(textwrap.fill(f"{heading}: {sentence}", width=100, subsequent_indent="    "))
+
+
+def say_result(summary: dict[str, Any], folder: Path) -> None:
+    from fedsim.results.metrics import measured
+
+    rounds = f"{summary['rounds']:,} round{'s' * (summary['rounds'] != 1)}"
+    verb = "Finished" if summary["status"] == "finished" else "Spent the privacy budget on"
+    say(f"{verb} {rounds} in {summary['seconds']:.1f} s.")
+    if summary["status"] == "budget spent":
+        say("To go on, raise privacy.epsilon and add --resume.")
+    for split in ("validation", "test"):
+        if values := measured(summary, split):
+            scores = (f"{m.label} {m.show(value, decimals=2)}" for m, value in values.items())
+            say(f"{split.capitalize()} {', '.join(scores)}.")
+    if summary["privacy"]:
+        say_guarantee(summary["privacy"]["guarantee"])
+    say(f"Report: {folder / 'report.html'}")

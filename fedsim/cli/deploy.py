@@ -14,7 +14,7 @@ from fedsim.cli.common import (
     Out,
     Resume,
     say,
-    say_guarantee,
+    say_result,
     working_on,
 )
 from fedsim.errors import InputError
@@ -132,16 +132,6 @@ def _in_foreground() -> Iterator[None]:
 
 
 def _say_result(folder: Path) -> None:
-    from fedsim.results.metrics import measured
     from fedsim.results.run import load_run
 
-    summary = load_run(folder).summary
-    rounds = f"{summary['rounds']:,} round{'s' * (summary['rounds'] != 1)}"
-    say(f"{summary['status'].capitalize()} after {rounds}, in {summary['seconds']:.1f} s.")
-    for split in ("validation", "test"):
-        if values := measured(summary, split):
-            scores = (f"{m.label} {m.show(value, decimals=2)}" for m, value in values.items())
-            say(f"{split.capitalize()} {', '.join(scores)}.")
-    if summary["privacy"]:
-        say_guarantee(summary["privacy"]["guarantee"])
-    say(f"Report: {folder / 'report.html'}")
+    say_result(load_run(folder).summary, folder)

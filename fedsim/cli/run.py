@@ -7,8 +7,7 @@ from fedsim.cli.common import (
     ExperimentFile,
     Out,
     Resume,
-    say,
-    say_guarantee,
+    say_result,
     working_on,
 )
 
@@ -19,7 +18,6 @@ def run(
     """Simulate an experiment's clients on one device, and leave a run folder."""
     with working_on(file, assignments) as experiment:
         from fedsim.results.folder import default_folder
-        from fedsim.results.metrics import measured
         from fedsim.simulation import simulate
 
         folder = out or default_folder(file.stem, resume)
@@ -30,17 +28,4 @@ def run(
                 return
         else:
             finished = simulate(experiment, out=folder, resume=resume)
-    summary = finished.summary
-
-    rounds = f"{summary['rounds']:,} round{'s' * (summary['rounds'] != 1)}"
-    verb = "Finished" if summary["status"] == "finished" else "Spent the privacy budget on"
-    say(f"{verb} {rounds} in {summary['seconds']:.1f} s.")
-    if summary["status"] == "budget spent":
-        say("To go on, raise privacy.epsilon and add --resume.")
-    for split in ("validation", "test"):
-        if values := measured(summary, split):
-            scores = (f"{m.label} {m.show(value, decimals=2)}" for m, value in values.items())
-            say(f"{split.capitalize()} {', '.join(scores)}.")
-    if summary["privacy"]:
-        say_guarantee(summary["privacy"]["guarantee"])
-    say(f"Report: {folder / 'report.html'}")
+    say_result(finished.summary, folder)

@@ -11,7 +11,7 @@ from fedsim.data.split import NATURAL, federate
 from fedsim.deploy.outline import Outline
 from fedsim.errors import InputError
 from fedsim.experiment.data import DataSettings
-from fedsim.simulation.loading import _load, load_federation
+from fedsim.simulation.loading import load_federation, load_whole_source
 from fedsim.simulation.objects import Objects
 
 
@@ -80,7 +80,7 @@ def _alone(
     """All the rows at `path`, as that client's."""
     refuse_normalizing(data)
     apart = {"source": path, "test": None, "validation": None, "client_column": None}
-    source = _load(data.model_copy(update=apart), Objects(), seed)
+    source = load_whole_source(data.model_copy(update=apart), Objects(), seed)
     owners = np.full(len(source.examples), client)
     federation = federate(
         replace(source, client_names=outline.sites, owners=owners),

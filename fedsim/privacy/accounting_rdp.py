@@ -23,22 +23,22 @@ def epsilon(rate: float, sigma: float, steps: int, delta: float) -> float:
     """An upper bound on epsilon, by Theorem 21 of Balle et al. (arXiv 1905.09982)."""
 
     def bound(order: float) -> float:
-        exponent = steps * _log_moment(rate, sigma, order) - math.log(delta) - math.log(order)
+        exponent = steps * log_moment(rate, sigma, order) - math.log(delta) - math.log(order)
         return exponent / (order - 1) + math.log1p(-1 / order)
 
-    return max(0.0, _at_best_order(bound))
+    return max(0.0, at_best_order(bound))
 
 
 def reach(rate: float, sigma: float, steps: int, chance: float) -> float:
     """A size that the privacy loss, of any step or in total, exceeds with at most this chance."""
     # Chernoff's bound, with a union over both tails of each step and of the total.
     surprise = math.log(2 * (steps + 1) / chance)
-    return _at_best_order(
-        lambda order: (steps * _log_moment(rate, sigma, order) + surprise) / (order - 1)
+    return at_best_order(
+        lambda order: (steps * log_moment(rate, sigma, order) + surprise) / (order - 1)
     )
 
 
-def _at_best_order(bound: Callable[[float], float]) -> float:
+def at_best_order(bound: Callable[[float], float]) -> float:
     """Every order gives a valid bound and high ones are slow, so just walk downhill."""
     best = bound(_ORDERS[_USUAL_ORDER])
     for orders in (_ORDERS[_USUAL_ORDER - 1 :: -1], _ORDERS[_USUAL_ORDER + 1 :]):
@@ -50,7 +50,7 @@ def _at_best_order(bound: Callable[[float], float]) -> float:
 
 
 @lru_cache(maxsize=2**16)
-def _log_moment(rate: float, sigma: float, order: float) -> float:
+def log_moment(rate: float, sigma: float, order: float) -> float:
     """An upper bound on log E[exp((order - 1) * loss)] for one step."""
     unsampled = order * (order - 1) / (2 * sigma**2)
     if rate == 1:

@@ -12,7 +12,7 @@ from pathlib import Path
 from fedsim.errors import InputError, describe
 from fedsim.files import write_atomically
 from fedsim.privacy import accounting
-from fedsim.privacy.accounting_rdp import _at_best_order, _log_moment
+from fedsim.privacy.accounting_rdp import at_best_order, log_moment
 
 FORMAT = 1
 
@@ -108,7 +108,7 @@ def total_epsilon(spend: Mapping[tuple[float, float], int], delta: float) -> flo
     joint = sum(count / sigma**2 for _, sigma, count in steps) ** -0.5
 
     def renyi(order: float) -> float:
-        moment = sum(count * _log_moment(rate, sigma, order) for rate, sigma, count in steps)
+        moment = sum(count * log_moment(rate, sigma, order) for rate, sigma, count in steps)
         return (moment - math.log(delta * order)) / (order - 1) + math.log1p(-1 / order)
 
-    return min(worst, accounting.epsilon(1, joint, 1, delta), max(0.0, _at_best_order(renyi)))
+    return min(worst, accounting.epsilon(1, joint, 1, delta), max(0.0, at_best_order(renyi)))

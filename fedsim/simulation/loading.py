@@ -44,7 +44,7 @@ def load_federation(
     paths = anchored("data", data.model_dump(include=_PATHS, exclude_none=True), Path.cwd())
     data, clients = data.model_copy(update=paths), data.clients or DEFAULT_CLIENTS
     partitioner = _partitioner(data.partition, clients, seed)
-    source = _load(data, objects, seed)
+    source = load_whole_source(data, objects, seed)
     if objects.clients is None and len(source.target.classes) == 1:
         raise InputError(
             f"data.source: every row is of the class {source.target.classes[0]!r}, so there is "
@@ -99,7 +99,7 @@ def _partitioner(partition: str | None, clients: int, seed: int) -> Any:
     return functions.call(partition, "data.partition", seed, num_partitions=clients, seed=own_seed)
 
 
-def _load(data: DataSettings, objects: Objects, seed: int) -> Source:
+def load_whole_source(data: DataSettings, objects: Objects, seed: int) -> Source:
     source, keys_read = _read(data, objects, seed)
     _warn_of_idle(data, [key for key in _SOURCE_KEYS if key not in keys_read])
     return source

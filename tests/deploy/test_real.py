@@ -59,7 +59,7 @@ def test_a_rehearsal_survives_ctrl_c_and_gives_the_simulations_model(deploy, sim
     assert fedsim.load_run(tmp_path / "runs" / "three").summary["status"] == "interrupted"
 
     (server / "pause-2").unlink()
-    assert "Finished after 2 rounds" in deploy("local", "three.toml", "--resume").ends_with(0)
+    assert "Finished 2 rounds" in deploy("local", "three.toml", "--resume").ends_with(0)
     assert working_in(tmp_path) == []
     run = fedsim.load_run(tmp_path / "runs" / "three")
     simulated = simulate(experiment(settings))

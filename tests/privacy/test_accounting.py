@@ -79,7 +79,7 @@ def test_renyi_moments_equal_opacus_at_whole_orders_and_bound_it_between(rate, s
 
     orders = np.array([1.5, 2, 3, 32, 512])
     theirs = compute_rdp(q=rate, noise_multiplier=sigma, steps=1, orders=orders) * (orders - 1)
-    ours = [accounting_rdp._log_moment(rate, sigma, order) for order in orders]
+    ours = [accounting_rdp.log_moment(rate, sigma, order) for order in orders]
     assert ours[0] >= theirs[0]
     assert ours[1:] == pytest.approx(theirs[1:], rel=1e-8)
 
