@@ -1,18 +1,22 @@
-"""From checked rows to columns, by pandas' C reader, a chunk to a thread."""
+"""From checked rows to columns, by pandas' reader or Arrow's, a chunk to a thread."""
 
 import io
 import re
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from fedsim.data.tables.spelling import MISSING, NO_NUMBER
 from fedsim.data.tables.table import Cells, Text, joined
-from fedsim.data.tables.threads import in_threads
+from fedsim.data.tables.threads import streamed
 
 CHUNK, CHUNK_PER_COLUMN = 2**22, 2**14  # characters
+LARGE = 2**20  # a chunk of this size is worth loading Arrow for
 
 # Codes such as 007 stay text, and so do whole numbers too long for a float.
 _ORDINARY_NUMBER = re.compile(r"[+-]?(?!0[0-9])[0-9]{0,15}([.,][0-9]+)?([eE][+-]?[0-9]+)?")
@@ -33,14 +37,18 @@ def parse(
     }
     mark = "," if decimal == "," != separator else "."
     read = partial(_parse_chunk, separator=separator, width=width, words=words, decimal=mark)
-    chunks = in_threads(read, _chunks(rows, max(CHUNK, width * CHUNK_PER_COLUMN)))
-
-    def join(at: int) -> Cells:
-        parts = [chunk.pop(at) for chunk in chunks]
-        is_text = any(isinstance(part, Text) for part in parts)
-        return joined([Text.of(part, mark) for part in parts] if is_text else parts)
-
-    return in_threads(join, range(width)) if chunks else []
+    # Numbers go straight to their column's end, so that a large table is never in memory twice.
+    numbers = [array("d") for _ in range(width)]
+    texts: dict[int, list[Text]] = {}
+    for chunk in streamed(read, _chunks(rows, max(CHUNK, width * CHUNK_PER_COLUMN))):
+        for at, cells in chunk.items():
+            if at not in texts and isinstance(cells, Text):
+                texts[at] = [Text.of(np.frombuffer(numbers[at]), mark)]
+            if at in texts:
+                texts[at].append(Text.of(cells, mark))
+            else:
+                numbers[at].frombytes(np.asarray(cells).tobytes())
+    return [joined(texts[at]) if at in texts else np.frombuffer(numbers[at]) for at in range(width)]
 
 
 def _chunks(rows: Iterable[str], size: int) -> Iterator[bytes]:
@@ -57,6 +65,42 @@ def _chunks(rows: Iterable[str], size: int) -> Iterator[bytes]:
 
 
 def _parse_chunk(
+    chunk: bytes, separator: str, width: int, words: set[int], decimal: str
+) -> dict[int, Cells]:
+    is_plain = b'"' not in chunk and f"{separator} ".encode() not in chunk and b"\n " not in chunk
+    if len(chunk) >= LARGE and is_plain and not chunk.startswith(b" "):
+        with suppress(ValueError):  # a cell in a number column is not a number
+            return _by_arrow(chunk, separator, width, words, decimal)
+    return _by_pandas(chunk, separator, width, words, decimal)
+
+
+def _by_arrow(
+    chunk: bytes, separator: str, width: int, words: set[int], decimal: str
+) -> dict[int, Cells]:
+    """About twice as quick as pandas, and it never holds the interpreter's lock."""
+    import pyarrow as pa
+    from pyarrow import csv
+
+    text = pa.dictionary(pa.int32(), pa.string())
+    types = {str(at): text if at in words else pa.float64() for at in range(width)}
+    table = csv.read_csv(
+        pa.py_buffer(chunk),
+        csv.ReadOptions(column_names=list(types), use_threads=False, block_size=len(chunk) + 1),
+        csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
+        csv.ConvertOptions(column_types=types, null_values=MISSING, decimal_point=decimal),
+    )
+
+    def cells(at: int, column: Any) -> Cells:
+        if at not in words:
+            return column.to_numpy(zero_copy_only=False)
+        every = Text(column.indices.to_numpy(), column.dictionary.to_pylist())
+        kept = Text.of(np.array([value or None for value in every.values], dtype=object))
+        return Text(every.spread(kept.codes, -1), kept.values)
+
+    return {at: cells(at, column.chunk(0)) for at, column in enumerate(table.columns)}
+
+
+def _by_pandas(
     chunk: bytes, separator: str, width: int, words: set[int], decimal: str
 ) -> dict[int, Cells]:
     frame = pd.read_csv(
