@@ -14,7 +14,6 @@ from fedsim.cohort.loop import LoopEngine
 from fedsim.cohort.task import Recipe
 from fedsim.data.federation import ClientData
 from fedsim.errors import InputError, describe
-from fedsim.lanes.sequences import LANE_BY_LANE
 from fedsim.lanes.trace import trace
 from fedsim.learning.batches import Criterion
 from fedsim.privacy.sample_level import SampleLevel
@@ -79,8 +78,6 @@ def _batched(
 
 
 def _why_slower(engine: BatchedEngine, recipe: Recipe, cohort_size: int) -> str | None:
-    if engine.trace.functions.intersection(LANE_BY_LANE):
-        return "recurrent layers run one client at a time in any case"
     if isinstance(engine, PrivateBatchedEngine):
         return None  # it runs the loop's own clipping, with less to do around it
     holders = np.flatnonzero(engine.data.sizes)

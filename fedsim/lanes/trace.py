@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -28,7 +28,6 @@ class Use:
 @dataclass
 class Trace:
     uses: dict[str, list[Use]]
-    functions: set[Callable[..., Any]] = field(default_factory=set)
     example_bytes: int = 0  # of the activations of one example, its input included
     input_bytes: int = 0
 
@@ -61,7 +60,6 @@ class _Recorder(TorchFunctionMode):
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         if outputs := _tensors(result):  # else it only asked for a shape or the like
-            self.trace.functions.add(func)
             fresh = sum(t.nbytes for t in outputs if t.layout == torch.strided and t._base is None)
             self.trace.example_bytes += math.ceil(fresh / self._examples)
             for position, tensor in enumerate(_tensors((args, kwargs))):

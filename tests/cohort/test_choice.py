@@ -14,7 +14,7 @@ from fedsim.errors import InputError
 from fedsim.extend import layer_rule
 from fedsim.lanes import rules
 from fedsim.optim import SGDConfig
-from tests.cohort.zoo import VOCABULARY, Attention, Recurrent, parametrised
+from tests.cohort.zoo import VOCABULARY, Attention, parametrised
 from tests.support import CLASSES, client_data, make_engine, small_mlp, train_all
 
 RECIPE = Recipe(SGDConfig(0.1), batch_size=4)
@@ -86,11 +86,10 @@ def test_the_trial_catches_a_rule_that_gives_a_wrong_answer(monkeypatch):
         (small_mlp, [8], 2**27, "only one client"),
         (small_mlp, [8, 8], 1, "fit in a chunk"),
         (parametrised, [6, 7, 10, 11], 2**27, "cannot be padded"),
-        (Recurrent, [8, 8], 2**27, "recurrent"),
     ],
 )
 def test_auto_says_why_the_loop_is_faster(factory, sizes, chunk_bytes, reason, caplog):
-    data = client_data(sizes, vocabulary=VOCABULARY if factory is Recurrent else None)
+    data = client_data(sizes)
     with caplog.at_level(logging.INFO):
         assert make_engine("auto", factory().double(), data, RECIPE, chunk_bytes).name == "loop"
     assert reason in caplog.text
