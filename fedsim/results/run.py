@@ -133,7 +133,8 @@ class Run:
         return own | {name: own[first] for name, first in tied.items() if first in own}
 
     def _number(self, client: str | int) -> int:
-        names, count = self.classes["client"].tolist(), self.summary["clients"]
+        names = self.classes["client"].tolist()
+        count = len(names) or self.summary["clients"]
         if isinstance(client, str) and client in names:
             return names.index(client)
         if str(client).isdecimal() and int(client) < count:

@@ -81,7 +81,7 @@ def test_a_users_own_model_and_strategy(tmp_path):
         ("data.clients=5000", "only 1,797 rows"),
         ("model.name=lenet", "lenet"),
         ("model.name=mpl", "Did you mean 'mlp'?"),
-        ("model.hiden=[3]", "model.hiden: not an option"),
+        ("model.hiden=[3]", "model.hiden: there is no such option"),
         ("model.name=absent.py:net", "there is no file"),
         ("server.strategy=fedavg", "Did you mean 'FedAvg'?"),
         (f"device=cuda:{torch.cuda.device_count()}", "CUDA device"),
