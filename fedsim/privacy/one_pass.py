@@ -26,8 +26,8 @@ from fedsim.privacy.taps import TAPS, Tap
 # (predictions, labels) -> a loss for each example
 Losses = Callable[[Tensor, Tensor], Tensor]
 
-_CPU_BYTES, _MOST_BYTES = 2**26, 2**31
-_FEW_LANES = 32  # on a CPU small pieces stay in the cache, but below this they waste more in calls
+_CPU_BYTES, _MOST_BYTES = 2**28, 2**31
+_FEW_LANES = 32  # below this, calls cost more than a CPU gains from small pieces
 # Lanes here differ in their inputs and not in their weights, so vmap's own pooling is the best.
 _RULES = {function: rule for function, rule in RULES.items() if function not in images.POOLS}
 
