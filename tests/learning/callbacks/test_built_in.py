@@ -344,6 +344,7 @@ def scalars(folder, tag):
 
 
 def test_tensorboard_reads_what_was_written(tmp_path):
+    pytest.importorskip("tensorboard", reason="needs the extra called tensorboard")
     learner = make_learner()
     kit = [TensorBoard(tmp_path / "lone"), StatisticsMonitor(tmp_path / "monitor.csv")]
     history = learner.fit(batches(), 2, callbacks=kit)
