@@ -9,14 +9,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from fedsim.comparison.arms import Arm
 from fedsim.errors import InputError, describe
 from fedsim.experiment import Experiment
 from fedsim.simulation.identity import identify
 from fedsim.simulation.objects import Objects
 from fedsim.simulation.preparation import Setup, prepare
+from fedsim.tensors import raw_bytes
 
 _LONGEST_FOLDER = 80
 
@@ -128,7 +127,7 @@ def _what_pairs(setup: Setup) -> dict[str, Any]:
     model = setup.server.learner.model
     start = hashlib.sha256()
     for parameter in model.parameters():
-        start.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy().data)
+        start.update(raw_bytes(parameter))
     layers = [type(module).__name__ for module in model.modules()]
     return {
         "split": setup.federation.fingerprint,

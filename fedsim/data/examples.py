@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fedsim.inputs import Inputs, each_input, input_tensors, pick
+from fedsim.tensors import raw_bytes
 
 Moment = tuple[int, int, int]  # of a training step: the seed, the round and the step
 
@@ -68,8 +69,7 @@ class Resident:
         digest = hashlib.sha256()
         for tensor in (*input_tensors(self.x), self.y):
             digest.update(f"{tuple(tensor.shape)} {tensor.dtype}".encode())
-            # As bytes, since numpy lacks some of torch's types.
-            digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+            digest.update(raw_bytes(tensor))
         return digest.digest()
 
 

@@ -22,6 +22,7 @@ from fedsim.privacy.clipped_sum import ClippedSum
 from fedsim.privacy.clipping import PADDING, Clipping, without_padding
 from fedsim.privacy.one_pass import Microbatches, OnePass
 from fedsim.privacy.optimizer import PrivateOptimizer, clipped_sum_of
+from fedsim.tensors import sent
 
 logger = logging.getLogger(__name__)
 
@@ -164,11 +165,8 @@ class PrivateBackward:
             found = trace(self._model, map_tensors(itemgetter(slice(1)), batch.x))
             self._one_pass = OnePass(self._model, self._losses, self._criterion, found)
 
-        def sent(array: np.ndarray) -> Tensor:
-            return torch.from_numpy(array).to(batch.y.device, non_blocking=batch.y.is_cuda)
-
-        rows, is_real = sent(without_padding(table)), table != PADDING
-        weights = sent(is_real).to(next(iter(parameters.values())).dtype)
+        rows, is_real = sent(without_padding(table), batch.y.device), table != PADDING
+        weights = sent(is_real, batch.y.device).to(next(iter(parameters.values())).dtype)
         if batch.weights is not None:
             weights *= batch.weights[rows]
         pieces = Microbatches(
@@ -179,7 +177,7 @@ class PrivateBackward:
         values = {name: parameter[None] for name, parameter in parameters.items()}
         clipped = self._one_pass.clip(values, pieces, self._sum.clipping.clip)
 
-        real = sent(np.flatnonzero(is_real))
+        real = sent(np.flatnonzero(is_real), batch.y.device)
         metric = self._metric(clipped.predictions.flatten(0, 2)[real], pieces.y.flatten(0, 2)[real])
         self._sum.add({parameters[n]: total[0] for n, total in clipped.sums.items()}, clipped.norms)
         return (clipped.losses * weights).sum() / len(batch.y), metric

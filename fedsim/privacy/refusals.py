@@ -13,6 +13,7 @@ from fedsim.errors import InputError
 from fedsim.inputs import Inputs, cloned, pick
 from fedsim.lanes.probing import backbone, draws_random_numbers, probe_copy, without_dropout
 from fedsim.randomness import seeded_torch, stream
+from fedsim.tensors import raw_bytes
 
 _SWAP = "Use nn.GroupNorm or nn.LayerNorm in its place"
 _WRITES = (
@@ -78,10 +79,7 @@ def watching_backbone(model: nn.Module) -> Iterator[None]:
     """Refuse a write to frozen parameters that are too large to copy, and so to put back."""
 
     def checksums() -> dict[str, int]:
-        return {
-            name: zlib.crc32(p.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-            for name, p in backbone(model).items()
-        }
+        return {name: zlib.crc32(raw_bytes(p)) for name, p in backbone(model).items()}
 
     before = checksums()
     yield

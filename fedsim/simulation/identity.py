@@ -14,6 +14,7 @@ from torch import nn
 from fedsim.errors import InputError
 from fedsim.experiment.paths import CODE_KEYS, PATH_KEYS
 from fedsim.simulation.preparation import Setup
+from fedsim.tensors import raw_bytes
 from fedsim.user_code import code_digest, split_reference
 
 logger = logging.getLogger(__name__)
@@ -108,5 +109,5 @@ def model_digest(model: nn.Module) -> str:
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         digest.update(f"{name} {tuple(tensor.shape)} {tensor.dtype}".encode())
         if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
-            digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+            digest.update(raw_bytes(tensor))
     return digest.hexdigest()

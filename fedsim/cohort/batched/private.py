@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from fedsim.cohort.batched.dense import DenseParameter
 from fedsim.cohort.batched.descent import descend
@@ -22,6 +21,7 @@ from fedsim.privacy.one_pass import Microbatches, OnePass
 from fedsim.privacy.sample_level import PrivateRound, SampleLevel
 from fedsim.privacy.tally import Tally
 from fedsim.randomness import seeded_torch, stream
+from fedsim.tensors import sent
 
 _FILLS_CACHE = 2**24  # bytes
 
@@ -118,11 +118,8 @@ def _steps(
         for step, table in enumerate(steps):
             layout[step, client, : table.shape[0], : table.shape[1]] = table
 
-    def sent(array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(data.device, non_blocking=data.device.type == "cuda")
-
-    all_rows = sent(without_padding(layout))
-    all_weights = sent(layout != PADDING).to(dtype) / plans[0].clipping.microbatch_size
+    all_rows = sent(without_padding(layout), data.device)
+    all_weights = sent(layout != PADDING, data.device).to(dtype) / plans[0].clipping.microbatch_size
     if data.weights is not None:
         all_weights = torch.where(all_weights != 0, all_weights * data.weights[all_rows], 0).to(
             dtype

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fedsim.cohort.schedule import Schedule
 from fedsim.cohort.task import Task
 from fedsim.data.federation import ClientData
 from fedsim.inputs import Inputs
+from fedsim.tensors import sent
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,8 @@ def steps(task: Task, schedules: Sequence[Schedule], data: ClientData) -> Iterat
     places = np.minimum((ends - sizes)[..., None] + slots, ends[..., None] - 1)
     rows = np.concatenate([schedule.rows for schedule in schedules])[places]
 
-    def sent(array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(data.device, non_blocking=data.device.type == "cuda")
-
-    all_rows, all_sizes = sent(rows), sent(sizes).to(dtype)
-    all_weights = sent(slots < sizes[..., None]).to(dtype)
+    all_rows, all_sizes = sent(rows, data.device), sent(sizes, data.device).to(dtype)
+    all_weights = sent(slots < sizes[..., None], data.device).to(dtype)
     if (weights := data.weights if task.weights is None else task.weights) is not None:
         all_weights *= weights[all_rows]
 
