@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install extras demo test test-slow test-gpu lint format bench
+.PHONY: install extras demo test test-slow test-gpu lint format bench reproduce docs
 
 install: $(READY)
 
@@ -21,10 +21,10 @@ demo: $(READY)
 	$(BIN)/fedsim compare experiments/digits.toml --epsilon 1,3,8 --seeds 3
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 -m "not deployment and not ranks"
+	$(BIN)/pytest --numprocesses 2 -m "not deployment and not ranks and not slow"
 
 test-slow: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "deployment or ranks"
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "deployment or ranks or slow"
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu
@@ -42,3 +42,9 @@ format: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m experiments.benchmarks $(OPTIONS)
+
+reproduce: $(READY)
+	$(BIN)/python -m experiments.papers $(OPTIONS)
+
+docs: $(READY)
+	$(BIN)/python -m tools.docs $(OPTIONS)
