@@ -6,10 +6,9 @@ from torch import nn
 
 from fedsim.models.convolutional import lenet, tanh_cnn
 from fedsim.models.dense import linear, mlp
-from fedsim.models.prediction import top_classes
-from fedsim.models.residual import resnet20
+from fedsim.models.residual import resnet20, top_classes
 
-__all__ = ["resnet20", "top_classes"]
+__all__ = ["lenet", "linear", "mlp", "resnet20", "tanh_cnn", "top_classes"]
 
 BUILT_IN: dict[str, Callable[..., nn.Module]] = {
     "linear": linear,

@@ -43,21 +43,29 @@ def resnet20(
     return nn.Sequential(layers)
 
 
+def top_classes(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """Each example's best class, `[B]`, and its best five in order: all, if there are fewer."""
+    if scores.ndim != 2:
+        raise ValueError(f"Expected scores of shape [B, classes], not {tuple(scores.shape)}.")
+    best = scores.topk(min(5, scores.shape[1]), dim=1).indices
+    return best[:, 0], best
+
+
 class Block(nn.Module):
     """A block that widens also halves the image. Its shortcut then adds channels of zeros."""
 
     def __init__(self, inputs: int, outputs: int, make_norm: Callable[[int], nn.Module]) -> None:
         super().__init__()
-        self.added = outputs - inputs
-        self.conv1 = _convolution(inputs, outputs, stride=2 if self.added else 1)
+        self._added_channels = outputs - inputs
+        self.conv1 = _convolution(inputs, outputs, stride=2 if self._added_channels else 1)
         self.norm1 = make_norm(outputs)
         self.conv2 = _convolution(outputs, outputs)
         self.norm2 = make_norm(outputs)
 
     def forward(self, x: Tensor) -> Tensor:
         residual = self.norm2(self.conv2(F.relu(self.norm1(self.conv1(x)))))
-        if self.added:
-            x = F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, 0, self.added))
+        if self._added_channels:
+            x = F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, 0, self._added_channels))
         return F.relu(x + residual)
 
 

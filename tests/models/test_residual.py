@@ -69,6 +69,11 @@ def train(tmp_path, monkeypatch):
     return run
 
 
+def test_top_classes_refuses_the_scores_of_tokens():
+    with pytest.raises(ValueError, match=r"\[B, classes\], not \(2, 7, 9\)"):
+        top_classes(torch.zeros(2, 7, 9))
+
+
 PRIVATE = {"level": "sample", "noise_multiplier": 2.0}
 
 
