@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum
 from itertools import groupby
 from numbers import Real
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -23,13 +23,14 @@ _RANGES: dict[tuple[str, ...], tuple[str, Callable[[float], bool]]] = {
     ("max_norm_clip", "ratio_max"): ("above 0, or infinite", lambda v: v > 0),
     ("ratio_min",): ("below infinity", lambda v: v < math.inf),
 }
-_TORCH_NAMES = {"weight_decay": "lambda_coef", "eps": "epsilon"}
+_FOR_TORCH_NAME = {"weight_decay": "lambda_coef", "eps": "epsilon"}
 
 
 @dataclass(frozen=True)
 class OptimizerConfig:
+    """Its methods are public. What only the package needs is in the functions below."""
+
     name: ClassVar[str]
-    step: ClassVar[steps.Step]
 
     lr: float = 0.001
     params: Sequence[Mapping[str, Any]] = field(default=(), kw_only=True)
@@ -47,16 +48,7 @@ class OptimizerConfig:
             raise InputError(f"params: {doubled[0]!r} is in two groups. Leave it in one")
         if any("max_norm_clip" in group for group in self.params):
             raise InputError("params: max_norm_clip bounds all gradients at once. Move it out")
-        self._of_groups()
-
-    @classmethod
-    def from_options(cls, options: Mapping[str, Any]) -> Self:
-        known = [each.name for each in fields(cls)]
-        for key in options:
-            if key not in known:
-                hint = suggestion(_TORCH_NAMES.get(key, key), known)
-                raise InputError(f"{key!r} is not an option of {cls.name}. {hint}")
-        return cls(**options)
+        _of_groups(self)  # checks each group's settings
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -66,31 +58,31 @@ class OptimizerConfig:
 
     def build(self, model: nn.Module) -> torch.optim.Optimizer:
         """A torch optimiser of the model's trainable parameters, in the model's order."""
-        configs, parameters = self.by_parameter(model), trainable(model)
+        configs, parameters = by_parameter(self, model), trainable(model)
         groups = [
             {"params": [parameters[name] for name in names], **config.defaults}
             for config, names in groupby(parameters, configs.__getitem__)
         ]
         return self._optimizer(groups)
 
-    def by_parameter(self, model: nn.Module) -> dict[str, Self]:
-        """For each trainable parameter, a configuration without groups."""
-        if not self.params:
-            return dict.fromkeys(trainable(model), self)
-        places = group_of_each(model, self.params)
-        configs = [*self._of_groups(), replace(self, params=())]
-        return {name: configs[places.get(p, -1)] for name, p in trainable(model).items()}
-
-    def scaled(self, factor: float) -> Self:
-        """With every rate, a group's too, multiplied by `factor`."""
-        groups = [{**g, "lr": g["lr"] * factor} if "lr" in g else g for g in self.params]
-        return replace(self, lr=self.lr * factor, params=groups)
-
-    def _of_groups(self) -> list[Self]:
-        return [self.from_options(self.defaults | Group(g).overrides) for g in self.params]
-
     def _optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-        return steps.ClippingOptimizer(groups, self.defaults, type(self).step)
+        return steps.ClippingOptimizer(groups, self.defaults, steps.BY_NAME[self.name])
+
+    # The functions below, for callers that still use them as methods.
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> "OptimizerConfig":
+        return from_options(cls.name, options)
+
+    @classmethod
+    def step(cls, *arguments: Any) -> None:
+        steps.BY_NAME[cls.name](*arguments)
+
+    def by_parameter(self, model: nn.Module) -> dict[str, "OptimizerConfig"]:
+        return by_parameter(self, model)
+
+    def scaled(self, factor: float) -> "OptimizerConfig":
+        return scaled(self, factor)
 
 
 @dataclass(frozen=True)
@@ -98,7 +90,6 @@ class SGDConfig(OptimizerConfig):
     """`torch.optim.SGD`."""
 
     name = "sgd"
-    step = steps.sgd
 
     momentum: float = 0.0
     dampening: float = 0.0
@@ -123,7 +114,6 @@ class AdamConfig(OptimizerConfig):
         AFTER_WEIGHT_UPDATE = "after_weight_update"
 
     name = "adam"
-    step = steps.adam
 
     alpha: float = 0.9
     beta: float = 0.999
@@ -139,7 +129,6 @@ class LambConfig(OptimizerConfig):
     """Adam's step for each tensor, scaled by the weight's norm over the step's."""
 
     name = "lamb"
-    step = steps.lamb
 
     alpha: float = 0.9
     beta: float = 0.999
@@ -159,6 +148,36 @@ class LambConfig(OptimizerConfig):
 CONFIGS: dict[str, type[OptimizerConfig]] = {
     kind.name: kind for kind in (SGDConfig, AdamConfig, LambConfig)
 }
+
+
+def from_options(name: str, options: Mapping[str, Any]) -> OptimizerConfig:
+    """The configuration of this name. An unknown option gets a suggestion."""
+    known = [each.name for each in fields(CONFIGS[name])]
+    for key in options:
+        if key not in known:
+            hint = suggestion(_FOR_TORCH_NAME.get(key, key), known)
+            raise InputError(f"{key!r} is not an option of {name}. {hint}")
+    return CONFIGS[name](**options)
+
+
+def by_parameter(config: OptimizerConfig, model: nn.Module) -> dict[str, OptimizerConfig]:
+    """For each trainable parameter, a configuration without groups."""
+    if not config.params:
+        return dict.fromkeys(trainable(model), config)
+    places = group_of_each(model, config.params)
+    configs = [*_of_groups(config), replace(config, params=())]
+    return {name: configs[places.get(p, -1)] for name, p in trainable(model).items()}
+
+
+def scaled(config: OptimizerConfig, factor: float) -> OptimizerConfig:
+    """With every rate, a group's too, multiplied by `factor`."""
+    groups = [{**g, "lr": g["lr"] * factor} if "lr" in g else g for g in config.params]
+    return replace(config, lr=config.lr * factor, params=groups)
+
+
+def _of_groups(config: OptimizerConfig) -> list[OptimizerConfig]:
+    options = ({**config.defaults, **group, "params": ()} for group in config.params)
+    return [from_options(config.name, each) for each in options]
 
 
 def _checked(key: str, value: Any, default: Any) -> Any:

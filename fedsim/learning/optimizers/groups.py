@@ -34,12 +34,8 @@ class Group(Mapping[str, Any]):
     def __repr__(self) -> str:
         return repr(self._items)
 
-    @property
-    def overrides(self) -> dict[str, Any]:
-        return {key: value for key, value in self.items() if key != "params"}
 
-
-def matching(model: nn.Module, name: str) -> list[nn.Parameter]:
+def _matching(model: nn.Module, name: str) -> list[nn.Parameter]:
     """The parameter of this name, or all those in the module of this name."""
     known = dict(model.named_parameters(remove_duplicate=False))
     found = [p for own, p in known.items() if f"{own}.".startswith(f"{name}.")]
@@ -49,10 +45,11 @@ def matching(model: nn.Module, name: str) -> list[nn.Parameter]:
 
 
 def group_of_each(model: nn.Module, groups: Sequence[Mapping[str, Any]]) -> dict[nn.Parameter, int]:
+    """For each parameter that is in a group, that group's place in the list."""
     places: dict[nn.Parameter, int] = {}
     for place, group in enumerate(groups):
         for name in group["params"]:
-            for parameter in matching(model, name):
+            for parameter in _matching(model, name):
                 if places.setdefault(parameter, place) != place:
                     raise InputError(f"{name!r} is in two groups. Leave it in one.")
     return places

@@ -51,6 +51,9 @@ def lamb(values: Tensor, gradient: Tensor, state: dict[str, Any], settings: Sett
     values.addcmul_(step, ratio.view(-1, *[1] * (step.ndim - 1)), value=-settings["lr"])
 
 
+BY_NAME: dict[str, Step] = {"sgd": sgd, "adam": adam, "lamb": lamb}
+
+
 def _moments(
     gradient: Tensor, state: dict[str, Any], settings: Settings
 ) -> tuple[Tensor, Tensor, float]:
