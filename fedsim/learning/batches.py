@@ -12,6 +12,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 Criterion = Callable[[Any, Tensor], Tensor]
 Metric = Callable[[Any, Tensor], Tensor | float]
+RawBatch = Sequence[Any]  # as a loader gives it
+Scores = tuple[Tensor, Tensor | float]  # a batch's mean loss, and its total of the metric
 
 UNREDUCED = "The criterion must be unreduced, with a loss for each example: pass reduction='none'."
 
@@ -22,7 +24,7 @@ class Batch(NamedTuple):
     weights: Tensor | None  # one for each example
 
 
-def read_batch(batch: Sequence[Any], weights: Tensor | None, device: torch.device) -> Batch:
+def read_batch(batch: RawBatch, weights: Tensor | None, device: torch.device) -> Batch:
     """Put `(x, y)` or `(x, y, indices)` on the device, with its own rows of `weights`."""
     if not isinstance(batch, Sequence) or len(batch) not in (2, 3):
         raise ValueError("A batch must be (x, y, indices), or (x, y) where there are no weights.")

@@ -1,14 +1,17 @@
 """A Learner's checkpoint: a torch file of state dicts, which runs no code when it is loaded."""
 
 import copy
+import inspect
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from fedsim.files import replacing
+from fedsim.learning.private import torch_optimizer
 
 FORMAT = 1
 
@@ -60,12 +63,20 @@ def load_states(path: Path, parts: dict[str, Any], optional: dict[str, Any]) -> 
 
 
 def _load_state(part: Any, state: Any) -> None:
+    """torch takes Adam's state for SGD, and any scheduler's for any other."""
+    if isinstance(part, LRScheduler):
+        settings = inspect.signature(type(part)).parameters.keys() & part.state_dict().keys()
+        _refuse_missing("scheduler", part, settings - set(state))
     part.load_state_dict(state)
-    if isinstance(part, Optimizer):  # torch takes Adam's state for SGD, and fails at the next step
+    if isinstance(inner := torch_optimizer(part), Optimizer):
         # Loading adds `differentiable` to the defaults even of an optimiser that has no use for it.
-        missing = part.defaults.keys() - part.param_groups[0].keys() - {"differentiable"}
-        if missing:
-            raise ValueError(
-                f"It was saved with another optimizer than {type(part).__name__}: "
-                f"it has no {', '.join(sorted(missing))}."
-            )
+        settings = inner.defaults.keys() - {"differentiable"}
+        _refuse_missing("optimizer", inner, settings - inner.param_groups[0].keys())
+
+
+def _refuse_missing(kind: str, part: object, missing: set[str]) -> None:
+    if missing:
+        raise ValueError(
+            f"It was saved with another {kind} than {type(part).__name__}: "
+            f"it has no {', '.join(sorted(missing))}."
+        )

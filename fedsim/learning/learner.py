@@ -1,8 +1,6 @@
 """The Learner: a model with what it takes to train it."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
 from typing import Any, Self
@@ -10,42 +8,20 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler
 
-from fedsim.errors import suggestion
-from fedsim.learning.batches import (
-    UNREDUCED,
-    Batch,
-    Criterion,
-    Means,
-    Metric,
-    MetricReader,
-    as_binary_columns,
-    example_losses,
-    map_tensors,
-    read_batch,
-    widened,
-)
+from fedsim.learning.batches import UNREDUCED, Criterion, Means, Metric, RawBatch, read_batch
 from fedsim.learning.callbacks import fitting
+from fedsim.learning.callbacks.context import DEFAULT_MODEL_NAME
 from fedsim.learning.callbacks.resuming import FitState
 from fedsim.learning.checkpoint import load_states, save_states
 from fedsim.learning.flat import copy_into, flatten, unflatten
-from fedsim.learning.private import (
-    PLATEAU,
-    Measure,
-    NoiseSource,
-    PrivateBackward,
-    fresh_noise,
-    is_private,
-    training_only,
-)
+from fedsim.learning.modes import Modules, enter_training, evaluating
+from fedsim.learning.optimizers.configs import OptimizerConfig
+from fedsim.learning.private import NoiseSource, is_private
+from fedsim.learning.stepper import Findings, Stepper
 from fedsim.privacy.optimizer import PrivateOptimizer
-from fedsim.privacy.refusals import holding_state, refuse_leaky_layers, refuse_writing
 
-RawBatch = Sequence[Any]
-Modules = Iterable[nn.Module | str] | None
-
-DEFAULT_MODEL_NAME = "model"
 _CALLBACKS = "callbacks_state_dict"
 
 
@@ -66,7 +42,7 @@ class Learner:
         optimizer: A torch optimiser of the model's parameters, or a private one around it. None
             if the Learner never steps.
         model_name: The first part of the keys of its statistics.
-        lr_scheduler: Stepped once by each `fit_batch` or `fit_epoch`.
+        lr_scheduler: Stepped once by each `fit_batch`, and after each epoch.
         is_binary_classification: Hand labels to the criterion and metric as a float column.
     """
 
@@ -81,16 +57,8 @@ class Learner:
         lr_scheduler: LRScheduler | None = None,
         is_binary_classification: bool = False,
     ) -> None:
-        if getattr(criterion, "reduction", "none") != "none":
-            raise ValueError(UNREDUCED)
-        if hasattr(optimizer, "by_parameter"):
-            raise ValueError("The optimizer is a configuration. Pass config.build(model).")
-        if (stepped := _stepped_by(optimizer)) and set(model.parameters()).isdisjoint(stepped):
-            raise ValueError(
-                "The optimizer holds none of this model's parameters, so it would train nothing. "
-                "Build it from model.parameters(), after any copy of the model is made."
-            )
-        self.device = torch.device(device)
+        _check_parts(model, criterion, metric, optimizer, lr_scheduler)
+        self._device = torch.device(device)
         self._model: nn.Module | None = model.to(self.device)
         self.criterion = criterion.to(device) if isinstance(criterion, nn.Module) else criterion
         self.metric = metric
@@ -98,8 +66,7 @@ class Learner:
         self.model_name = model_name or DEFAULT_MODEL_NAME
         self.lr_scheduler = lr_scheduler
         self.is_binary_classification = is_binary_classification
-        self._is_vetted = False  # whether its forward pass is known to leave the parameters alone
-        self._fit_state = FitState()
+        self._findings, self._fit_state = Findings(), FitState()
         self.n_modules = sum(1 for _ in model.modules())
         self.model_dim = sum(parameter.numel() for parameter in model.parameters())
 
@@ -114,12 +81,8 @@ class Learner:
         return self._model
 
     @property
-    def metric(self) -> Metric | None:
-        return self._metric_reader.metric if self._metric_reader else None
-
-    @metric.setter
-    def metric(self, metric: Metric | None) -> None:
-        self._metric_reader = MetricReader(metric) if metric is not None else None
+    def device(self) -> torch.device:
+        return self._device
 
     # With callbacks
 
@@ -164,14 +127,15 @@ class Learner:
         self, batch: RawBatch, weights: Tensor | None = None, frozen_modules: Modules = None
     ) -> None:
         """Leave one batch's gradient in `.grad`."""
-        frozen = self._enter_training(frozen_modules)
-        self._backward(read_batch(batch, weights, self.device), frozen)
+        self._backward(batch, weights, frozen_modules)
 
     def compute_gradients_and_loss(self, batch: RawBatch, weights: Tensor | None = None) -> float:
         """Leave one batch's gradient in `.grad`, and return its loss."""
-        frozen = self._enter_training(None)
-        loss, _ = self._backward(read_batch(batch, weights, self.device), frozen)
-        return float(loss)
+        return float(self._backward(batch, weights, None))
+
+    def _backward(self, batch: RawBatch, weights: Tensor | None, frozen_modules: Modules) -> Tensor:
+        stepper, frozen = Stepper(self), enter_training(self.model, frozen_modules)
+        return stepper.backward(read_batch(batch, weights, self.device), frozen, stepper.forward)[0]
 
     def optimizer_step(self) -> None:
         """Step with whatever is in `.grad`."""
@@ -180,7 +144,7 @@ class Learner:
         for parameter in self.model.parameters():
             if not parameter.requires_grad:
                 parameter.grad = None  # even zeros would let weight decay move it
-        self._require_optimizer().step()
+        Stepper(self).optimizer.step()
 
     def fit_batch(
         self,
@@ -207,142 +171,32 @@ class Learner:
 
         A private optimiser needs `dp_noise`: a function or iterator that gives each step's noise.
         """
-        frozen = self._enter_training(frozen_modules)
+        stepper, frozen, means = Stepper(self), enter_training(self.model, frozen_modules), Means()
         batches = (read_batch(raw, weights, self.device) for raw in loader)
-        if (noise := self._noise_of(dp_noise)) is None:
-            means = self._plain_steps(batches, frozen)
+        if (noise := stepper.noise_of(dp_noise)) is None:
+            for batch in batches:
+                if len(batch.y):
+                    means.add(*stepper.backward(batch, frozen, stepper.forward), len(batch.y))
+                    stepper.optimizer.step()
         else:
-            means = self._private_steps(batches, frozen, noise)
+            with stepper.private_steps(frozen, noise, stepper.metric_total) as step:
+                for batch in batches:
+                    if scores := step(batch):
+                        means.add(*scores, len(batch.y))
         loss, metric = means.result()
-        self._step_scheduler(loss)
+        stepper.step_scheduler(loss)
         return loss, metric
 
     @torch.no_grad()
     def evaluate_loader(self, loader: Iterable[RawBatch]) -> tuple[float, float]:
-        """`(loss, metric)` in evaluation mode."""
-        self.model.eval()
-        means = Means()
-        for raw in loader:
-            batch = read_batch(raw, None, self.device)
-            if len(batch.y):
-                means.add(*self._forward(batch), len(batch.y))
+        """`(loss, metric)` in evaluation mode. The model's mode is put back."""
+        stepper, means = Stepper(self), Means()
+        with evaluating(self.model):
+            for raw in loader:
+                batch = read_batch(raw, None, self.device)
+                if len(batch.y):
+                    means.add(*stepper.forward(batch), len(batch.y))
         return means.result()
-
-    def _noise_of(self, dp_noise: NoiseSource | None) -> Iterator[Tensor] | None:
-        """Each step's noise, or None for a plain optimiser."""
-        if not is_private(self._require_optimizer()):
-            if dp_noise is not None:
-                raise ValueError("dp_noise needs a private optimizer: see fedsim.optim.")
-            return None
-        if isinstance(self.lr_scheduler, ReduceLROnPlateau):
-            raise ValueError(PLATEAU)
-        return fresh_noise(dp_noise)
-
-    def _step_scheduler(self, loss: float) -> None:
-        if isinstance(self.lr_scheduler, ReduceLROnPlateau):
-            self.lr_scheduler.step(loss)
-        elif self.lr_scheduler is not None:
-            self.lr_scheduler.step()
-
-    def _enter_training(self, frozen_modules: Modules) -> list[nn.Parameter]:
-        """Switch to training mode, and return the parameters that must not move."""
-        self.model.train()
-        if isinstance(frozen_modules, nn.Module | str):
-            frozen_modules = [frozen_modules]
-        frozen = [self._submodule(module) for module in frozen_modules or ()]
-        for module in (inner for outer in frozen for inner in outer.modules()):
-            if any(True for _ in module.buffers(recurse=False)):
-                module.training = False  # holds its running statistics still
-        return [parameter for module in frozen for parameter in module.parameters()]
-
-    def _submodule(self, module: nn.Module | str) -> nn.Module:
-        known = dict(self.model.named_modules(remove_duplicate=False))
-        if isinstance(module, str):
-            if module not in known:
-                raise ValueError(f"The model has no module {module!r}. {suggestion(module, known)}")
-            return known[module]
-        if not any(module is own for own in known.values()):
-            raise ValueError(f"The frozen {type(module).__name__} is not part of this model.")
-        return module
-
-    def _plain_steps(self, batches: Iterable[Batch], frozen: list[nn.Parameter]) -> Means:
-        optimizer, means = self._require_optimizer(), Means()
-        for batch in batches:
-            if len(batch.y):
-                means.add(*self._backward(batch, frozen), len(batch.y))
-                optimizer.step()
-        return means
-
-    def _private_steps(
-        self, batches: Iterable[Batch], frozen: list[nn.Parameter], noise: Iterator[Tensor]
-    ) -> Means:
-        means = Means()
-        with self._private_stepping(frozen, noise, self._metric_total) as step:
-            for batch in batches:
-                if result := step(batch):
-                    means.add(*result, len(batch.y))
-        return means
-
-    @contextmanager
-    def _private_stepping(
-        self, frozen: list[nn.Parameter], noise: Iterator[Tensor], metric: Measure
-    ) -> Iterator[Callable[[Batch], tuple[Tensor, Tensor | float] | None]]:
-        """A function that steps on a batch, and returns its loss and metric if it has rows."""
-        refuse_leaky_layers(self.model)
-        optimizer = self._require_optimizer()
-        backward = PrivateBackward(self.model, optimizer, self.criterion, self._losses, metric)
-
-        def step(batch: Batch) -> tuple[Tensor, Tensor | float] | None:
-            vector, result = next(noise), None
-            if len(batch.y):
-                if not self._is_vetted:
-                    refuse_writing(self.model, map_tensors(torch.clone, batch.x))
-                    self._is_vetted = True
-                result = backward(batch)
-            optimizer.step(vector)  # also for an empty batch, or its absence would show
-            return result
-
-        self.free_gradients()
-        with training_only(self.model, optimizer, frozen), holding_state(self.model):
-            yield step
-
-    def _forward(self, batch: Batch) -> tuple[Tensor, Tensor | float]:
-        """The batch's mean loss, and its total of the metric."""
-        prediction = self.model(batch.x)
-        return self._mean_loss(prediction, batch), self._metric_total(prediction, batch.y)
-
-    def _mean_loss(self, prediction: Any, batch: Batch) -> Tensor:
-        losses = self._losses(prediction, batch.y)
-        if batch.weights is not None:
-            losses = losses * batch.weights.to(losses.dtype)
-        return widened(losses).mean()
-
-    def _losses(self, prediction: Any, y: Tensor) -> Tensor:
-        if self.criterion is None:
-            raise RuntimeError("This Learner has no criterion, so it cannot compute a loss.")
-        return example_losses(self.criterion, *self._paired(prediction, y))
-
-    def _metric_total(self, prediction: Any, y: Tensor) -> Tensor | float:
-        reader = self._metric_reader
-        return reader.total(*self._paired(prediction, y)) if reader else math.nan
-
-    def _paired(self, prediction: Any, y: Tensor) -> tuple[Any, Tensor]:
-        return (
-            as_binary_columns(prediction, y) if self.is_binary_classification else (prediction, y)
-        )
-
-    def _backward(self, batch: Batch, frozen: list[nn.Parameter]) -> tuple[Tensor, Tensor | float]:
-        self.free_gradients()
-        loss, metric = self._forward(batch)
-        loss.backward()
-        for parameter in frozen:
-            parameter.grad = None  # optimisers skip these, momentum and weight decay included
-        return loss.detach(), metric
-
-    def _require_optimizer(self) -> Any:
-        if self.optimizer is None:
-            raise RuntimeError("This Learner has no optimizer, so it cannot step.")
-        return self.optimizer
 
     # Flat tensors
 
@@ -399,7 +253,7 @@ class Learner:
         if self.is_ready:
             self.free_gradients()
         self._model = self.optimizer = self.lr_scheduler = self.criterion = self.metric = None
-        self._fit_state = FitState()
+        self._findings, self._fit_state = Findings(), FitState()
 
     def save_checkpoint(self, path: Path | str) -> None:
         """Write the state of the model, optimiser, scheduler and callbacks as one torch file."""
@@ -424,6 +278,34 @@ class Learner:
         return {key: part for key, part in parts.items() if part is not None}
 
 
+def _check_parts(
+    model: nn.Module, criterion: object, metric: object, optimizer: object, scheduler: object
+) -> None:
+    for part in (model, criterion, metric, optimizer, scheduler):
+        if isinstance(part, type):
+            name = part.__name__
+            raise ValueError(f"{name} is a class. Pass an instance, such as {name}(...).")
+    if getattr(criterion, "reduction", "none") != "none":
+        raise ValueError(UNREDUCED)
+    if isinstance(optimizer, OptimizerConfig):
+        raise ValueError("The optimizer is a configuration. Pass config.build(model).")
+    if (stepped := _stepped_by(optimizer)) and set(model.parameters()).isdisjoint(stepped):
+        raise ValueError(
+            "The optimizer holds none of this model's parameters, so it would train nothing. "
+            "Build it from model.parameters(), after any copy of the model is made."
+        )
+    # By their groups, which an optimiser shares with one that wraps it.
+    own, scheduled = _groups_of(optimizer), _groups_of(getattr(scheduler, "optimizer", None))
+    if own and scheduled and not any(group is scheduled[0] for group in own):
+        raise ValueError(
+            "The lr_scheduler was built on another optimizer, so it would change nothing. "
+            "Build it on the one that trains."
+        )
+
+
+def _groups_of(optimizer: object) -> list[dict[str, Any]]:
+    return getattr(optimizer, "param_groups", [])
+
+
 def _stepped_by(optimizer: object) -> list[Tensor]:
-    groups = getattr(optimizer, "param_groups", [])
-    return [parameter for group in groups for parameter in group["params"]]
+    return [parameter for group in _groups_of(optimizer) for parameter in group["params"]]

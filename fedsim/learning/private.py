@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from fedsim.errors import describe
 from fedsim.inputs import pick
 from fedsim.lanes.trace import trace
-from fedsim.learning.batches import Batch, map_tensors
+from fedsim.learning.batches import Batch, Scores, map_tensors
 from fedsim.learning.state import trainable
 from fedsim.privacy.clipped_sum import ClippedSum
 from fedsim.privacy.clipping import PADDING, Clipping, without_padding
@@ -30,7 +30,7 @@ NoiseSource = Callable[[], Tensor] | Iterator[Tensor]
 # (predictions, labels) -> a loss for each example, or the total of the metric
 Measure = Callable[[Any, Tensor], Any]
 
-PLATEAU = "A plateau scheduler reads the private loss. Use one that follows the step count."
+PLATEAU_REFUSAL = "A plateau scheduler reads the private loss. Use one that follows the step count."
 
 
 def is_private(optimizer: object) -> bool:
@@ -81,21 +81,6 @@ def fresh_noise(source: NoiseSource | Tensor | None) -> Iterator[Tensor]:
     return draws()
 
 
-@contextmanager
-def training_only(model: nn.Module, optimizer: Any, frozen: list[nn.Parameter]) -> Iterator[None]:
-    """What will not be stepped takes no part in any norm, and gets no noise."""
-    groups = getattr(optimizer, "param_groups", [{"params": model.parameters()}])
-    stepped = {parameter for group in groups for parameter in group["params"]} - set(frozen)
-    idle = [parameter for parameter in trainable(model).values() if parameter not in stepped]
-    for parameter in idle:
-        parameter.requires_grad_(False)
-    try:
-        yield
-    finally:
-        for parameter in idle:
-            parameter.requires_grad_(True)
-
-
 class PrivateBackward:
     """Serves one epoch, so what it finds out about the model holds while it lives."""
 
@@ -109,10 +94,10 @@ class PrivateBackward:
         self._metric = metric
         self._one_pass: OnePass | None = None
         is_ours = isinstance(optimizer, PrivateOptimizer)
-        self._sum = clipped_sum_of(optimizer) if is_ours else ClippedSum(_slots_of(optimizer))
+        self._sum = clipped_sum_of(optimizer) if is_ours else ClippedSum(_clipping_of(optimizer))
 
-    def __call__(self, batch: Batch) -> tuple[Tensor, Tensor | float]:
-        """Clip and accumulate a batch. Returns its mean loss, and its total of the metric."""
+    def __call__(self, batch: Batch) -> Scores:
+        """Clip and accumulate a batch."""
         table = self._sum.clipping.microbatches(len(batch.y), self._sum.slots)
         self._sum.clear()
         # A subclass may have changed how a microbatch is clipped, so it gets the loop.
@@ -130,7 +115,7 @@ class PrivateBackward:
             _warn_of_slow_path(cause)
         return result
 
-    def _one_by_one(self, batch: Batch, table: np.ndarray) -> tuple[Tensor, Tensor | float]:
+    def _one_by_one(self, batch: Batch, table: np.ndarray) -> Scores:
         """The reference."""
         total: Any = 0.0
         metric: Tensor | float = 0.0
@@ -154,7 +139,7 @@ class PrivateBackward:
             total, metric = total + loss.detach(), metric + self._metric(prediction, y)
         return total / len(batch.y), metric
 
-    def _in_one_pass(self, batch: Batch, table: np.ndarray) -> tuple[Tensor, Tensor | float]:
+    def _in_one_pass(self, batch: Batch, table: np.ndarray) -> Scores:
         optimizer, parameters = self._optimizer, trainable(self._model)
         if not all(map(torch.is_tensor, batch.x.values() if type(batch.x) is dict else [batch.x])):
             raise NotImplementedError("the input is neither a tensor nor a dict of them")
@@ -183,7 +168,7 @@ class PrivateBackward:
         return (clipped.losses * weights).sum() / len(batch.y), metric
 
 
-def _slots_of(optimizer: Any) -> Clipping:
+def _clipping_of(optimizer: Any) -> Clipping:
     """How to cut batches for a user's own private optimiser, which does its own clipping."""
     if optimizer.microbatch_size != 1 and not hasattr(optimizer, "batch_size"):
         raise ValueError(

@@ -1,14 +1,8 @@
-"""Statistics of weights, biases and gradients, keyed `{model}/{layer}/{W|b}/{data|grad}/{name}`.
-
-A run takes them every round, so they must be cheap: values go to the host in one transfer, and of
-a large group only those near a percentile are sorted.
-"""
+"""Statistics of a model's parameters, keyed `{model}/{layer}/{W|b}/{data|grad}/{statistic}`."""
 
 import math
 import re
-from collections.abc import Collection, Iterable, Sequence
-from itertools import accumulate, pairwise
-from typing import NamedTuple
+from collections.abc import Collection, Iterable
 
 import numpy as np
 import torch
@@ -16,17 +10,14 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from fedsim.errors import suggestion
-from fedsim.learning.flat import flatten
-from fedsim.learning.learner import DEFAULT_MODEL_NAME, Learner
+from fedsim.learning.callbacks.context import DEFAULT_MODEL_NAME
+from fedsim.learning.learner import Learner
+from fedsim.learning.summaries import PERCENTILES, STATISTICS, Summary, on_host, summarise
 
-STATISTICS = ("min", "max", "mean", "std")
-# The median of a normal distribution, and one, two and three deviations to either side.
-PERCENTILES = (0.13, 2.28, 15.87, 50.0, 84.13, 97.72, 99.87)
 ALL_LAYERS = "*"
 
 _KINDS = {"weight": "W", "bias": "b", "W": "W", "b": "b"}
 _ATTRIBUTES = ("data", "grad")
-_BINS = 2048
 # A ParameterList adds `.0` to the name that its owner gave it, and a parametrisation `.original`.
 _BIAS_NAME = re.compile(r"(^|[._])bias(es)?\d*(_\w*)?(\.\d+|\.original\d*)?$")
 
@@ -73,7 +64,7 @@ def parameter_statistics(
     module, model_name = _unwrapped(model)
     kind = _KINDS[param_name]
     group = _by_kind(_layer(module, layer_name), _biases(module))[kind]
-    summary = _summarise(_read(group, attr_name).values())
+    summary = summarise(_read(group, attr_name).values())
     return _keyed(summary.statistics, model_name, layer_name, kind, attr_name)
 
 
@@ -84,7 +75,7 @@ def sparsity(
     module, model_name = _unwrapped(model)
     groups = _by_kind(_layer(module, layer_name), _biases(module))
     kind, group = ("Wb", groups["W"] + groups["b"]) if include_bias else ("W", groups["W"])
-    summary = _summarise(_read(group, "data").values())
+    summary = summarise(_read(group, "data").values())
     return _keyed(_zero_count(summary), model_name, layer_name, kind, "sparsity")
 
 
@@ -111,27 +102,29 @@ def as_statistics(
         raise ValueError(f"Percentiles must be between 0 and 100, not {levels}.")
     if data is not None and not isinstance(data, Tensor):
         data = torch.from_numpy(np.array(data))  # torch would read Python's floats as float32
-    summary = _summarise([] if data is None else _on_host([data]), chosen, levels)
+    summary = summarise([] if data is None else on_host([data]), chosen, levels)
     kind = _KINDS.get(param_name, param_name)
     return _keyed(summary.statistics, model_name, layer_name, kind, attr_name)
 
 
-def round_statistics(model: nn.Module, frozen_too: bool = True) -> dict[str, float]:
+def round_statistics(
+    model: nn.Module, frozen_too: bool = True, model_name: str = DEFAULT_MODEL_NAME
+) -> dict[str, float]:
     """All that the functions above report, for `*` and each module that owns parameters.
 
     The keys and their order depend on the model's structure alone. Parameters on the root module
-    show under `*`, which is the root's name.
+    show under `*`, which is the root's name. Without `frozen_too`, only what trains is measured.
     """
     biases = _biases(model)
     parameters = [p for p in model.parameters() if frozen_too or p.requires_grad]
     arrays = {attribute: _read(parameters, attribute) for attribute in _ATTRIBUTES}
-    summaries: dict[tuple[int, ...], _Summary] = {}
+    summaries: dict[tuple[int, ...], Summary] = {}
 
-    def summary(group: list[Tensor], attribute: str) -> _Summary:
+    def summary(group: list[Tensor], attribute: str) -> Summary:
         pieces = [arrays[attribute][member] for member in group if member in arrays[attribute]]
         key = tuple(map(id, pieces))
         if key not in summaries:  # a model's only layer, or a tied one, repeats an earlier group
-            summaries[key] = _summarise(pieces)
+            summaries[key] = summarise(pieces)
         return summaries[key]
 
     row: dict[str, float] = {}
@@ -142,14 +135,11 @@ def round_statistics(model: nn.Module, frozen_too: bool = True) -> dict[str, flo
         for kind, group in groups.items():
             for attribute in _ATTRIBUTES:
                 statistics = summary(group, attribute).statistics
-                row |= _keyed(statistics, DEFAULT_MODEL_NAME, name, kind, attribute)
+                row |= _keyed(statistics, model_name, name, kind, attribute)
         for kinds in ("W", "Wb"):
             zeros = _zero_count(*(summary(groups[kind], "data") for kind in kinds))
-            row |= _keyed(zeros, DEFAULT_MODEL_NAME, name, kinds, "sparsity")
+            row |= _keyed(zeros, model_name, name, kinds, "sparsity")
     return row
-
-
-# Names
 
 
 def _keyed(
@@ -192,91 +182,13 @@ def _by_kind(layer: nn.Module, biases: set[Tensor]) -> dict[str, list[Tensor]]:
     return groups
 
 
-# Values
-
-
 def _read(parameters: Iterable[Tensor], attribute: str) -> dict[Tensor, np.ndarray]:
     """The `data` or `grad` of each parameter that has one."""
     found = {p: tensor for p in parameters if (tensor := getattr(p, attribute)) is not None}
-    return dict(zip(found, _on_host(found.values()), strict=True))
+    return dict(zip(found, on_host(found.values()), strict=True))
 
 
-def _on_host(tensors: Collection[Tensor]) -> list[np.ndarray]:
-    """Each tensor as a flat array of float32 or float64, all moved in one transfer."""
-    flat = flatten(tensor.to_dense() for tensor in tensors).cpu()
-    if flat.is_complex():
-        raise ValueError("Complex values have no order, so no statistics. Measure their abs().")
-    if flat.dtype != torch.float64:  # numpy has no bfloat16, and float32 would round integers
-        flat = flat.float() if flat.is_floating_point() else flat.double()
-    values = flat.numpy()
-    bounds = accumulate((tensor.numel() for tensor in tensors), initial=0)
-    return [values[start:end] for start, end in pairwise(bounds)]
-
-
-class _Summary(NamedTuple):
-    statistics: dict[str, float]
-    size: int
-    zeros: int
-
-
-def _summarise(
-    pieces: Collection[np.ndarray],
-    statistics: Sequence[str] = STATISTICS,
-    percentiles: Sequence[float] = PERCENTILES,
-) -> _Summary:
-    values = np.concatenate([np.empty(0, np.float32), *pieces])
-    names = [*statistics, *(f"percentile/{index}" for index in range(len(percentiles)))]
-    low, high = (float(values.min()), float(values.max())) if len(values) else (math.nan, math.nan)
-    if math.isnan(low):
-        numbers = [math.nan] * len(names)
-    else:
-        known = {"min": low, "max": high, **_moments(values)}
-        numbers = [known[name] for name in statistics]
-        numbers += _percentiles(values, percentiles, low, high)
-    zeros = int(np.count_nonzero(values == 0))
-    return _Summary(dict(zip(names, numbers, strict=True)), len(values), zeros)
-
-
-def _moments(values: np.ndarray) -> dict[str, float]:
-    # einsum, since `@` would wake the threads of numpy's BLAS, which then fight torch's.
-    with np.errstate(invalid="ignore", over="ignore"):
-        deviations = values.astype(np.float64)
-        mean = float(np.einsum("i->", deviations)) / len(values)
-        deviations -= mean
-        variance = float(np.einsum("i,i->", deviations, deviations)) / len(values)
-    return {"mean": mean, "std": math.sqrt(variance)}
-
-
-def _percentiles(
-    values: np.ndarray, levels: Sequence[float], low: float, high: float
-) -> list[float]:
-    positions = [level / 100 * (len(values) - 1) for level in levels]
-    ranks = np.array([(math.floor(at), math.ceil(at)) for at in positions], dtype=np.intp)
-    neighbours = _at_ranks(values, ranks, low, high).tolist()
-    # Unlike `below + share * (above - below)`, this keeps an infinity from turning into NaN.
-    return [
-        below if below == above else (1 - at % 1) * below + at % 1 * above
-        for at, (below, above) in zip(positions, neighbours, strict=True)
-    ]
-
-
-def _at_ranks(values: np.ndarray, ranks: np.ndarray, low: float, high: float) -> np.ndarray:
-    """Exactly `np.sort(values)[ranks]`, from sorting only the histogram bins that hold a rank.
-
-    On AMD's Zen 4, where numpy's AVX-512 sort is slow, this is several times faster than a sort.
-    """
-    if len(values) < _BINS or not 1e-30 < high - low < 1e30:  # few, or scaling would overflow
-        return np.sort(values)[ranks]
-    bins = ((values - low) * (_BINS / (high - low))).astype(np.intp)
-    counts = np.bincount(bins)
-    rank_bins = counts.cumsum().searchsorted(ranks, side="right")
-    is_kept = np.zeros(len(counts), dtype=bool)
-    is_kept[rank_bins] = True
-    dropped_below = np.where(is_kept, 0, counts).cumsum()[rank_bins]
-    return np.sort(values[is_kept.take(bins)])[ranks - dropped_below]
-
-
-def _zero_count(*summaries: _Summary) -> dict[str, float]:
+def _zero_count(*summaries: Summary) -> dict[str, float]:
     if not any(summary.size for summary in summaries):
         return {"zeros": math.nan}
     return {"zeros": sum(summary.zeros for summary in summaries)}

@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import LambdaLR, MultiStepLR, OneCycleLR, ReduceLR
 from torch.testing import assert_close
 
 from fedsim import Learner
+from fedsim.optim import PrivateOptimizer
 
 BATCH = torch.linspace(-1, 2, 8).view(4, 2), torch.tensor([0, 1, 1, 0])
 SCHEDULES = {
@@ -97,6 +98,28 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(path, difference, messag
         learner.load_checkpoint(path)
     assert_close(learner.model.state_dict(), model, rtol=0, atol=0)
     assert learner.optimizer.state_dict() == optimizer
+
+
+def test_the_state_of_another_kind_of_scheduler_is_refused(path):
+    build("plateau").save_checkpoint(path)
+    learner = build("milestones")
+    before = learner.lr_scheduler.state_dict()
+    with pytest.raises(ValueError, match="another scheduler than MultiStepLR: it has no gamma"):
+        learner.load_checkpoint(path)
+    assert learner.lr_scheduler.state_dict() == before
+
+
+def test_a_private_optimizer_takes_only_the_state_of_its_own_kind(path):
+    same, other = build(), build(optimizer=SGD)
+    for learner in (same, other):
+        learner.optimizer = PrivateOptimizer(learner.optimizer, clip=1.0, batch_size=4)
+    saved = build()
+    saved.fit_batch(BATCH)
+    saved.save_checkpoint(path)
+    same.load_checkpoint(path)
+    assert_close(same.optimizer.state_dict()["state"], saved.optimizer.state_dict()["state"])
+    with pytest.raises(ValueError, match="another optimizer than SGD"):
+        other.load_checkpoint(path)
 
 
 def test_a_newer_format_is_refused(path):

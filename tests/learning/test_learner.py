@@ -16,6 +16,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fedsim import Learner
+from fedsim.optim import PrivateOptimizer, SGDConfig
 
 
 def correct(prediction, y):
@@ -312,9 +313,32 @@ def test_the_optimizer_of_another_model_is_refused():
         Learner(copy.deepcopy(model), None, None, "cpu", SGD(model.parameters()))
 
 
+def test_the_scheduler_must_be_of_the_optimizer_that_trains():
+    model = network()
+    own, other = SGD(model.parameters()), SGD(model.parameters())
+    for optimizer in (own, PrivateOptimizer(own, clip=1.0, batch_size=4)):
+        assert Learner(model, None, None, "cpu", optimizer, None, StepLR(own, 1)).is_ready
+        with pytest.raises(ValueError, match="built on another optimizer"):
+            Learner(model, None, None, "cpu", optimizer, None, StepLR(other, 1))
+
+
+@pytest.mark.parametrize(
+    ("criterion", "optimizer", "message"),
+    [
+        (nn.CrossEntropyLoss, None, "CrossEntropyLoss is a class"),
+        (None, SGD, "SGD is a class"),
+        (None, SGDConfig(), r"config\.build\(model\)"),
+    ],
+)
+def test_a_part_that_is_not_built_yet_is_refused(criterion, optimizer, message):
+    with pytest.raises(ValueError, match=message):
+        Learner(network(), criterion, None, "cpu", optimizer)
+
+
 def test_free_memory_lets_go():
     learner = line()
     parts = [weakref.ref(part) for part in (learner.model, learner.criterion, learner.metric)]
+    learner.fit([POINTS], verbose=False)
     learner.free_memory()
     learner.free_memory()
     assert not learner.is_ready
@@ -325,6 +349,7 @@ def test_free_memory_lets_go():
 @pytest.mark.parametrize(
     "use",
     [
+        lambda learner: learner.fit([POINTS]),
         lambda learner: learner.fit_batch(POINTS),
         lambda learner: learner.compute_gradients_and_loss(POINTS),
         lambda learner: learner.evaluate_loader([]),

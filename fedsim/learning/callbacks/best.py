@@ -54,7 +54,8 @@ def _mode_of(monitor: str) -> str:
 class _Follower:
     """Knows the best value of a metric so far, and the epoch or round that had it."""
 
-    _STATE: tuple[str, ...] = ("best", "best_at")
+    best: float | None
+    best_at: int | None
 
     def __init__(self, monitor: str, mode: str | None, min_delta: float) -> None:
         if not isinstance(monitor, str):
@@ -62,8 +63,8 @@ class _Follower:
         if mode not in (None, "min", "max"):
             raise InputError(f"mode: {mode!r} is unknown. Give 'min' or 'max'.")
         self.monitor = monitor
-        self.mode = mode or _mode_of(monitor)
-        self.min_delta = number("min_delta", min_delta, may_be_zero=True)
+        self._mode = mode or _mode_of(monitor)
+        self._min_delta = number("min_delta", min_delta, may_be_zero=True)
         self._forget()
 
     def on_fit_begin(self, context: Context) -> None:
@@ -82,22 +83,20 @@ class _Follower:
         self._observe(context, context.round)
 
     def state_dict(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in self._STATE}
+        return {"best": self.best, "best_at": self.best_at}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for key in self._STATE:
-            setattr(self, key, state[key])
+        self.best, self.best_at = state["best"], state["best_at"]
 
     def _forget(self) -> None:
-        self.best: float | None = None
-        self.best_at: int | None = None
+        self.best = self.best_at = None
 
     def _observe(self, context: Context, at: int | None) -> None:
         if (value := read_metric(context, self.monitor)) is None:
             return
-        sign = 1 if self.mode == "max" else -1
+        sign = 1 if self._mode == "max" else -1
         gain = math.inf if self.best is None else sign * (value - self.best)
-        if is_best := math.isfinite(value) and gain > self.min_delta:
+        if is_best := math.isfinite(value) and gain > self._min_delta:
             self.best, self.best_at = value, at
         self._react(context, is_best)
 
@@ -111,7 +110,7 @@ class EarlyStopping(_Follower):
     `mode` is `min` or `max`. By default it follows from the metric's name.
     """
 
-    _STATE = (*_Follower._STATE, "waited")
+    _waited: int
 
     def __init__(
         self,
@@ -121,21 +120,28 @@ class EarlyStopping(_Follower):
         mode: str | None = None,
     ) -> None:
         super().__init__(monitor, mode, min_delta)
-        self.patience = count("patience", patience)
+        self._patience = count("patience", patience)
 
     def on_fit_begin(self, context: Context) -> None:
         super().on_fit_begin(context)
-        if self.waited >= self.patience:
+        if self._waited >= self._patience:
             logger.warning("EarlyStopping has run out of patience already, so nothing is trained.")
             context.stop()
 
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"waited": self._waited}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._waited = state["waited"]
+
     def _forget(self) -> None:
         super()._forget()
-        self.waited = 0
+        self._waited = 0
 
     def _react(self, context: Context, is_best: bool) -> None:
-        self.waited = 0 if is_best else self.waited + 1
-        if self.waited >= self.patience:
+        self._waited = 0 if is_best else self._waited + 1
+        if self._waited >= self._patience:
             context.stop()
 
 
@@ -145,20 +151,27 @@ class KeepBest(_Follower):
     `mode` is `min` or `max`. By default it follows from the metric's name.
     """
 
-    _STATE = (*_Follower._STATE, "kept")
+    _kept: dict[str, Any]
 
     def __init__(self, monitor: str = "validation_loss", mode: str | None = None) -> None:
         super().__init__(monitor, mode, min_delta=0)
 
     def on_fit_end(self, context: Context) -> None:
-        if self.kept:
-            context.model.load_state_dict(context.model.state_dict() | self.kept)
+        if self._kept:
+            context.model.load_state_dict(context.model.state_dict() | self._kept)
         if context.client is not None:
             self._forget()  # or a model would be stored for every client
 
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"kept": self._kept}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._kept = state["kept"]
+
     def _forget(self) -> None:
         super()._forget()
-        self.kept: dict[str, Any] = {}
+        self._kept = {}
 
     def _react(self, context: Context, is_best: bool) -> None:
         if not is_best:
@@ -166,7 +179,7 @@ class KeepBest(_Follower):
         parameters = context.model.named_parameters(remove_duplicate=False)
         # In a federation, what is frozen stays frozen. It may be most of the model.
         frozen = {name for name, p in parameters if context.round and not p.requires_grad}
-        self.kept = {
+        self._kept = {
             name: value.to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
             for name, value in context.model.state_dict().items()
             if name not in frozen

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fedsim.learning.batches import Batch
 
+DEFAULT_MODEL_NAME = "model"
 DEFAULT_OPTIMIZER = "default"
 
 
@@ -17,7 +18,8 @@ class Context:
 
     Attributes:
         optimizers: By name. A Learner's own is `default`.
-        round: In a federation, counted from 1.
+        model_name: The Learner's, which starts the keys of `statistics`.
+        round: In a federation, counted from 1. In the server's `on_fit_begin`, the number done.
         client: The client that is training, in a federation.
         epoch: Counted from 1. In `on_fit_begin`, the number done so far. None on the server.
         iteration: The batch's place in its pass, counted from 1.
@@ -32,6 +34,7 @@ class Context:
 
     model: nn.Module
     optimizers: dict[str, Any] = field(default_factory=dict)
+    model_name: str = DEFAULT_MODEL_NAME
     round: int | None = None
     client: int | None = None
     epoch: int | None = None

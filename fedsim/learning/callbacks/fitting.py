@@ -18,10 +18,12 @@ from fedsim.learning.callbacks.guard import call_guarded, refuse_unreachable_hoo
 from fedsim.learning.callbacks.hooks import Hooks, listed
 from fedsim.learning.callbacks.options import count
 from fedsim.learning.callbacks.passes import Loader, Passes
+from fedsim.learning.modes import Modules
 from fedsim.learning.private import NoiseSource
+from fedsim.learning.stepper import Stepper
 
 if TYPE_CHECKING:
-    from fedsim.learning.learner import Learner, Modules
+    from fedsim.learning.learner import Learner
 
 logger = logging.getLogger(__name__)
 
@@ -33,8 +35,8 @@ class EpochOptions:
     """What `fit_epoch` takes besides its loader."""
 
     weights: Tensor | None
-    frozen_modules: "Modules"
-    dp_noise: NoiseSource | None
+    frozen_modules: Modules = None
+    dp_noise: NoiseSource | None = None
 
 
 class _Epochs:
@@ -43,10 +45,10 @@ class _Epochs:
     def __init__(
         self, learner: "Learner", hooks: Hooks, training: EpochOptions, overall: Means | None = None
     ) -> None:
-        self._learner, self._hooks, self._weights = learner, hooks, training.weights
+        self._stepper, self._hooks, self._weights = Stepper(learner), hooks, training.weights
         frozen = training.frozen_modules
         self._frozen = list(frozen) if isinstance(frozen, Iterator) else frozen
-        self._noise = learner._noise_of(training.dp_noise)
+        self._noise = self._stepper.noise_of(training.dp_noise)
         self._passes = Passes(learner, hooks, overall)
         self.history: list[Row] = []
         context = hooks.context
@@ -66,7 +68,7 @@ class _Epochs:
             context.epoch, context.metrics, context.statistics = epoch, {}, None
             call("on_epoch_begin")
             loss = self._passes.train(loader, self._weights, self._frozen, self._noise)
-            self._learner._step_scheduler(loss)
+            self._stepper.step_scheduler(loss)
             if validation is not None:
                 self._passes.validate(validation, may_stop=False)
             try:
@@ -76,19 +78,14 @@ class _Epochs:
 
 
 def fit_client(
-    learner: "Learner",
-    loaders: Iterable[Loader],
-    weights: Tensor | None,
-    hooks: Hooks,
-    dp_noise: NoiseSource | None = None,
-    frozen_modules: "Modules" = None,
+    learner: "Learner", loaders: Iterable[Loader], weights: Tensor | None, hooks: Hooks
 ) -> float:
     """An epoch on each loader, with no progress or care of Ctrl-C. Returns the mean loss of all.
 
     Epochs count from 1, and a stop that was asked for in an earlier round is forgotten.
     """
-    training, overall = EpochOptions(weights, frozen_modules, dp_noise), Means()
-    _Epochs(learner, hooks, training, overall).run(loaders, None, done=0)
+    overall = Means()
+    _Epochs(learner, hooks, EpochOptions(weights), overall).run(loaders, None, done=0)
     hooks.call("on_fit_end")
     return overall.result()[0]
 
@@ -148,8 +145,9 @@ def _hooks_for(
 ) -> Iterator[Hooks]:
     optimizers = {} if learner.optimizer is None else {DEFAULT_OPTIMIZER: learner.optimizer}
     defaults = [progress, *others] if progress else others
+    context = Context(learner.model, optimizers, learner.model_name)
     try:
-        yield Hooks([*listed(callbacks), *defaults], Context(learner.model, optimizers))
+        yield Hooks([*listed(callbacks), *defaults], context)
     finally:
         if progress:
             progress.clear()

@@ -50,7 +50,7 @@ def call_guarded(learner: "Learner", hook: Hook, context: Context) -> None:
     context.metrics = {key: value for key, value in metrics.items() if key not in private}
     if context.is_training:
         context.batch = context.loss = None
-    before = {part: _frozen(value) for part, value in _mechanism(learner, context).items()}
+    before = {part: _snapshot(value) for part, value in _mechanism(learner, context).items()}
     try:
         hook(context)
     except Exception as error:
@@ -104,23 +104,23 @@ def _wiring(part: nn.Module | Optimizer) -> list[Any]:
     return [id(part), id(vars(part).get("forward")), hooks]
 
 
-def _frozen(value: Any) -> Any:
+def _snapshot(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.detach().clone()
     if isinstance(value, Mapping):
-        return {key: _frozen(item) for key, item in value.items()}
-    return [_frozen(item) for item in value] if isinstance(value, list | tuple) else value
+        return {key: _snapshot(item) for key, item in value.items()}
+    return [_snapshot(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _is_same(frozen: Any, now: Any) -> bool:
-    if isinstance(frozen, Tensor):
-        if not isinstance(now, Tensor) or (frozen.shape, frozen.dtype) != (now.shape, now.dtype):
+def _is_same(before: Any, now: Any) -> bool:
+    if isinstance(before, Tensor):
+        if not isinstance(now, Tensor) or (before.shape, before.dtype) != (now.shape, now.dtype):
             return False
-        a, b = frozen.to_dense(), now.to_dense()
+        a, b = before.to_dense(), now.to_dense()
         return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
-    if isinstance(frozen, dict):
-        return isinstance(now, Mapping) and _is_same([*frozen.items()], [*now.items()])
-    if isinstance(frozen, list | tuple):
-        is_alike = isinstance(now, list | tuple) and len(frozen) == len(now)
-        return is_alike and all(map(_is_same, frozen, now))
-    return frozen is now or (type(frozen) is type(now) and frozen == now)
+    if isinstance(before, dict):
+        return isinstance(now, Mapping) and _is_same([*before.items()], [*now.items()])
+    if isinstance(before, list | tuple):
+        is_alike = isinstance(now, list | tuple) and len(before) == len(now)
+        return is_alike and all(map(_is_same, before, now))
+    return before is now or (type(before) is type(now) and before == now)

@@ -14,7 +14,9 @@ from fedsim.learning.callbacks.context import Context
 
 Hook = Callable[[Context], object]
 
-BATCH_HOOKS = (
+_PHASES = ("fit", "round", "epoch", "train", "valid", "predict")
+HOOKS = (
+    *(f"on_{phase}_{edge}" for phase in _PHASES for edge in ("begin", "end")),
     "on_train_batch_begin",
     "on_train_batch_after_pred",
     "on_train_batch_after_loss",
@@ -29,8 +31,6 @@ BATCH_HOOKS = (
     "on_predict_batch_begin",
     "on_predict_batch_end",
 )
-_PHASES = ("fit", "round", "epoch", "train", "valid", "predict")
-HOOKS = (*(f"on_{phase}_{edge}" for phase in _PHASES for edge in ("begin", "end")), *BATCH_HOOKS)
 
 
 class CallbackError(RunError):

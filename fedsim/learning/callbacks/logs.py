@@ -8,7 +8,7 @@ from fedsim.errors import InputError, suggestion
 from fedsim.learning.callbacks.context import Context
 from fedsim.learning.callbacks.options import file_path
 from fedsim.learning.callbacks.table import Table, place_of
-from fedsim.learning.statistics import round_statistics
+from fedsim.learning.statistics import ALL_LAYERS, round_statistics
 
 SETS = ("train", "validation", "test")
 
@@ -17,10 +17,10 @@ class CSVLog:
     """Writes a row for each set of each epoch or round: `epoch` or `round`, `set`, the metrics."""
 
     def __init__(self, path: Path | str = "log.csv") -> None:
-        self.path = file_path("path", path)
+        self._path = file_path("path", path)
 
     def on_fit_begin(self, context: Context) -> None:
-        self._table = Table(self.path, context)
+        self._table = Table(self._path, context)
 
     def on_epoch_end(self, context: Context) -> None:
         self._write(context)
@@ -60,25 +60,27 @@ class StatisticsMonitor:
         is_list = isinstance(layers, list | tuple) and all(isinstance(n, str) for n in layers)
         if layers is not None and not (is_list and layers):
             raise InputError(f"layers: {layers!r} is not a list of names. Give one like ['fc1'].")
-        self.path = file_path("path", path)
-        self.layers = layers
+        self._path = file_path("path", path)
+        self._layers = layers
 
     def on_fit_begin(self, context: Context) -> None:
-        self._table = Table(self.path, context)
+        self._table = Table(self._path, context)
         modules = context.model.named_modules()
-        known = ["*", *(name for name, m in modules if name and list(m.parameters(recurse=False)))]
-        for layer in self.layers or ():
+        known = [ALL_LAYERS, *(n for n, m in modules if n and list(m.parameters(recurse=False)))]
+        for layer in self._layers or ():
             if layer not in known:
                 raise InputError(f"no layer {layer!r} owns parameters. {suggestion(layer, known)}")
 
     def on_train_end(self, context: Context) -> None:
-        context.statistics = self._write(context, round_statistics(context.model))
+        context.statistics = self._write(context, None)
 
     def on_round_end(self, context: Context) -> None:
-        self._write(context, context.statistics or round_statistics(context.model))
+        self._write(context, context.statistics)
 
-    def _write(self, context: Context, statistics: dict[str, float]) -> dict[str, float]:
-        starts = tuple(f"model/{layer}/" for layer in self.layers) if self.layers else "model/"
+    def _write(self, context: Context, measured: dict[str, float] | None) -> dict[str, float]:
+        name = context.model_name
+        statistics = measured or round_statistics(context.model, model_name=name)
+        starts = tuple(f"{name}/{layer}/" for layer in self._layers) if self._layers else ""
         row = {key: value for key, value in statistics.items() if key.startswith(starts)}
         self._table.append(place_of(context), [row])
         return row

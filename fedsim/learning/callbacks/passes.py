@@ -1,24 +1,24 @@
-"""One pass over a loader, with its hooks: to train, to validate or to predict.
-
-These are the Learner's own loops, so they use its private methods.
-"""
+"""One pass over a loader, with its hooks: to train, to validate or to predict."""
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from fedsim.errors import InputError, describe
-from fedsim.learning.batches import Batch, Means, concatenated, map_tensors, read_batch
+from fedsim.learning.batches import Batch, Means, Scores, concatenated, map_tensors, read_batch
 from fedsim.learning.callbacks.guard import BEFORE_STEP
 from fedsim.learning.callbacks.hooks import CallbackError, Hooks
+from fedsim.learning.modes import Modules, enter_training, evaluating
 from fedsim.learning.private import once_noised
+from fedsim.learning.stepper import Stepper
 
 if TYPE_CHECKING:
-    from fedsim.learning.learner import Learner, Modules
+    from fedsim.learning.learner import Learner
 
 Loader = Iterable[Any]
 
@@ -32,6 +32,7 @@ class Passes:
     def __init__(self, learner: "Learner", hooks: Hooks, overall: Means | None = None) -> None:
         """`overall` adds up the loss over all the training passes."""
         self._learner = learner
+        self._stepper = Stepper(learner)
         self._hooks = hooks
         self._context = hooks.context
         self._overall = overall
@@ -40,12 +41,12 @@ class Passes:
         self,
         loader: Loader,
         weights: Tensor | None,
-        frozen_modules: "Modules",
+        frozen_modules: Modules,
         noise: Iterator[Tensor] | None,
     ) -> float:
         """Returns the mean loss."""
         learner, means = self._learner, Means()
-        frozen = learner._enter_training(frozen_modules)
+        frozen = enter_training(learner.model, frozen_modules)
         batches = (read_batch(raw, weights, learner.device) for raw in loader)
         with self._phase("train", means):
             if noise is None:
@@ -59,7 +60,7 @@ class Passes:
     def validate(self, loader: Loader, may_stop: bool) -> None:
         learner, means = self._learner, Means()
         batches = (read_batch(raw, None, learner.device) for raw in loader)
-        with _evaluating(learner.model), self._phase("valid", means):
+        with evaluating(learner.model), self._phase("valid", means):
             for batch in self._each("valid", (b for b in batches if len(b.y)), may_stop):
                 means.add(*self._forward("valid", batch), len(batch.y))
 
@@ -72,7 +73,7 @@ class Passes:
         batches = (
             Batch(map_tensors(lambda t: t.to(learner.device), x), no_labels, None) for x in inputs
         )
-        with _evaluating(learner.model), self._phase("predict", None):
+        with evaluating(learner.model), self._phase("predict", None):
             for batch in self._each("predict", batches, kept=predictions):
                 context.prediction = learner.model(batch.x)
         return concatenated(predictions)
@@ -84,7 +85,7 @@ class Passes:
         self._hooks.call(f"on_{phase}_begin")
         yield
         name = "validation" if phase == "valid" else phase
-        if means:
+        if means is not None:
             context.metrics[f"{name}_loss"], metric = means.result()
             if self._learner.metric is not None:
                 context.metrics[f"{name}_{_name_of(self._learner.metric)}"] = metric
@@ -120,11 +121,11 @@ class Passes:
             if may_stop and context.is_stopping:
                 return
 
-    def _forward(self, phase: str, batch: Batch) -> tuple[Tensor, Tensor | float]:
-        learner, context = self._learner, self._context
-        context.prediction = learner.model(batch.x)
+    def _forward(self, phase: str, batch: Batch) -> Scores:
+        context = self._context
+        context.prediction = self._learner.model(batch.x)
         prediction = self._offer("prediction", f"on_{phase}_batch_after_pred")
-        context.loss = learner._mean_loss(prediction, batch)
+        context.loss = self._stepper.mean_loss(prediction, batch)
         loss = self._offer("loss", f"on_{phase}_batch_after_loss")
         return loss, self._metric_total(prediction, batch.y)
 
@@ -143,16 +144,12 @@ class Passes:
         return after
 
     def _plain_step(self, batch: Batch, frozen: list[nn.Parameter], means: Means) -> None:
-        learner, call = self._learner, self._hooks.call
-        learner.free_gradients()
-        loss, metric = self._forward("train", batch)
-        loss.backward()
-        for parameter in frozen:
-            parameter.grad = None
-        self._count(means, loss.detach(), metric, len(batch.y))
+        stepper, call = self._stepper, self._hooks.call
+        scores = stepper.backward(batch, frozen, partial(self._forward, "train"))
+        self._count(means, *scores, len(batch.y))
         call("on_train_batch_after_backward")
         call(BEFORE_STEP)
-        learner._require_optimizer().step()
+        stepper.optimizer.step()
         call("on_train_batch_after_step")
 
     def _private_steps(
@@ -162,27 +159,25 @@ class Passes:
         noise: Iterator[Tensor],
         means: Means,
     ) -> None:
-        learner, call = self._learner, self._hooks.call
+        stepper, call = self._stepper, self._hooks.call
         with (
-            learner._private_stepping(frozen, noise, self._metric_total) as step,
-            once_noised(learner.optimizer, lambda: call(BEFORE_STEP)),
+            stepper.private_steps(frozen, noise, self._metric_total) as step,
+            once_noised(stepper.optimizer, lambda: call(BEFORE_STEP)),
         ):
-            for batch in self._each(
-                "train", batches
-            ):  # an empty one too, or its absence would show
-                if result := step(batch):
-                    self._count(means, *result, len(batch.y))
-                    self._context.loss = result[0]
+            for batch in self._each("train", batches):  # an empty one too, or it would show
+                if scores := step(batch):
+                    self._count(means, *scores, len(batch.y))
+                    self._context.loss = scores[0]
                 call("on_train_batch_after_step")
 
     def _count(self, means: Means, loss: Tensor, metric: Tensor | float, examples: int) -> None:
         means.add(loss, metric, examples)
-        if self._overall:
+        if self._overall is not None:
             self._overall.add(loss, 0.0, examples)
 
     def _metric_total(self, prediction: Any, y: Tensor) -> Tensor | float:
         try:
-            return self._learner._metric_total(prediction, y)
+            return self._stepper.metric_total(prediction, y)
         except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
@@ -198,15 +193,3 @@ class Passes:
 def _name_of(metric: object) -> str:
     name = getattr(metric, "__name__", "")
     return name if name.isidentifier() and name not in ("loss", "seconds", "set") else "metric"
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    """The modes are put back, so that a hook can evaluate in the middle of training."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, mode in modes:
-            module.training = mode

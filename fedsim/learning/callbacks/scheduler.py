@@ -13,13 +13,15 @@ from fedsim.errors import InputError, describe, suggestion
 from fedsim.learning.callbacks.best import read_metric
 from fedsim.learning.callbacks.context import DEFAULT_OPTIMIZER, Context
 from fedsim.learning.callbacks.hooks import HOOKS
-from fedsim.learning.private import PLATEAU, torch_optimizer
+from fedsim.learning.private import PLATEAU_REFUSAL, torch_optimizer
 
 Factory = Callable[[Optimizer], LRScheduler]
 
 _BY_NAME = {name: getattr(lr_scheduler, name) for name in lr_scheduler.__all__}
 del _BY_NAME["LRScheduler"]
-_STEPS = [h for h in HOOKS if h.startswith(("on_epoch", "on_round", "on_train", "on_valid"))]
+_STEPPING_HOOKS = [
+    h for h in HOOKS if h.startswith(("on_epoch", "on_round", "on_train", "on_valid"))
+]
 
 
 class Scheduler:
@@ -43,8 +45,8 @@ class Scheduler:
         optimizer: str = DEFAULT_OPTIMIZER,
         **options: Any,
     ) -> None:
-        if step_on is not None and step_on not in _STEPS:
-            cure = suggestion(str(step_on), _STEPS)
+        if step_on is not None and step_on not in _STEPPING_HOOKS:
+            cure = suggestion(str(step_on), _STEPPING_HOOKS)
             raise InputError(f"step_on: a scheduler cannot step on {step_on!r}. {cure}")
         if not isinstance(optimizer, str):
             raise InputError("optimizer: this is not a name. A Learner's own is 'default'.")
@@ -73,7 +75,7 @@ class Scheduler:
                 "Give its name, or a function that builds it."
             )
         if context.is_private and isinstance(self.scheduler, ReduceLROnPlateau):
-            raise InputError(PLATEAU)
+            raise InputError(PLATEAU_REFUSAL)
         if loaded := self._loaded:
             self.scheduler.load_state_dict(loaded["scheduler"])
             # Most schedulers work from the present rate, which a new optimiser does not have.

@@ -9,6 +9,7 @@ from typing import Any
 from fedsim.errors import InputError
 from fedsim.files import write_atomically
 from fedsim.learning.callbacks.context import Context
+from fedsim.learning.csv_text import as_text, csv_bytes
 
 _OF_THE_RUN = (
     *("rounds.csv", "statistics.csv", "clients.csv", "classes.csv", "summary.json", "schema.json"),
@@ -46,30 +47,24 @@ class Table:
             cells = [*self._rows_before(place, list(cells[0])[: len(place) + 1]), *cells]
             self._columns = list(dict.fromkeys(key for row in cells for key in row))
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(self._path, self._text([{key: key for key in self._columns}, *cells]))
+            write_atomically(self._path, csv_bytes([self._columns]) + self._lines(cells))
         else:
             with self._path.open("ab") as file:
-                file.write(self._text(cells).encode())
+                file.write(self._lines(cells))
 
     def _rows_before(self, place: dict[str, int], first_columns: list[str]) -> list[dict[str, Any]]:
         content = self._path.read_bytes() if self._path.exists() else b""
-        if content and not content.startswith(self._text_of([first_columns]).encode()[:-1]):
+        if content and not content.startswith(csv_bytes([first_columns])[:-1]):
             raise InputError(f"{self._path} holds something else. Move it, or give another path.")
         whole_lines = content[: content.rfind(b"\n") + 1].decode()  # a kill can tear the last
         rows = csv.DictReader(io.StringIO(whole_lines))
         return [row for row in rows if [int(row[key]) for key in place] < list(place.values())]
 
-    def _text(self, rows: Iterable[Mapping[str, Any]]) -> str:
-        return self._text_of([row.get(key) for key in self._columns] for row in rows)
-
-    @staticmethod
-    def _text_of(lines: Iterable[Iterable[Any]]) -> str:
-        text = io.StringIO()
-        csv.writer(text, lineterminator="\n").writerows(lines)
-        return text.getvalue()
+    def _lines(self, rows: Iterable[Mapping[str, Any]]) -> bytes:
+        return csv_bytes([row.get(key) for key in self._columns] for row in rows)
 
 
 def _cell(value: Any) -> Any:
-    if isinstance(value, str):  # which a spreadsheet must not take for a formula
-        return f"'{value}" if value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+    if isinstance(value, str):
+        return as_text(value)
     return value.item() if hasattr(value, "item") else value

@@ -23,7 +23,7 @@ class TensorBoard:
             raise InputError(
                 "TensorBoard: the package is not installed. Run: pip install tensorboard"
             )
-        self.path = file_path("path", path)
+        self._path = file_path("path", path)
         self._writer: Any = None
         self._client_epochs = 0  # over all its rounds
 
@@ -60,7 +60,7 @@ class TensorBoard:
     def _open(self, context: Context, step: int | None) -> Any:
         from torch.utils.tensorboard import SummaryWriter
 
-        folder = under_folder(self.path, context)
+        folder = under_folder(self._path, context)
         if context.client is None:  # hides what an earlier try wrote from this step on
             return SummaryWriter(str(folder), purge_step=step)
         # Files of one second are read in no sure order, so a purge could hide a later round.

@@ -292,6 +292,16 @@ def test_the_log_has_a_row_for_each_set_and_takes_new_columns(tmp_path):
     assert log.note.dropna().tolist() == ["'=1+1"] * 2
 
 
+@pytest.mark.parametrize("text", ["=1+1", " =1", "'quoted", "one\rtwo", "one\ntwo", "plain"])
+def test_text_in_the_log_is_no_formula_and_can_be_read_back(text, tmp_path):
+    # The new column in each epoch has the earlier rows read and written again.
+    note = Mine(on_epoch_end=lambda c: c.metrics.update({"note": text, f"new{c.epoch}": -1}))
+    make_learner().fit(batches(), 2, callbacks=[note, CSVLog(tmp_path / "log.csv")])
+    log = pd.read_csv(tmp_path / "log.csv")
+    assert log.note.tolist() == [text if text[0].isalpha() else f"'{text}"] * 2
+    assert log.new2.tolist()[1] == -1
+
+
 def test_the_servers_log_survives_a_torn_line_and_a_replay(tmp_path):
     serve(CSVLog(), [None, 4.0, 2.0], tmp_path)
     whole = (tmp_path / "log.csv").read_text()
@@ -333,6 +343,15 @@ def test_the_monitor_measures_by_epoch_and_by_round(tmp_path):
     assert table.loc[2, "model/2/W/grad/std"] == pytest.approx(weight.grad.numpy().std())
     serve(StatisticsMonitor(), LOSSES[:3], tmp_path)
     assert pd.read_csv(tmp_path / "monitor.csv")["model/*/W/data/mean"].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("layers", [None, ["2"]])
+def test_the_monitors_keys_start_with_the_learners_name(layers, tmp_path):
+    learner = make_learner()
+    learner.model_name = "teacher"
+    learner.fit(batches(), callbacks=[StatisticsMonitor(tmp_path / "own.csv", layers)])
+    row = pd.read_csv(tmp_path / "own.csv").iloc[0]
+    assert row["teacher/2/W/data/max"] == pytest.approx(learner.model[2].weight.max().item())
 
 
 def scalars(folder, tag):

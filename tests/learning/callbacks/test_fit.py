@@ -86,18 +86,35 @@ def test_fit_equals_a_bare_torch_loop():
     torch.testing.assert_close(learner.model.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("private", [None, {}, {"one_pass": False}])
-def test_a_client_gets_what_fit_epoch_gives_bit_for_bit(private):
-    hooked, plain, weights = make_learner(private), make_learner(private), torch.rand(9)
+def test_a_client_gets_what_fit_epoch_gives_bit_for_bit():
+    hooked, plain, weights = make_learner(), make_learner(), torch.rand(9)
     epochs = [batches([4, 0, 3, 2], seed) for seed in range(3)]
-    sources = [None if private is None else noise(plain) for _ in range(2)]
     callback, seen = recorder(lambda _, c: (c.round, c.client, c.epoch), ["on_epoch_end"])
     hooks = Hooks([callback], Context(hooked.model, round=7, client=2, is_stopping=True))
-    loss = fit_client(hooked, map(iter, epochs), weights, hooks, sources[0])
+    loss = fit_client(hooked, map(iter, epochs), weights, hooks)
     everything = [batch for epoch in epochs for batch in epoch]
-    assert loss == plain.fit_epoch(everything, weights, dp_noise=sources[1])[0]
+    assert loss == plain.fit_epoch(everything, weights)[0]
     assert hooked.get_param_tensor().equal(plain.get_param_tensor())
     assert seen == [(7, 2, 1), (7, 2, 2), (7, 2, 3)]
+
+
+@pytest.mark.parametrize("private", [None, {}, {"one_pass": False}])
+def test_fit_gives_what_fit_epoch_gives_bit_for_bit(private):
+    hooked, plain, weights = make_learner(private), make_learner(private), torch.rand(9)
+    data = batches([4, 0, 3, 2])
+    sources = [None if private is None else noise(plain) for _ in range(2)]
+    history = hooked.fit(data, 3, weights=weights, dp_noise=sources[0])
+    expected = [plain.fit_epoch(data, weights, dp_noise=sources[1]) for _ in range(3)]
+    assert [(row["train_loss"], row["train_accuracy"]) for row in history] == expected
+    assert hooked.get_param_tensor().equal(plain.get_param_tensor())
+
+
+@pytest.mark.parametrize("method", ["evaluate", "evaluate_loader", "predict"])
+def test_a_hook_may_evaluate_in_the_middle_of_training(method):
+    learner = make_learner(model=nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)))
+    mine = Mine(on_train_batch_end=lambda _: getattr(learner, method)(batches(seed=1)))
+    learner.fit(batches([4, 3, 2]), callbacks=[mine])
+    assert learner.model[1].num_batches_tracked == 3
 
 
 def test_frozen_modules_and_the_learners_scheduler_last_all_epochs():
