@@ -16,8 +16,9 @@ import numpy as np
 from numpy.lib import format as npy
 
 from fedsim.data import parts
-from fedsim.data.description import listing
-from fedsim.data.parts import SPLIT_NAMES, Part
+from fedsim.data.parts import Part
+from fedsim.data.paths import SPLIT_NAMES
+from fedsim.data.wording import listed
 from fedsim.errors import InputError, describe
 
 logger = logging.getLogger(__name__)
@@ -137,10 +138,10 @@ def _parts(path: Path, loads: Mapping[str, Load]) -> list[Part]:
         for role in sorted({"x", "y"} - names.keys()):
             raise InputError(
                 f"{path} has no array named {role}{f'_{split}' * (split != 'train')}, only "
-                f"{listing(loads) or 'nothing'}. Save the inputs as x and the labels as y."
+                f"{listed(loads) or 'nothing'}. Save the inputs as x and the labels as y."
             )
     if unused:
-        logger.warning("Left out of %s, for their unknown names: %s.", path, listing(unused))
+        logger.warning("Left out of %s, for their unknown names: %s.", path, listed(unused))
     return [_part(path, split, names, loads) for split, names in named.items()]
 
 

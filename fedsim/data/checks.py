@@ -1,13 +1,15 @@
 """What every source's inputs, labels and weights must be, and what the labels ask a model for."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fedsim.data.federation import Target
+from fedsim.data.federation import Indices, Target
+from fedsim.data.wording import counted, listed
 from fedsim.errors import InputError
 from fedsim.inputs import Inputs, input_tensors
 
@@ -16,6 +18,8 @@ logger = logging.getLogger(__name__)
 # A larger label is an identifier or a measurement, and would ask for an enormous output layer.
 MAX_CLASSES = 1_000_000
 IGNORED = -100  # the label of a token that is not scored
+OF_STRANGERS = "Held-out rows of clients that do not train, scored only overall"
+_UNKNOWN_SHARE = 0.05
 
 
 class BadRow(Exception):
@@ -84,6 +88,25 @@ def checked_weights(weights: Tensor, rows: int, name: str) -> Tensor:
     return weights
 
 
+def check_unknown_labels(
+    place: str, count: int, rows: int, unknown: Iterable[str], known: Iterable[str], known_to: str
+) -> None:
+    """A rare class may be left out. More than that is another spelling, and would spoil a score."""
+    if count > max(rows > 1, _UNKNOWN_SHARE * rows):
+        raise InputError(
+            f"{place}: {count:,} of {counted(rows, 'row')} have labels that {known_to} lacks: "
+            f"{listed(unknown)}, where {known_to} has {listed(known, 20)}. Spell them alike."
+        )
+
+
+def owner_numbers(names: Iterable[str], clients: Mapping[str, int], place: str) -> Indices:
+    """The number of each name among the training clients. One past the last stands for nobody."""
+    names = list(names)
+    if strangers := [name for name in names if name not in clients]:
+        logger.warning("%s: %s (%s).", OF_STRANGERS, place, listed(strangers))
+    return np.array([clients.get(name, len(clients)) for name in names], dtype=np.int64)
+
+
 def infer_target(y: Tensor, num_classes: int | None) -> Target:
     """From labels that `checked_labels` gave."""
     if y.is_floating_point():
@@ -108,7 +131,7 @@ def infer_target(y: Tensor, num_classes: int | None) -> Target:
         )
     outputs = num_classes or largest + 1
     if y.ndim == 1:
-        return Target.of_classes(tuple(map(str, range(outputs))))
+        return Target.numbered(outputs)
     if not num_classes and y.min() == 0 and (y.sum(dim=1) == 1).all():
         raise InputError(
             f"The labels are one-hot rows of {y.shape[1]}. Give one class number for each row, or "

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from fedsim.data import idx
-from fedsim.data.download import cache_of, fill_cache
+from fedsim.data.download import DELETE, REPLACE, cache_of, fill_cache
 from fedsim.data.examples import Resident
 from fedsim.data.federation import Target
 from fedsim.data.source import Source
@@ -64,16 +64,14 @@ CIFAR100 = Cifar(
 
 def load_cifar(cifar: Cifar, folder: Path | None) -> Source:
     if folder is not None:
-        cure = "Replace it with an intact copy."
-        return _source(cifar, *_own_files(cifar, folder, cure), cure)
+        return _source(cifar, *_own_files(cifar, folder, REPLACE), REPLACE)
     path = cache_of(cifar.name) / cifar.archive
     if not path.is_file():
         fill_cache(path.parent, {cifar.url: partial(_verify, cifar)})
-    cure = "Delete it, and the next run will download it again."
-    content = _read(path, cure)
+    content = _read(path, DELETE)
     if not _is_published(cifar, content):
-        raise InputError(f"{path} does not have the checksum of {cifar.name}. {cure}")
-    return _source(cifar, path, _members(cifar, path, content, cure), cure)
+        raise InputError(f"{path} does not have the checksum of {cifar.name}. {DELETE}")
+    return _source(cifar, path, _members(cifar, path, content, DELETE), DELETE)
 
 
 def _is_published(cifar: Cifar, archive: bytes) -> bool:

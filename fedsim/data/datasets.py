@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
-from fedsim.data.checks import checked_weights, float_type, infer_target, naming_rows
+from fedsim.data.checks import checked_weights, float_type, infer_target, naming_rows, owner_numbers
 from fedsim.data.examples import Resident
 from fedsim.data.federation import Indices
 from fedsim.data.items import Collator
@@ -82,9 +82,11 @@ def _named(given: Any, split: str, clients: dict[str, Any] | None) -> tuple[dict
         return {f"The {split} set": given}, np.array([UNDEALT])
     if split == "training":
         return {f"Client {name}": dataset for name, dataset in own.items()}, np.arange(len(own))
-    numbers = {name: number for number, name in enumerate(clients or ())}
     named = {f"The {split} set of client {name}": dataset for name, dataset in own.items()}
-    return named, np.array([numbers.get(name, len(numbers)) for name in own])
+    if clients is None:
+        return named, np.full(len(own), UNDEALT)
+    numbers = {name: number for number, name in enumerate(clients)}
+    return named, owner_numbers(own, numbers, f"the {split} set")
 
 
 def _open(

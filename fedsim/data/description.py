@@ -1,19 +1,12 @@
 """What a run says that it read."""
 
-import logging
-from collections.abc import Iterable, Sequence
-from pathlib import Path
-
 import torch
 from torch import Tensor
 
 from fedsim.data.examples import Resident
 from fedsim.data.federation import Target
 from fedsim.data.source import Source
-
-logger = logging.getLogger(__name__)
-
-_LISTED = 5
+from fedsim.data.wording import counted
 
 
 def describe_source(source: Source) -> str:
@@ -27,22 +20,6 @@ def describe_source(source: Source) -> str:
     weights = "" if source.weights is None else "; a weight for each row"
     manner = "" if isinstance(source.examples, Resident) else " Rows are read or made when needed."
     return f"Data: {rows}; inputs {inputs}; {_asked_for(source.target)}{weights}.{manner}"
-
-
-def report_left_out(folder: Path, paths: Sequence[Path]) -> None:
-    if paths:
-        names = listing(str(path.relative_to(folder)) for path in paths)
-        logger.warning("Left out of %s, as not part of the data: %s.", folder, names)
-
-
-def listing(names: Iterable[str]) -> str:
-    listed = list(names)
-    more = len(listed) - _LISTED
-    return ", ".join(listed[:_LISTED]) + f" and {more:,} more" * (more > 0)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _form(x: Tensor) -> str:

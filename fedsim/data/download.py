@@ -16,6 +16,9 @@ from fedsim.terminal import console
 
 TIMEOUT_SECONDS = 30.0  # of silence, not for the whole download
 CHUNK_BYTES = 2**16
+# What to do about a damaged file: one in the cache, and one of the user's own.
+DELETE = "Delete it, and the next run will download it again."
+REPLACE = "Replace it with an intact copy."
 
 Check = Callable[[bytes], None]  # raises a ValueError that goes on from "The download ..."
 

@@ -110,6 +110,10 @@ class Target:
     def of_classes(cls, classes: tuple[str, ...]) -> "Target":
         return cls("class", len(classes), classes)
 
+    @classmethod
+    def numbered(cls, count: int) -> "Target":
+        return cls.of_classes(tuple(map(str, range(count))))
+
 
 @dataclass(frozen=True)
 class Federation:

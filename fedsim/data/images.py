@@ -11,14 +11,14 @@ import numpy as np
 
 from fedsim.data import parts as stored
 from fedsim.data.checks import BadRow, naming_rows
-from fedsim.data.description import report_left_out
 from fedsim.data.federation import Indices
-from fedsim.data.parts import Part, in_natural_order
+from fedsim.data.parts import Part
+from fedsim.data.paths import is_hidden, natural_order, report_left_out
 from fedsim.errors import InputError, describe
 
 logger = logging.getLogger(__name__)
 
-SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
+_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
 # Pillow goes by content, and would hand some other formats to outside programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _GREY_MODES = ("1", "L", "LA")
@@ -70,11 +70,7 @@ def holds_images(folder: Path) -> bool:
 
 
 def is_image(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES and not is_hidden(path)
-
-
-def is_hidden(path: Path) -> bool:
-    return path.name.startswith((".", "__MACOSX"))
+    return path.suffix.lower() in _SUFFIXES and not is_hidden(path)
 
 
 def read_images(folder: Path) -> list[Part]:
@@ -147,7 +143,7 @@ def _opened(path: Path, row: int) -> Iterator[Any]:
 
 def _walk(folder: Path, above: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Path]]:
     """What lies two folders down at most, with the folders above it. An empty folder is itself."""
-    names = in_natural_order(path.name for path in folder.iterdir())
+    names = sorted((path.name for path in folder.iterdir()), key=natural_order)
     if not names:
         yield (), folder
     for path in (folder / name for name in names):

@@ -1,6 +1,5 @@
 """Telling from a path which kind of data it holds, and for which split."""
 
-import glob
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,10 +8,19 @@ import numpy as np
 
 from fedsim.data import images
 from fedsim.data.arrays import read_npy_files, read_npz
-from fedsim.data.description import report_left_out
 from fedsim.data.leaf import read_leaf
-from fedsim.data.parts import SPLIT_NAMES, Part, assemble, in_natural_order
+from fedsim.data.parts import Part, assemble
+from fedsim.data.paths import (
+    SPLITS,
+    client_names,
+    entries,
+    is_hidden,
+    natural_order,
+    report_left_out,
+    split_of,
+)
 from fedsim.data.source import Source
+from fedsim.data.tables.files import is_table_file
 from fedsim.errors import InputError, describe
 
 _READERS: dict[str, Callable[[Path], list[Part]]] = {".json": read_leaf, ".npz": read_npz}
@@ -48,45 +56,65 @@ def _read(name: str, key: str) -> list[Part]:
             return _read_folder(path, key)
         if path.exists():
             return _read_files([path], key)
-        if matches := in_natural_order(glob.glob(name)):  # noqa: PTH207 (the pattern is absolute)
-            return _read_files(list(map(Path, matches)), key)
+        if matches := entries(name):
+            return _read_files(matches, key)
     except OSError as error:
         raise InputError(f"{key}: {name} cannot be read ({describe(error)}).") from error
     raise InputError(f"{key}: there is no file or folder {name}.")
 
 
 def _read_folder(folder: Path, key: str) -> list[Part]:
-    entries = [folder / name for name in in_natural_order(p.name for p in folder.iterdir())]
-    splits = {path: SPLIT_NAMES[n] for path in entries if (n := path.name.lower()) in SPLIT_NAMES}
+    found = sorted(folder.iterdir(), key=lambda path: natural_order(path.name))
+    splits = {path: split for path in found if path.is_dir() and (split := split_of(path))}
     # Beside other folders and with no held-out one, "train" is a class: the vehicle.
     is_class = len(splits) == 1 and any(map(images.is_image, next(iter(splits)).glob("*")))
     if "train" in splits.values() and not is_class:
-        report_left_out(folder, [path for path in entries if path not in splits])
+        report_left_out(folder, [path for path in found if path not in splits])
         return [p for path, s in splits.items() for p in _as_split(_read(str(path), key), s, path)]
+    table = next((path for path in found if is_table_file(path) and not is_hidden(path)), None)
     if images.holds_images(folder):
-        return images.read_images(folder)
+        parts = images.read_images(folder)
+        if table and key == "data.source" and len(np.unique(parts[0].y)) == 1:
+            raise InputError(f"{key}: {folder} holds images of one class. {_beside(table)}")
+        return parts
     for suffix in ".npy", ".npz", ".json":
-        if files := [p for p in entries if p.suffix.lower() == suffix and not images.is_hidden(p)]:
-            report_left_out(folder, sorted(set(entries).difference(files)))
+        if files := [p for p in found if p.suffix.lower() == suffix and not is_hidden(p)]:
+            report_left_out(folder, sorted(set(found).difference(files)))
             return read_npy_files(folder, files) if suffix == ".npy" else _read_files(files, key)
-    cause = "images with no folders to give their classes"
-    found = cause if any(map(images.is_image, entries)) else "nothing that can be read"
-    raise InputError(f"{key}: {folder} holds {found}. {_KINDS}")
+    if any(map(images.is_image, found)):
+        cure = _beside(table) if table else _KINDS
+        raise InputError(
+            f"{key}: {folder} holds images with no folders to give their classes. {cure}"
+        )
+    raise InputError(f"{key}: {folder} holds nothing that can be read. {_KINDS}")
+
+
+def _beside(table: Path) -> str:
+    return (
+        f"Their labels are not read from {table.name}: put them in a folder for each class. To "
+        f"train on the tables instead, name {table.with_name('*' + table.suffix)}."
+    )
 
 
 def _read_files(paths: Sequence[Path], key: str) -> list[Part]:
     """Of several files, one that names no clients is a client, or a split if it is named so."""
+    if len(paths) == 1:
+        return _read_file(paths[0], key)
     parts = []
-    for path in paths:
-        if (reader := _READERS.get(path.suffix.lower())) is None:
-            raise InputError(f"{key}: {path} is not a kind of file that can be read. {_KINDS}")
-        own = reader(path)
-        if len(paths) > 1 and (split := SPLIT_NAMES.get(path.stem.lower())):
-            own = own if split == "train" else _as_split(own, split, path)
-        elif len(paths) > 1:
-            own = [p if p.clients else _owned_by(path.stem, p) for p in own]
-        parts += own
+    for split in SPLITS:
+        files = [path for path in paths if (split_of(path) or "train") == split]
+        for file, client in zip(files, client_names(files) if files else (), strict=True):
+            own = _read_file(file, key)
+            if len(files) > 1 or not split_of(file):
+                own = [part if part.clients else _owned_by(client, part) for part in own]
+            parts += own if split == "train" else _as_split(own, split, file)
     return parts
+
+
+def _read_file(path: Path, key: str) -> list[Part]:
+    if (reader := _READERS.get(path.suffix.lower())) is None:
+        raise InputError(f"{key}: {path} is not a kind of file that can be read. {_KINDS}")
+    return reader(path)
 
 
 def _owned_by(client: str, part: Part) -> Part:

@@ -2,13 +2,14 @@
 
 import json
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fedsim.data.description import counted, listing
 from fedsim.data.parts import Part
+from fedsim.data.wording import counted, listed
 from fedsim.errors import InputError, describe
 
 logger = logging.getLogger(__name__)
@@ -61,11 +62,11 @@ def _users(path: Path) -> dict[str, dict[str, list[Any]]]:
             f"{path} is not in LEAF's format, as it has no user_data. It should be "
             '{"users": [...], "user_data": {user: {"x": [...], "y": [...]}}}.'
         )
-    listed = content.get("users", list(data))
-    names = list(map(str, listed)) if isinstance(listed, list) else []
+    given = content.get("users", list(data))
+    names = list(map(str, given)) if isinstance(given, list) else []
     if odd := sorted(set(names) ^ data.keys()):
         raise InputError(
-            f"{path}: only one of users and user_data has {listing(map(repr, odd))}. "
+            f"{path}: only one of users and user_data has {listed(odd)}. "
             "List the same users in both."
         )
     users = {name: data[name] for name in names}
@@ -79,7 +80,7 @@ def _users(path: Path) -> dict[str, dict[str, list[Any]]]:
     return users
 
 
-def _array(values: list[Any], key: str, place: Any) -> np.ndarray:
+def _array(values: list[Any], key: str, place: Callable[[int], str]) -> np.ndarray:
     """All numbers or all text, in one shape. numpy alone would turn a mixture into text."""
     try:
         array = np.array(values)
@@ -112,7 +113,7 @@ def _form(value: Any) -> str | None:
     return "number" if is_number else None
 
 
-def _characters(texts: np.ndarray, place: Any) -> np.ndarray:
+def _characters(texts: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
     """[rows, length]: each character's place in the alphabet."""
     lengths = np.char.str_len(texts)
     if len(odd := np.flatnonzero(lengths != lengths[0])):
@@ -129,7 +130,7 @@ def _characters(texts: np.ndarray, place: Any) -> np.ndarray:
             "%s: characters outside LEAF's alphabet are read as spaces, %s times in all: %s.",
             place(np.flatnonzero(unknown.any(axis=1))[0]),
             f"{unknown.sum():,}",
-            listing(repr(chr(point)) for point in np.unique(points[unknown])),
+            listed(chr(point) for point in np.unique(points[unknown])),
         )
         numbers[unknown] = ALPHABET.index(" ")
     return numbers

@@ -1,8 +1,7 @@
 """What a file or folder holds, and how several such parts become one source."""
 
 import logging
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, Protocol
@@ -13,20 +12,18 @@ from torch import Tensor
 
 from fedsim.data import checks
 from fedsim.data.checks import naming_rows
-from fedsim.data.description import counted, listing
 from fedsim.data.examples import Examples, Moment, Resident
 from fedsim.data.federation import Indices, Target
 from fedsim.data.on_demand import Block, OnDemand, concatenate
+from fedsim.data.paths import SPLITS, natural_order
 from fedsim.data.source import UNDEALT, Source
+from fedsim.data.wording import counted, listed
 from fedsim.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-SPLITS = ("train", "validation", "test")  # in a source's order
-SPLIT_NAMES = {name: name for name in SPLITS} | {"val": "validation", "valid": "validation"}
 LARGE_BYTES = 2**28  # inputs that take more, as they are stored, stay on disk
 _SAMPLE_ROWS = 100
-_RARE = 0.1  # the share of a held-out set that may be of classes that training lacks
 _CHANNELS = (1, 3, 4)
 
 
@@ -90,11 +87,6 @@ def as_inputs(array: np.ndarray) -> Tensor:
         return torch.from_numpy(np.require(array, dtype, ["C", "W"]))
 
 
-def in_natural_order(names: Iterable[str]) -> list[str]:
-    """So that 10 comes after 9."""
-    return sorted(names, key=lambda name: (re.sub(r"\d+", lambda n: n[0].zfill(20), name), name))
-
-
 def _check_alike(parts: Sequence[Part]) -> None:
     def form(part: Part) -> str:
         with naming_rows(part.place):
@@ -117,25 +109,56 @@ def _check_alike(parts: Sequence[Part]) -> None:
 
 
 def _numbered(parts: Sequence[Part]) -> tuple[list[Part], tuple[str, ...]]:
-    """Number the classes that the parts name. Those that training lacks come last."""
-    found = [np.unique(part.y.ravel(), return_inverse=True, return_counts=True) for part in parts]
-    in_training = (f[0].tolist() for p, f in zip(parts, found, strict=True) if p.split == "train")
-    trained = in_natural_order(set().union(*in_training))
-    numbers = {name: number for number, name in enumerate(trained)}
+    """Number the classes that the training parts name. Rows of any other are left out."""
+    in_training = (np.unique(part.y).tolist() for part in parts if part.split == "train")
+    classes = tuple(sorted(set().union(*in_training), key=natural_order))
+    numbers = {name: number for number, name in enumerate(classes)}
     numbered = []
-    for part, (names, places, counts) in zip(parts, found, strict=True):
-        own = np.array([numbers.setdefault(name, len(numbers)) for name in names.tolist()])
-        if strangers := int(counts[own >= len(trained)].sum()):
-            fact = (
-                f"{part.name} has {counted(strangers, 'row')} of classes that training lacks: "
-                f"{listing(map(repr, names[own >= len(trained)].tolist()))}."
+    for part in parts:
+        names, places = np.unique(part.y.ravel(), return_inverse=True)
+        own = np.array([numbers.get(name, -1) for name in names.tolist()])
+        part = replace(part, y=own[places].reshape(part.y.shape))
+        is_unknown = (part.y < 0).reshape(len(part.y), -1).any(axis=1)
+        if count := int(is_unknown.sum()):
+            place, unknown = part.place(int(is_unknown.argmax())), names[own < 0].tolist()
+            checks.check_unknown_labels(place, count, len(part.y), unknown, classes, "training")
+            logger.warning(
+                "Rows with a label that training lacks, left out: %s, the first at %s (%s).",
+                *(f"{count:,}", place, listed(unknown)),
             )
-            if strangers > _RARE * part.y.size:
-                cure = f"Training has {listing(map(repr, trained))}. Spell them alike."
-                raise InputError(f"{fact} {cure}")
-            logger.warning("%s", fact)
-        numbered.append(replace(part, y=own[places].reshape(part.y.shape)))
-    return numbered, tuple(numbers)
+            part = _keeping(part, np.flatnonzero(~is_unknown))
+        numbered.append(part)
+    return numbered, classes
+
+
+@dataclass(frozen=True)
+class _Chosen:
+    """Some rows of an array that may be on disk."""
+
+    array: Stored
+    rows: Indices
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.rows), *self.array.shape[1:])
+
+    @property
+    def itemsize(self) -> int:
+        return self.array.itemsize
+
+    def __getitem__(self, rows: Any) -> Any:
+        return self.array[self.rows[rows]]
+
+
+def _keeping(part: Part, rows: Indices) -> Part:
+    return replace(
+        part,
+        x=part.x[rows] if type(part.x) is np.ndarray else _Chosen(part.x, rows),
+        y=part.y[rows],
+        place=lambda row: part.place(rows[row]),
+        owners=None if part.owners is None else part.owners[rows],
+        weights=None if part.weights is None else part.weights[rows],
+    )
 
 
 def _examples(part: Part) -> Examples:
@@ -165,11 +188,11 @@ def _owners(parts: Sequence[Part]) -> tuple[tuple[str, ...] | None, Indices | No
     if parts[0].clients is None:
         return None, None
     names = dict.fromkeys(n for part in parts if part.split == "train" for n in part.clients or ())
-    numbers: Mapping[str, int] = {name: number for number, name in enumerate(names)}
+    numbers = {name: number for number, name in enumerate(names)}
     owners = [
         np.full(len(part.y), UNDEALT)
         if part.clients is None
-        else np.array([numbers.get(name, len(names)) for name in part.clients])[part.owners]
+        else checks.owner_numbers(part.clients, numbers, part.name)[part.owners]
         for part in parts
     ]
     return tuple(names), np.concatenate(owners)

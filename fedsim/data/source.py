@@ -52,7 +52,3 @@ class Source:
             "test": self.test_rows and not is_owned[self.validation_rows :].any(),
         }
         return frozenset(split for split, is_public in splits.items() if is_public)
-
-
-def numbered_classes(y: Tensor) -> Target:
-    return Target.of_classes(tuple(str(label) for label in range(int(y.max()) + 1)))

@@ -122,6 +122,11 @@ def _split(
     owners = np.pad(owners, (0, len(source.examples) - len(owners)), constant_values=UNDEALT)
     train = train[owners[train] < clients]  # a partitioner may leave rows out
     if len(shared := np.flatnonzero(owners == UNDEALT)):
+        if source.client_names is not None:
+            logger.info(
+                "Held-out rows that name no client are dealt out for per-client figures: %s.",
+                f"{len(shared):,}",
+            )
         strata, rng = _strata(source), stream(seed, "deal test set")
         owners[shared] = _deal_shared(strata[shared], strata[train], owners[train], clients, rng)
     if not source.test_rows:
@@ -151,7 +156,7 @@ def _deal_shared(
             dealt[rows] = deal(len(rows), np.bincount(owners[train_rows[label]]), rng)
     if unowned := np.count_nonzero(dealt == clients):
         logger.warning(
-            "%d test rows are of classes that no client holds. They count in the overall score.",
+            "%d held-out rows are of classes that no client holds. They count only overall.",
             unowned,
         )
     return dealt

@@ -29,7 +29,7 @@ def synthetic(clients: int, alpha: float, beta: float, rows: int | None, seed: i
         raise InputError(f"data.clients: {NAME} has {MAX_CLIENTS:,} at most. Lower it.")
     sizes = np.full(clients, rows) if rows else _draw_sizes(clients, seed)
     population = _Population(np.concatenate([[0], sizes.cumsum()]), alpha, beta, seed)
-    target = Target.of_classes(tuple(map(str, range(CLASSES))))
+    target = Target.numbered(CLASSES)
     if clients <= HELD_CLIENTS:
         numbers = np.arange(clients)
         names, owners = tuple(map(str, range(clients))), np.repeat(numbers, sizes)

@@ -84,11 +84,36 @@ def test_named_classes_keep_their_numbers_across_files(npz, caplog):
     federation = load(source, validation=test)
     assert federation.target.classes == ("cat", "dog", "owl")
     assert all_rows(federation.validation)[1].tolist() == [2]
-    assert "unknown names: notes." in caplog.text
-    rare = load(source, test=npz("t.npz", x=X, y=np.where(np.arange(20), names, "ant")))
-    assert rare.target.classes[3] == "ant" and "1 row of classes that training" in caplog.text
-    with pytest.raises(InputError, match=r"lacks: 'Cat', .* Training has 'cat', "):
+    assert "unknown names: 'notes'." in caplog.text
+    with pytest.raises(InputError, match=r"lacks: 'Cat', .* training has 'cat', "):
         load(source, test=npz("t.npz", x=X, y=np.char.title(names)))
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_rare_class_that_training_lacks_is_left_out(npz, caplog, request, is_large):
+    if is_large:
+        request.getfixturevalue("all_large")
+    names = np.array(["owl", "cat", "dog", "cat"])[Y]
+    source, held = npz(x=X, y=names, clients=Y % 2), np.where(np.arange(20), names, "ant")
+    federation = load(source, test=npz("t.npz", x=X, y=held, clients=Y % 2))
+    assert federation.target.classes == ("cat", "dog", "owl")
+    x, y = own_rows(federation.test, 0)
+    assert torch.equal(x, torch.tensor(X[2::2]).float()) and y.tolist() == [1, 2] * 4 + [1]
+    assert "left out: 1, the first at" in caplog.text and "t.npz, row 0 ('ant')" in caplog.text
+    held[1] = "ant"
+    with pytest.raises(InputError, match="2 of 20 rows have labels that training lacks"):
+        load(source, test=npz("t.npz", x=X, y=held))
+
+
+def test_files_of_one_name_are_clients_by_their_folders(npz, tmp_path, caplog):
+    for site, count in {"north": 8, "far/south": 12}.items():
+        (tmp_path / site).mkdir(parents=True)
+        npz(f"{site}/data.npz", x=X[:count], y=Y[:count])
+        npz(f"{site}/test.npz", x=X[: count // 4], y=Y[: count // 4])
+    federation = load(tmp_path / "**/*.npz")
+    assert federation.client_names == ("far/south", "north")
+    assert (federation.train.sizes.tolist(), federation.test.sizes.tolist()) == ([12, 8], [3, 2])
+    assert "do not train" not in caplog.text
 
 
 def test_a_folder_has_a_file_for_each_client(npz, tmp_path):
@@ -120,7 +145,7 @@ def test_a_pickle_is_refused_unopened(npz, tmp_path):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"arr_0": X, "arr_1": Y}, "no array named x, only arr_0, arr_1"),
+        ({"arr_0": X, "arr_1": Y}, "no array named x, only 'arr_0', 'arr_1'"),
         ({"x": X, "y": Y, "x_test": X}, "no array named y_test"),
         ({"x_test": X, "y_test": Y}, "no rows to train on"),
         ({"x": X, "x_train": X, "y": Y}, "both x and x_train"),

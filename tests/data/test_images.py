@@ -27,7 +27,7 @@ def test_a_folder_for_each_class(tmp_path, caplog):
     x, y = all_rows(federation.train)
     assert torch.equal(x, EXPECTED) and y.tolist() == [0, 0, 1, 1]
     assert federation.target.classes == ("bus", "train")
-    assert "not part of the data: bus/._2.png, tram." in caplog.text
+    assert "not part of the data: 'bus/._2.png', 'tram'." in caplog.text
 
 
 @pytest.mark.parametrize("is_large", [False, True])

@@ -45,7 +45,8 @@ def test_train_and_test_folders_of_several_files(tmp_path, caplog):
         assert own_rows(federation.train, 0)[0].tolist() == [[1], [2]]
         assert own_rows(federation.test, 2)[0].tolist() == [[6], [7]]
         assert (federation.test.sizes.tolist(), len(federation.test.rows)) == ([0, 0, 2], 3)
-    assert "as not part of the data: raw_data." in caplog.text
+    assert "as not part of the data: 'raw_data'." in caplog.text
+    assert f"do not train, scored only overall: {tmp_path}/test/part.json ('z')" in caplog.text
 
 
 def test_flat_femnist_rows_become_images(tmp_path):

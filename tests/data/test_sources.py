@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from fedsim.data import download, published, sources
+from fedsim.data import download, mnist, sources
 from fedsim.data.sources import load_source
 from fedsim.errors import InputError
 
@@ -56,9 +56,9 @@ def host(server, tmp_path, monkeypatch):
     server.files |= {f"/{name}.gz": gzip.compress(content) for name, content in FILES.items()}
     server.cache, server.system = tmp_path / "cache/tiny", tmp_path / "system/tiny"
     checksums = tuple(hashlib.md5(content).hexdigest() for content in FILES.values())
-    tiny = published.Published("tiny", server.url, checksums, ("a", "b", "c"))
-    monkeypatch.setitem(sources.SOURCES, "tiny", partial(sources._load_published, tiny))
-    monkeypatch.setattr(published, "SYSTEM_FOLDER", server.system.parent)
+    tiny = mnist.Published("tiny", server.url, checksums, ("a", "b", "c"))
+    monkeypatch.setitem(sources.SOURCES, "tiny", partial(mnist.load_published, tiny))
+    monkeypatch.setattr(mnist, "SYSTEM_FOLDER", server.system.parent)
     return server
 
 

@@ -72,7 +72,7 @@ def test_test_rows_of_a_class_that_nobody_holds_are_kept(caplog):
     source.examples.y[:40] %= 3
     test = divide(source).test
     assert test.examples.y[test.rows[test.offsets[-1] :]].tolist() == [3, 3]
-    assert "2 test rows" in caplog.text
+    assert "2 held-out rows" in caplog.text
 
 
 def test_fractions_are_per_client_and_validation_comes_out_of_training():

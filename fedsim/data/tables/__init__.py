@@ -1,4 +1,16 @@
-"""Tables: CSV, TSV, Excel and Parquet files. pandas is imported only once one is read."""
+"""Tables: CSV, TSV, Excel and Parquet files. pandas is imported only once one is read.
+
+`loading` takes these steps in turn, and `new_rows` and `guessing` take some of them.
+
+| step | start at | with |
+| --- | --- | --- |
+| find the files | files | limits |
+| read each as a `Table` of cells | formats | workbook, delimited, layout, lines, parsing |
+| name the columns, and give each a role | roles | columns, spelling |
+| read cells as their types | rows | kinds, numbers, dates |
+| learn or take a `Schema`, and encode | features | labels, categories, schema |
+| say what was done | telling | record |
+"""
 
 from typing import TYPE_CHECKING
 

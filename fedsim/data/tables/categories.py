@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from fedsim.data.tables.spelling import value_key, value_order
 from fedsim.data.tables.table import Text
 
-MISSING, UNKNOWN = -1, -2
+UNKNOWN = -2  # the position of a cell in no category. That of a missing one is -1.
 
 
 def spellings(cells: Text) -> list[list[str]]:
@@ -33,4 +33,4 @@ def positions(cells: Text, categories: Sequence[str]) -> NDArray[np.int32]:
     is_exact = all(value in exact for value in cells.values)
     alike = {} if is_exact else {value_key(name): at for name, at in exact.items()}
     found = [exact[v] if v in exact else alike.get(value_key(v), UNKNOWN) for v in cells.values]
-    return cells.spread(found, MISSING)
+    return cells.spread(found, -1)

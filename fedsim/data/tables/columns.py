@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from fedsim.data.description import counted
-from fedsim.data.tables.spelling import find_name, listed, name_key, quoted
+from fedsim.data.tables.spelling import find_name, name_key
 from fedsim.data.tables.table import Table
+from fedsim.data.wording import counted, listed, quoted
 from fedsim.errors import InputError, suggestion
 
 if TYPE_CHECKING:

@@ -6,8 +6,9 @@ import re
 import numpy as np
 import pandas as pd
 
-from fedsim.data.tables.spelling import fold, quoted
+from fedsim.data.tables.spelling import fold
 from fedsim.data.tables.table import Cells, Numbers, Table, Text
+from fedsim.data.wording import quoted
 from fedsim.errors import InputError
 
 _TIME = r"(?:,?[ t]\d\d?:\d\d.{0,25})?"

@@ -10,15 +10,15 @@ from typing import TextIO
 
 import numpy as np
 
-from fedsim.data.description import counted
 from fedsim.data.tables import limits
 from fedsim.data.tables.layout import Row, find_layout, find_separator, is_note, is_total
 from fedsim.data.tables.lines import FOOTER_ROWS, Line, Splitter
 from fedsim.data.tables.numbers import decimal_mark
 from fedsim.data.tables.parsing import parse
 from fedsim.data.tables.record import Record
-from fedsim.data.tables.spelling import quoted, tidy
+from fedsim.data.tables.spelling import tidy
 from fedsim.data.tables.table import Cells, Table, Text
+from fedsim.data.wording import counted, quoted
 from fedsim.errors import InputError
 
 _SAMPLE_ROWS = 100

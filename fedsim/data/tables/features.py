@@ -10,9 +10,10 @@ from fedsim.data.tables import limits
 from fedsim.data.tables.categories import UNKNOWN, learn_categories, positions
 from fedsim.data.tables.record import Record
 from fedsim.data.tables.schema import Feature, Kind
-from fedsim.data.tables.spelling import quoted
 from fedsim.data.tables.table import Cells, Numbers, Table, Text, is_missing
 from fedsim.data.tables.threads import in_threads
+from fedsim.data.wording import quoted
+from fedsim.errors import InputError
 
 _BLOCK = 2**20  # inputs that are filled at once, so that they stay in the cache
 
@@ -63,7 +64,13 @@ def encode(columns: Mapping[str, Cells], features: Sequence[Feature], place: str
                 each = np.arange(len(feature.categories))[:, None]
                 inputs[at : at + len(each)] = found[feature.name][block] == each
             else:
-                inputs[at] = (cells - feature.shift) / feature.scale
+                with np.errstate(over="ignore"):
+                    inputs[at] = (cells - feature.shift) / feature.scale
+                if np.isinf(inputs[at]).any():
+                    raise InputError(
+                        f"{place}: {quoted(feature.name)} has a value too large for its scale of "
+                        f"{feature.scale:g}. Correct the value, or the schema."
+                    )
             at += feature.width
             if feature.flag_missing:
                 inputs[at - 1] = is_missing(cells)

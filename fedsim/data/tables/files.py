@@ -1,14 +1,15 @@
-"""Which files a source names: one, those in a folder, or those that match a pattern."""
+"""Whether a source is tables, and which of its files are the clients' or are held out."""
 
-import glob
 import logging
-import os
 import re
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
-from fedsim.data.images import holds_images
-from fedsim.data.parts import SPLIT_NAMES
+from fedsim.data.images import is_image
+from fedsim.data.paths import entries, report_left_out, split_of
 from fedsim.data.tables import limits
+from fedsim.data.wording import listed
 from fedsim.errors import InputError, suggestion
 
 logger = logging.getLogger(__name__)
@@ -16,37 +17,49 @@ logger = logging.getLogger(__name__)
 _SUFFIXES = {".csv", ".tsv", ".tab", ".data", ".xlsx", ".xlsm", ".xls", ".ods", ".parquet", ".pq"}
 # Beside other tables, these are more often notes.
 _VAGUE_SUFFIXES = {".txt", ".dat"}
+_LEAF_KEYS = re.compile(rb'"users"\s*:\s*\[|"user_data"\s*:')
+_IMAGE_DEPTH = 4  # split/client/class/image
 
 
 def is_table(source: str) -> bool:
+    """A table beside other data describes it. A few images beside tables are their figures."""
     path = Path(source)
     if not path.is_absolute():  # a built-in name
         return False
     if not path.is_dir() and _suffix(path) in _SUFFIXES | _VAGUE_SUFFIXES:
         return True
-    found = _entries(source)
-    if any(entry.suffix.lower() in (".npy", ".npz") or "ubyte" in entry.name for entry in found):
-        return False
-    if path.is_dir() and holds_images(path):
-        return False
-    below = [file for entry in found if entry.is_dir() for file in _entries(str(entry))]
+    found = entries(source)
+    below = [file for folder in found if folder.is_dir() for file in entries(folder)]
     has_others = any(entry.is_dir() or entry.suffix == ".json" for entry in found)
     suffixes = _SUFFIXES if has_others else _SUFFIXES | _VAGUE_SUFFIXES
-    return any(_suffix(entry) in suffixes for entry in (*found, *below))
+    tables = sum(_suffix(entry) in suffixes for entry in (*found, *below))
+    in_splits = (file for file in below if split_of(file.parent))
+    if not tables or any(map(_is_other_data, (*found, *in_splits))):
+        return False
+    return len(list(islice(_images(found, _IMAGE_DEPTH), tables + 1))) <= tables
+
+
+def is_table_file(path: Path) -> bool:
+    return _suffix(path) in _SUFFIXES
 
 
 def find_sets(source: str, validation: str | None, test: str | None) -> dict[str, list[Path]]:
     """The clients' files under "source", and then any held out by a key or by their names."""
-    files = find_files(source, "data.source")
-    sets = {}
-    for key, place in {"validation": validation, "test": test}.items():
-        named_so = [file for file in files if SPLIT_NAMES.get(file.stem.lower()) == key]
-        if place or (named_so and len(files) > 1):
-            sets[key] = find_files(place, f"data.{key}") if place else named_so
-    own = [file for file in files if not any(file in held_out for held_out in sets.values())]
-    if not own:
+    given = {"validation": validation, "test": test}
+    named = {key: find_files(place, f"data.{key}") for key, place in given.items() if place}
+    claimed = {file for files in named.values() for file in files}
+    sets: dict[str, list[Path]] = {"source": [], "validation": [], "test": []}
+    for file, split in _splits(source).items():
+        if file not in claimed:
+            sets[split if split in given else "source"].append(file)
+    for key in named:
+        if sets[key]:
+            raise InputError(
+                f"data.{key}: the source has a {key} set already, {sets[key][0]}. Remove one."
+            )
+    if not sets["source"]:
         raise InputError("data.source: its files are all held out, so none is left to train on.")
-    return {"source": own, **sets}
+    return {key: files for key, files in (sets | named).items() if files}
 
 
 def find_files(source: str, key: str) -> list[Path]:
@@ -54,45 +67,46 @@ def find_files(source: str, key: str) -> list[Path]:
     if path.is_file():
         files = [path]
     else:
-        found = [entry for entry in _entries(source) if entry.is_file()]
-        files = [file for file in found if _suffix(file) in _SUFFIXES]
+        found = [entry for entry in entries(source) if entry.is_file()]
+        files = [file for file in found if is_table_file(file)]
         if not files or _suffix(path) in _VAGUE_SUFFIXES:
             files = [file for file in found if _suffix(file) in _VAGUE_SUFFIXES]
         if not files:
             raise InputError(f"{key}: {_absence(path)}")
         if others := [file.name for file in found if file not in files]:
-            logger.info("%s: not read as tables: %s.", path, ", ".join(others[:10]))
+            logger.info("%s: not read as tables: %s.", path, listed(others))
     limits.check(source, sum(file.stat().st_size for file in files), limits.FILE_BYTES, "bytes")
     return files
 
 
-def client_names(files: list[Path]) -> list[str]:
-    """The files' names, or as much more of their paths as tells them apart."""
-    root = os.path.commonpath([file.parent for file in files])
-    paths = [file.relative_to(root) for file in files]
-    stems = [Path(file.name.removesuffix(".gz")).stem for file in files]
-    folders = [path.parent.as_posix() for path in paths]
-    for names in (stems, folders):
-        if len(set(names)) == len(files):
-            return names
-    return [path.as_posix() for path in paths]
+def _splits(source: str) -> dict[Path, str]:
+    """Each of the source's files, and the split that its name or its folder's says."""
+    found = entries(source) if Path(source).is_dir() else []
+    folders = {path: split for path in found if path.is_dir() and (split := split_of(path))}
+    training = (file for path in folders if folders[path] == "train" for file in entries(path))
+    if any(map(is_table_file, training)):
+        report_left_out(Path(source), [path for path in found if path not in folders])
+        return {f: s for path, s in folders.items() for f in find_files(str(path), "data.source")}
+    files = find_files(source, "data.source")
+    return {file: (len(files) > 1 and split_of(file)) or "train" for file in files}
 
 
-def natural_order(text: str) -> list[str | tuple[int, str]]:
-    """Sorts "site 2" before "site 10"."""
-    parts = re.split(r"([0-9]+)", text)
-    return [(len(p.lstrip("0")), p.lstrip("0")) if i % 2 else p for i, p in enumerate(parts)]
+def _is_other_data(path: Path) -> bool:
+    if path.suffix.lower() != ".json":
+        return path.suffix.lower() in (".npy", ".npz") or "ubyte" in path.name
+    try:
+        with path.open("rb") as file:
+            return bool(_LEAF_KEYS.search(file.read(2**20)))
+    except OSError:
+        return False
 
 
-def _entries(source: str) -> list[Path]:
-    if Path(source).is_dir():
-        patterns = [f"{glob.escape(source)}/*"]
-    else:  # brackets may be a pattern, or part of a folder's name
-        patterns = [source, source.replace("[", "[[]")]
-    matches = (glob.glob(pattern, recursive=True) for pattern in patterns)  # noqa: PTH207
-    names = sorted(next(filter(None, matches), []), key=lambda name: (natural_order(name), name))
-    # Excel leaves a lock file beside an open workbook.
-    return [path for path in map(Path, names) if not path.name.startswith("~$")]
+def _images(paths: list[Path], depth: int) -> Iterator[Path]:
+    for path in paths:
+        if is_image(path):
+            yield path
+        elif depth > 1 and path.is_dir():
+            yield from _images(entries(path), depth - 1)
 
 
 def _suffix(path: Path) -> str:
@@ -104,7 +118,7 @@ def _absence(path: Path) -> str:
         return f"{path} itself holds no table. Name them by a glob, such as {path}/*/*.csv."
     if any(mark in str(path) for mark in "*?"):
         return f"no table matches {path}."
-    tables = [file.name for file in _entries(str(path.parent)) if _suffix(file) in _SUFFIXES]
+    tables = [file.name for file in entries(path.parent) if is_table_file(file)]
     return (
         f"there is no file {path}. {suggestion(path.name, tables[:20]) if tables else ''}".strip()
     )

@@ -1,14 +1,10 @@
 """Opening a file as what it is, whatever its name says: text, a workbook or Parquet."""
 
 import codecs
-import csv
 import gzip
-import io
-import warnings
-import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +13,7 @@ import numpy as np
 from fedsim.data.tables import limits
 from fedsim.data.tables.delimited import read_delimited
 from fedsim.data.tables.record import Record
-from fedsim.data.tables.spelling import find_name, listed, tidy
+from fedsim.data.tables.spelling import tidy
 from fedsim.data.tables.table import Cells, Table, Text
 from fedsim.errors import InputError, describe
 
@@ -39,14 +35,21 @@ def read_table(
                 f"{path}: .xls, .ods and locked workbooks cannot be read. Save it as .xlsx or CSV."
             )
         if start == b"PK\x03\x04":
-            text = _sheet_as_text(path, settings.sheet)
-            return read_delimited(
-                path, text, names, settings.header, settings.decimal, record, "row"
-            )
+            return _read_workbook(path, names, settings, record)
         return _read_text(path, start.startswith(b"\x1f\x8b"), names, settings, record)
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or describe(error)
         raise InputError(f"{path} cannot be read: {cause}.") from error
+
+
+def _read_workbook(
+    path: Path, names: Sequence[str], settings: "TableSettings", record: Record
+) -> Table:
+    from fedsim.data.tables.workbook import read_sheet  # imports openpyxl
+
+    title, text = read_sheet(path, settings.sheet, record)
+    table = read_delimited(path, text, names, settings.header, settings.decimal, record, "row")
+    return replace(table, sheet=title)
 
 
 def _read_text(
@@ -88,60 +91,6 @@ def _encodings(start: bytes, path: Path) -> list[str]:
     return ["utf-8-sig", "cp1252"]
 
 
-def _sheet_as_text(path: Path, name: str | None) -> io.StringIO:
-    """A line for each row, since a sheet has the same titles and totals as a CSV file."""
-    import openpyxl
-
-    try:
-        with zipfile.ZipFile(path) as archive:
-            size = sum(member.file_size for member in archive.infolist())
-        limits.check(path, size, limits.EXCEL_BYTES, "unpacked bytes")
-        with (
-            warnings.catch_warnings(action="ignore"),  # about styles
-            path.open("rb") as file,
-            closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book,
-        ):
-            rows = list(_sheet_rows(_pick_sheet(book, name, path)))
-    except InputError:
-        raise
-    except Exception as error:  # openpyxl raises whatever its parsers do
-        raise InputError(f"{path} is not a sound Excel workbook: {describe(error)}.") from error
-    width, text = max(map(len, rows), default=0), io.StringIO()
-    limits.check(path, width * len(rows), limits.CELLS, "cells")
-    writer = csv.writer(text, delimiter="\t", lineterminator="\n")
-    writer.writerows(row + [""] * (width - len(row)) for row in rows)
-    text.seek(0)
-    return text
-
-
-def _pick_sheet(book: Any, name: str | None, path: Path) -> Any:
-    if name is not None and len(book.sheetnames) > 1:
-        if found := find_name(name, book.sheetnames):
-            return book[found]
-        raise InputError(f"data.sheet: {path} has no {name!r}, only {listed(book.sheetnames)}.")
-    visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-    tables = [sheet for sheet in visible if any(len(row) > 1 for row in _sheet_rows(sheet))]
-    if len(tables) > 1:
-        titles = listed(sheet.title for sheet in tables)
-        raise InputError(f"{path}: the sheets {titles} all hold data. Name one in data.sheet.")
-    return (tables or visible)[0]
-
-
-def _sheet_rows(sheet: Any) -> Iterator[list[str]]:
-    sheet.reset_dimensions()  # some programs store wrong ones
-    for values in sheet.iter_rows(values_only=True):
-        row = list(map(_cell_as_text, values))
-        while row and not row[-1]:
-            row.pop()
-        yield row
-
-
-def _cell_as_text(value: Any) -> str:
-    text = "" if value is None else " ".join(str(value).split())
-    # Beside text with decimal commas, 1.234 would be read as a thousand.
-    return f"{text}0" if type(value) is float and text[-4:-3] == "." and "e" not in text else text
-
-
 def _read_parquet(path: Path, record: Record) -> Table:
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -164,7 +113,7 @@ def _read_parquet(path: Path, record: Record) -> Table:
         raise InputError(f"{path} is not a sound Parquet file: {describe(error)}.") from error
     if not rows:
         raise InputError(f"{path}: the file has no rows.")
-    return Table(path, columns, np.arange(1, rows + 1), unit="row")
+    return Table(path, columns, np.arange(1, rows + 1), unit="row", is_parquet=True)
 
 
 def _arrow_cells(column: Any) -> Cells:

@@ -13,8 +13,9 @@ from fedsim.data.tables.dates import is_date, read_dates
 from fedsim.data.tables.numbers import is_number, read_numbers, without_unit
 from fedsim.data.tables.record import Record
 from fedsim.data.tables.schema import Kind
-from fedsim.data.tables.spelling import MISSING, NO_NUMBER, fold, quoted, tidy, value_key
+from fedsim.data.tables.spelling import MISSING, NO_NUMBER, fold, tidy, value_key
 from fedsim.data.tables.table import Cells, Numbers, Table, Text, is_missing, joined
+from fedsim.data.wording import quoted
 from fedsim.errors import InputError
 
 if TYPE_CHECKING:

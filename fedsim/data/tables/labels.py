@@ -9,16 +9,17 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from fedsim.data.checks import check_unknown_labels
 from fedsim.data.tables import limits
 from fedsim.data.tables.categories import UNKNOWN, learn_categories, positions
 from fedsim.data.tables.record import Record
 from fedsim.data.tables.schema import Label
-from fedsim.data.tables.spelling import listed, quoted, value_key
+from fedsim.data.tables.spelling import value_key
 from fedsim.data.tables.table import Cells, Numbers, Table, Text
+from fedsim.data.wording import listed, quoted
 from fedsim.errors import InputError
 
 _MOST_NUMBERED_CLASSES = 20
-_RARE = 0.05
 
 
 def are_classes(numbers: Numbers) -> bool:
@@ -57,17 +58,13 @@ def find_positive(classes: list[str], positive: Sequence[Any], name: str) -> lis
 
 
 def without_unknown(table: Table, label: Label, known_to: str, record: Record) -> Table:
-    """A rare class is left out. More than that is another spelling, and would spoil the score."""
     if label.type == "number":
         return table
     cells = Text.of(table.columns[label.name])
     unknown = positions(cells, label.categories) == UNKNOWN
-    if unknown.sum() > max(len(table) > 1, _RARE * len(table)):
-        raise InputError(
-            f"{table.place(int(unknown.argmax()))}: {unknown.sum():,} of its {len(table):,} rows "
-            f"have labels that {known_to} lacks: {listed(learn_categories(cells[unknown]))}, where "
-            f"{known_to} has {listed(label.categories, 20)}. Spell them alike."
-        )
+    if count := int(unknown.sum()):
+        place, names = table.place(int(unknown.argmax())), learn_categories(cells[unknown])
+        check_unknown_labels(place, count, len(table), names, label.categories, known_to)
     record.add_rows(f"Rows with a label that {known_to} lacks, left out", table, unknown, cells)
     return replace(table, columns=table.columns | {label.name: cells}).keeping(~unknown)
 

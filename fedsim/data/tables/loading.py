@@ -1,5 +1,6 @@
 """From table files to a source, which learns its scaling once the training rows are known."""
 
+import logging
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -29,13 +30,16 @@ from fedsim.data.tables.record import Record
 from fedsim.data.tables.roles import Roles, find_roles, roles_in_schema
 from fedsim.data.tables.rows import find_owners, find_weights, usable_rows
 from fedsim.data.tables.schema import FORMAT, Label, Schema, read_schema
-from fedsim.data.tables.spelling import listed, quoted
+from fedsim.data.tables.spelling import find_name
 from fedsim.data.tables.table import Cells, Table, Text, joined
 from fedsim.data.tables.threads import in_threads
+from fedsim.data.wording import listed, quoted
 from fedsim.errors import InputError
 
 if TYPE_CHECKING:
     from fedsim.experiment.tables import TableSettings
+
+logger = logging.getLogger(__name__)
 
 Sets = dict[str, list[Table]]  # the clients' files under "source", then "validation" and "test"
 
@@ -70,6 +74,7 @@ def _load(place: str, settings: "TableSettings", record: Record) -> Source:
     else:
         roles = find_roles(sets["source"], names, settings)
     _check_columns(sets, names, roles, is_strict=not supplied)
+    _check_keys_apply([table for tables in sets.values() for table in tables], roles, settings)
 
     labels = [table.columns[roles.label] for table in sets["source"]]
     kind = roles.label_kind or guess_kind(labels, settings)
@@ -146,6 +151,27 @@ def _check_columns(sets: Sets, names: list[str], roles: Roles, is_strict: bool) 
                     "files the same columns, or list these in data.drop."
                 )
             roles.left_out.update(dict.fromkeys(others, "not in the clients' files"))
+
+
+def _check_keys_apply(tables: list[Table], roles: Roles, settings: "TableSettings") -> None:
+    """With a schema it is no error: the same keys then serve sites whose files differ."""
+    sheets = [table.sheet for table in tables if table.sheet is not None]
+    has_sheet = any(find_name(settings.sheet or "", [title]) for title in sheets)
+    no_sheet = (
+        f"the workbooks have only {listed(sorted(set(sheets)))}"
+        if sheets
+        else "no file is a workbook"
+    )
+    idle = {
+        "sheet": not has_sheet and no_sheet,
+        "header": all(table.is_parquet for table in tables) and "Parquet files name their columns",
+        "day_first": "date" not in roles.features.values() and "no column is read as dates",
+    }
+    for key, cause in idle.items():
+        if cause and getattr(settings, key) is not None:
+            if not settings.schema:
+                raise InputError(f"data.{key}: it does not apply, as {cause}. Remove the key.")
+            logger.warning("data.%s has no effect, as %s.", key, cause)
 
 
 def _learn_label(own: list[Table], roles: Roles, settings: "TableSettings", place: str) -> Label:

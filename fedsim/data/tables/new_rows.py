@@ -12,8 +12,8 @@ from fedsim.data.tables.formats import read_table
 from fedsim.data.tables.kinds import read_column
 from fedsim.data.tables.record import Record
 from fedsim.data.tables.schema import Schema
-from fedsim.data.tables.spelling import quoted
 from fedsim.data.tables.table import Table, is_missing
+from fedsim.data.wording import quoted
 
 if TYPE_CHECKING:
     from fedsim.experiment.tables import TableSettings

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from fedsim.data.tables.spelling import fold, quoted, tidy
+from fedsim.data.tables.spelling import fold, tidy
 from fedsim.data.tables.table import Numbers, Table, Text
+from fedsim.data.wording import quoted
 from fedsim.errors import InputError
 
 

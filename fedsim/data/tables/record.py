@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim.data.tables.spelling import quoted
 from fedsim.data.tables.table import Table, Text
+from fedsim.data.wording import quoted
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,9 @@ from fedsim.data.tables.columns import resolve
 from fedsim.data.tables.kinds import guess_kind, is_identifier
 from fedsim.data.tables.labels import find_positive
 from fedsim.data.tables.schema import Kind, Schema
-from fedsim.data.tables.spelling import find_name, listed, quoted
+from fedsim.data.tables.spelling import find_name
 from fedsim.data.tables.table import Table, is_missing
+from fedsim.data.wording import listed, quoted
 from fedsim.errors import InputError
 
 if TYPE_CHECKING:
@@ -79,6 +80,8 @@ def roles_in_schema(
         "label": settings.label is not None
         and resolve(settings.label, names, "data.label", first) != label.name,
         "positive": positive and set(positive) != set(label.positive or label.categories[1:2]),
+        "client_column": client and features.get(client, "category") != "category",
+        "weight_column": weight and features.get(weight, "number") != "number",
         "drop": any(_known(column, names) in kinds for column in settings.drop or ()),
         "types": any(
             kinds.get(_known(c, names), t) != t for c, t in (settings.types or {}).items()
@@ -103,6 +106,8 @@ def _client_and_weight(
         found.append(None if column is None else resolve(column, names, f"data.{key}", table))
         if found[-1] == label:
             raise InputError(f"data.{key}: {quoted(label)} is the label. Name another column.")
+    if found[0] and found[0] == found[1]:
+        raise InputError(f"data.weight_column: {quoted(found[0])} names the clients. Name another.")
     return found[0], found[1]
 
 

@@ -8,16 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedsim.data.checks import OF_STRANGERS
 from fedsim.data.federation import Indices
+from fedsim.data.paths import client_names
 from fedsim.data.source import UNDEALT
 from fedsim.data.tables.categories import learn_categories, positions
-from fedsim.data.tables.files import client_names
 from fedsim.data.tables.kinds import read_column, read_words
 from fedsim.data.tables.record import Record
 from fedsim.data.tables.roles import Roles
 from fedsim.data.tables.schema import Kind
-from fedsim.data.tables.spelling import quoted
 from fedsim.data.tables.table import Table, Text, is_missing, joined
+from fedsim.data.wording import quoted
 from fedsim.errors import InputError
 
 if TYPE_CHECKING:
@@ -56,15 +57,12 @@ def find_owners(
     names = learn_categories(cells) if column else cells.values
     owners = [positions(cells, names).astype(np.int64)]
     for tables in separate:
-        is_named = column is None or all(column in table.columns for table in tables)
-        parts = _owner_cells(tables, column) if is_named else []
-        if not any((positions(part, names) >= 0).any() for part in parts):
-            owners.append(np.full(sum(map(len, tables)), UNDEALT))
-            continue
-        for table, part in zip(tables, parts, strict=True):
+        for table, part in zip(tables, _held_out_owners(tables, column, names), strict=True):
+            if part is None:
+                owners.append(np.full(len(table), UNDEALT))
+                continue
             found = positions(part, names)
-            what = "Held-out rows of clients that do not train, scored only overall"
-            record.add_rows(what, table, found < 0, part)
+            record.add_rows(OF_STRANGERS, table, found < 0, part)
             owners.append(np.where(found < 0, len(names), found))
     return tuple(names), np.concatenate(owners)
 
@@ -84,6 +82,17 @@ def find_weights(own: Sequence[Table], column: str, rows: int) -> Tensor:
     if not weights.any():
         raise InputError(f"data.weight_column: {quoted(column)} is 0 in every row.")
     return torch.from_numpy(np.pad(weights, (0, rows - len(weights)), constant_values=1)).float()
+
+
+def _held_out_owners(
+    tables: Sequence[Table], column: str | None, clients: Sequence[str]
+) -> Sequence[Text | None]:
+    """None for a file that names no owners. Files' names count only if one is a client's."""
+    if column:
+        return [Text.of(t.columns[column]) if column in t.columns else None for t in tables]
+    parts = _owner_cells(tables, None)
+    is_named = any((positions(part, clients) >= 0).any() for part in parts)
+    return parts if is_named else [None] * len(tables)
 
 
 def _owner_cells(tables: Sequence[Table], column: str | None) -> list[Text]:

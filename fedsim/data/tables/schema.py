@@ -1,17 +1,31 @@
-"""How a table's columns become a model's inputs and target, as schema.json holds it."""
+"""How a table's columns become a model's inputs and target, as schema.json holds it.
+
+Format 1 is read for ever. Files leave out what is at its default, so the defaults here belong to
+it, as does what `features.encode` makes of each field. Any new field or type needs a new format.
+"""
 
 import json
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Final, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictFloat,
+    ValidationError,
+    model_validator,
+)
 
 from fedsim.data.federation import Target
+from fedsim.data.tables.spelling import MISSING, fold
 from fedsim.errors import InputError
 
-FORMAT = 1
+FORMAT: Final = 1
 
 Kind = Literal["number", "category", "date"]
+_MISSING = set(map(fold, MISSING))
 
 
 class _Part(BaseModel):
@@ -25,8 +39,8 @@ class Column(_Part):
     type: Kind
     categories: list[str] = []
     # A number becomes `(value - shift) / scale`. A date is first counted in days from 1970.
-    shift: float = 0.0
-    scale: Annotated[float, Field(gt=0)] = 1.0
+    shift: StrictFloat = 0.0
+    scale: Annotated[StrictFloat, Field(gt=0)] = 1.0
 
     @model_validator(mode="after")
     def _check_categories(self) -> Self:
@@ -34,11 +48,15 @@ class Column(_Part):
             raise ValueError('a column needs categories if its type is "category", and only then')
         if len(set(self.categories)) < len(self.categories):
             raise ValueError("a category is listed twice")
+        if self.categories and (self.shift, self.scale) != (0, 1):
+            raise ValueError("a category has no shift or scale")
+        if blanks := [name for name in self.categories if fold(name) in _MISSING]:
+            raise ValueError(f"{blanks[0]!r} marks a missing value, so it cannot be a category")
         return self
 
 
 class Feature(Column):
-    flag_missing: bool = False  # adds an input that is 1 where the value is missing
+    flag_missing: StrictBool = False  # adds an input that is 1 where the value is missing
 
     @property
     def width(self) -> int:
@@ -68,11 +86,11 @@ class Label(Column):
 
 
 class Schema(_Part):
-    format: int
+    format: Literal[1]
     label: Label
     features: Annotated[list[Feature], Field(min_length=1)]
     columns: list[str] = []  # all of them in order, for a file that has no header
-    read: Any = None  # the record of the run that wrote it
+    read: Any = None  # the record of the run that wrote it: for people, and no part of the format
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:

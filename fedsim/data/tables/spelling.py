@@ -1,11 +1,11 @@
-"""When two spellings are the same name or value, and how to quote them."""
+"""When two spellings are the same name or value."""
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from decimal import Decimal
 
-from fedsim.data.tables.files import natural_order
+from fedsim.data.paths import natural_order
 
 MISSING = ("", "?", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "<NA>", "#N/A", "NaT", r"\N")
 # These could name a category, but not a number or a date.
@@ -41,7 +41,7 @@ def value_key(value: object) -> str:
 
 def value_order(value: str) -> tuple:
     key = value_key(value)
-    return (0, Decimal(key)) if _PLAIN_NUMBER.fullmatch(key) else (1, natural_order(key), key)
+    return (0, Decimal(key)) if _PLAIN_NUMBER.fullmatch(key) else (1, natural_order(key))
 
 
 def find_name(name: str, names: Sequence[str]) -> str | None:
@@ -50,13 +50,3 @@ def find_name(name: str, names: Sequence[str]) -> str | None:
     key = name_key(name)
     alike = [other for other in names if name_key(other) == key]
     return alike[0] if len(alike) == 1 else None
-
-
-def quoted(text: str) -> str:
-    return repr(text if len(text) <= 60 else f"{text[:57]}...")
-
-
-def listed(texts: Iterable[str], most: int = 8) -> str:
-    shown = list(texts)
-    more = f" and {len(shown) - most:,} more" if len(shown) > most else ""
-    return ", ".join(map(quoted, shown[:most])) + more

@@ -77,6 +77,8 @@ class Table:
     has_header: bool = True
     decimal: str | None = None  # the mark that its numbers were seen to use
     unit: str = "line"
+    sheet: str | None = None  # its title, if the file is a workbook
+    is_parquet: bool = False
 
     def __len__(self) -> int:
         return len(self.lines)

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from fedsim.data.description import counted
 from fedsim.data.federation import Indices, Target
 from fedsim.data.tables.categories import spellings
 from fedsim.data.tables.record import Record
 from fedsim.data.tables.schema import Schema
-from fedsim.data.tables.spelling import listed, quoted, value_key
+from fedsim.data.tables.spelling import value_key
 from fedsim.data.tables.table import Table, Text, joined
+from fedsim.data.wording import counted, listed, quoted
 
 logger = logging.getLogger(__name__)
 

@@ -4,6 +4,7 @@ import gzip
 import io
 import re
 import unicodedata
+import zipfile
 from datetime import date
 
 import openpyxl
@@ -36,12 +37,14 @@ def with_commas(table):
     return changed(2, lambda cell: cell.replace(".", ","), table)
 
 
-def workbook(*sheets):
+def workbook(*sheets, merged=()):
     book = openpyxl.Workbook()
     for table in sheets:
         sheet = book.create_sheet()
         for row in table:
             sheet.append(row)
+        for cells in merged:
+            sheet.merge_cells(cells)
     book.save(content := io.BytesIO())
     return content.getvalue()
 
@@ -185,6 +188,42 @@ def test_several_sheets_need_a_key(clean, tmp_path):
     with pytest.raises(InputError, match="'Sheet1', 'Sheet2' all hold data"):
         load(file)
     assert load(file, sheet="sheet2", client_column=0).fingerprint == clean.fingerprint
+
+
+def test_keys_that_no_file_has_a_use_for(tmp_path):
+    book = openpyxl.Workbook()
+    for row in TYPED:
+        book.active.append(row)
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(InputError, match=r"data\.sheet: .* only 'Sheet'"):
+        load(tmp_path / "a.xlsx", sheet="Data")
+    with pytest.raises(InputError, match=r"data\.header: it does not apply"):
+        load(write(tmp_path / "a.parquet", FORMS["parquet"]), header=False)
+
+
+def test_a_merged_cell_holds_for_each_of_its_rows(tmp_path):
+    table = [["A title"], HEADER, *sorted(TYPED[1:], key=lambda row: row[0])]
+    plain = load(write(tmp_path / "a.xlsx", workbook(table)), client_column="site")
+    merged = workbook(table, merged=["A1:F1", "A3:A14", "A15:A40"])
+    found = load(write(tmp_path / "b.xlsx", merged), client_column="site")
+    assert found.train.sizes.tolist() == [12, 12] and found.fingerprint == plain.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("saved", "is_reported"),
+    [("><f>1+1</f><v/>", True), ("><f>1+1</f><v>2</v>", False), (' t="str"><f>""</f><v/>', False)],
+)
+def test_a_formula_with_no_saved_value_is_reported(saved, is_reported, tmp_path, caplog):
+    with (
+        zipfile.ZipFile(io.BytesIO(workbook(TYPED))) as old,
+        zipfile.ZipFile(tmp_path / "a.xlsx", "w") as new,
+    ):
+        for name in old.namelist():
+            cell = f'<c r="B3"{saved}</c>'.encode()
+            new.writestr(name, re.sub(rb'<c r="B3".*?</c>', cell, old.read(name)))
+    found = load(tmp_path / "a.xlsx")
+    assert ("no saved value" in caplog.text and "a.xlsx, cell B3" in caplog.text) == is_reported
+    assert ("flag_missing" in features(found)["body mass"]) == ("<v/>" in saved)
 
 
 BAD = {

@@ -137,12 +137,27 @@ def test_test_rows_go_to_the_client_that_they_name(file, tmp_path, caplog):
     assert "line 5 ('Ost')" in caplog.text
 
 
+def test_only_test_rows_that_name_no_client_are_dealt_out(file, tmp_path, caplog):
+    caplog.set_level("INFO")
+    write(tmp_path / "held/a.csv", [HEADER, *(["Ost", *row[1:]] for row in rows(4))])
+    found = load(file, client_column="site", test=tmp_path / "held")
+    assert (found.test.sizes.tolist(), len(found.test.rows)) == ([0, 0], 4)
+    assert "do not train, scored only overall: 4" in caplog.text and "dealt" not in caplog.text
+    write(tmp_path / "held/b.csv", [row[1:] for row in [HEADER, *rows(6)]])
+    found = load(file, client_column="site", test=tmp_path / "held")
+    assert (found.test.sizes.sum(), len(found.test.rows)) == (6, 10)
+    assert "dealt out for per-client figures: 6." in caplog.text
+
+
 def test_test_labels_that_training_never_saw(file, tmp_path, caplog):
     table = rows()
     table[3][5] = "maybe"
     found = load(file, test=write(tmp_path / "t.csv", [HEADER, *table]))
     assert (found.target.classes, len(found.test.rows)) == (("no", "yes"), 23)
     assert "t.csv, line 5 ('maybe')" in caplog.text
+    table[4][5] = "maybe"
+    with pytest.raises(InputError, match="2 of 24 rows have labels that training lacks"):
+        load(file, test=write(tmp_path / "t.csv", [HEADER, *table]))
     dotted = write(tmp_path / "t.csv", [HEADER, *([*row[:5], f"{row[5]}."] for row in rows())])
     for keys in ({}, {"positive": "yes"}):
         with pytest.raises(InputError, match=r"'no\.', 'yes\.', where training has 'no', 'yes'"):
@@ -184,6 +199,9 @@ def test_a_site_with_its_own_words_is_reported(tmp_path, caplog):
         ({"drop": "wards"}, "Did you mean 'ward'?"),
         ({"drop": [0, 1, 2, 3, 4]}, "no column is left"),
         ({"client_column": 5}, "'outcome' is the label"),
+        ({"client_column": 0, "weight_column": 0}, "'site' names the clients"),
+        ({"sheet": "Data"}, "data.sheet: it does not apply, as no file is a workbook"),
+        ({"day_first": False, "drop": "seen on"}, "data.day_first: it does not apply"),
         ({"test": "/no/such.csv"}, "data.test: there is no file"),
     ],
 )
@@ -192,7 +210,7 @@ def test_bad_keys(keys, message, file):
         load(file, **keys)
 
 
-def test_with_a_runs_schema_one_site_loads_alone(file, tmp_path):
+def test_with_a_runs_schema_one_site_loads_alone(file, tmp_path, caplog):
     whole = load(file, client_column="site")
     schema = write(tmp_path / "schema.json", json.dumps(whole.schema))
     own = [0, 12, 24]  # one class and one ward
@@ -202,9 +220,50 @@ def test_with_a_runs_schema_one_site_loads_alone(file, tmp_path):
         found = load(site, schema=schema, label=None, client_column="site")
         assert torch.equal(inputs(found), inputs(whole)[own])
         assert (labels(found).tolist(), found.target) == ([0, 0, 0], whole.target)
-    for key, value in {"label": "ward", "positive": "no", "drop": "ward"}.items():
+    load(file, schema=schema, sheet="Data")  # another site may have a workbook
+    assert "data.sheet has no effect" in caplog.text
+    conflicts = {"label": "ward", "positive": "no", "drop": "ward"}
+    for key, value in (conflicts | {"client_column": "change", "weight_column": "ward"}).items():
         with pytest.raises(InputError, match=f"data.{key}: .* says otherwise"):
             load(file, schema=schema, **{key: value})
+
+
+# Never edit these two: users' files are like them.
+FORMAT_1 = {
+    "format": 1,
+    "label": {"name": "y", "type": "category", "categories": ["a", "b", "c"], "positive": ["a"]},
+    "features": [
+        {"name": "n", "type": "number", "shift": 3.0, "scale": 2.0, "flag_missing": True},
+        {"name": "unit", "type": "number"},
+        {"name": "day", "type": "date", "shift": 10.0, "scale": 5.0},
+        {"name": "hue", "type": "category", "categories": ["2", "10", "red"]},
+    ],
+    "columns": ["n", "unit", "day", "hue", "y"],
+}
+FORMAT_1_ROWS = """n,unit,day,hue,y
+1,-1,1970-01-06,red,a
+5,1,1970-01-16,10,b
+,-1,1970-01-06,2,c
+,1,1970-01-16,,c
+"""
+
+
+def test_format_1_is_written_and_read_as_ever(tmp_path):
+    file = write(tmp_path / "a.csv", FORMAT_1_ROWS)
+    learnt = load(file, label="y", positive="a", types={"hue": "category"}, clients=1)
+    assert {key: value for key, value in learnt.schema.items() if key != "read"} == FORMAT_1
+    schema = write(tmp_path / "schema.json", json.dumps(FORMAT_1 | {"read": ["anything"]}))
+    found = load(file, schema=schema, label=None, clients=1)
+    assert inputs(found).tolist() == [
+        [-1, 0, -1, -1, 0, 0, 1],
+        [1, 0, 1, 1, 0, 1, 0],
+        [0, 1, -1, -1, 1, 0, 0],
+        [0, 1, 1, 1, 0, 0, 0],
+    ]
+    assert (labels(found).tolist(), found.target.classes) == ([1, 0, 0, 0], ("b or c", "a"))
+    write(schema, json.dumps(FORMAT_1).replace('"scale": 2.0', '"scale": 1e-40'))
+    with pytest.raises(InputError, match="'n' has a value too large for its scale"):
+        load(file, schema=schema, label=None, clients=1)
 
 
 MANUAL = re.findall(r"```json\n(.*?)```", (ROOT / "docs/tables.md").read_text(), re.DOTALL)[0]
@@ -226,6 +285,10 @@ def test_the_manuals_schema(tmp_path):
         ('"scale": 15', '"scale": 0', "features.0.scale: should be greater than 0"),
         ('"shift": 50', '"mean": 50', "features.0.mean: unknown key"),
         ('"B"', '"A"', "listed twice"),
+        ('"format": 1', '"format": 0', "format: should be 1"),
+        ('"shift": 50', '"shift": true', "features.0.shift: should be a valid number"),
+        ('"B"', '"na"', "'na' marks a missing value"),
+        ('"name": "ward"', '"name": "ward", "scale": 2', "a category has no shift or scale"),
         ('"age"', "age", "not valid JSON: .* line 6"),
     ],
 )
