@@ -22,6 +22,7 @@ __all__ = [
     "compare",
     "extend",
     "load_run",
+    "models",
     "monitor",
     "optim",
     "simulate",

@@ -36,6 +36,8 @@ def compare(
     """Run an experiment without privacy, with clipping alone and at each epsilon; or vary a key."""
     from fedsim.comparison import api, wording
     from fedsim.comparison.arms import stand_in_budget
+    from fedsim.comparison.folder import output_folder
+    from fedsim.comparison.results import load_comparison
     from fedsim.experiment.reading import parse_assignments
 
     epsilons = _values("--epsilon", ",".join(epsilon)) if epsilon else None
@@ -43,8 +45,8 @@ def compare(
     variations, assignments = _variations(vary or []), assignments or []
     stand_in = stand_in_budget(file, parse_assignments(assignments), epsilons)
     with working_on(file, [*assignments, *(f"{k}={v}" for k, v in stand_in.items())]) as experiment:
-        folder = out or api.default_comparison_folder(file.stem, resume)
-        comparison = api.compare(
+        folder = output_folder(out, file.stem, resume)
+        api.compare(
             experiment,
             epsilons=epsilons,
             vary=variations,
@@ -53,6 +55,7 @@ def compare(
             out=folder,
             resume=resume,
         )
+        comparison = load_comparison(folder)
 
     table = wording.results_table(comparison)
     say(_aligned([table.columns, *table.rows]) + "\n")

@@ -2,14 +2,7 @@
 
 import os
 
-from fedsim.cli.common import (
-    Assignments,
-    ExperimentFile,
-    Out,
-    Resume,
-    say_result,
-    working_on,
-)
+from fedsim.cli.common import Assignments, ExperimentFile, Out, Resume, say_result, working_on
 
 
 def run(
@@ -17,10 +10,10 @@ def run(
 ) -> None:
     """Simulate an experiment's clients on one device, and leave a run folder."""
     with working_on(file, assignments) as experiment:
-        from fedsim.results.folder import default_folder
+        from fedsim.results.folder import output_folder
         from fedsim.simulation import simulate
 
-        folder = out or default_folder(file.stem, resume)
+        folder = output_folder(out, file.stem, resume)
         if int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ:  # as torchrun sets
             from fedsim.distributed.running import run_on_ranks
 

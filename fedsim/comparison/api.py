@@ -1,7 +1,6 @@
 """`fedsim.compare`."""
 
 import logging
-import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -11,8 +10,9 @@ from flwr.serverapp.strategy import Strategy
 from torch import nn
 from torch.utils.data import Dataset
 
-from fedsim.comparison.arms import design, stand_in_budget
-from fedsim.comparison.folder import check_usable, claiming
+from fedsim.cohort.methods import Method
+from fedsim.comparison.arms import Arm, design, stand_in_budget
+from fedsim.comparison.folder import check_usable, claiming, output_folder
 from fedsim.comparison.plan import draw_up
 from fedsim.comparison.report import write_outputs
 from fedsim.comparison.results import Comparison, load_comparison
@@ -20,11 +20,21 @@ from fedsim.comparison.runner import run_all, showing_notices_once
 from fedsim.errors import InputError, RunError, describe
 from fedsim.experiment import Experiment
 from fedsim.learning.batches import Criterion, Metric
-from fedsim.results.folder import default_folder
+from fedsim.results.folder import how_to_resume
 from fedsim.results.report.numbers import count
+from fedsim.simulation.api import named_experiment
 from fedsim.simulation.objects import Objects
 
 logger = logging.getLogger(__name__)
+
+_REPLACED = {
+    "model": "model",
+    "clients": "data.source",
+    "strategy": "server.strategy",
+    "loss": "model.loss",
+    "metric": "model.metric",
+    "method": "client.method",
+}
 
 
 def compare(
@@ -40,7 +50,7 @@ def compare(
     strategy: Callable[..., Strategy] | None = None,
     loss: Criterion | None = None,
     metric: Metric | None = None,
-    method: Any = None,
+    method: Method | None = None,
     callbacks: Sequence[object] = (),
     client_callbacks: Sequence[object] = (),
     sample_weights: Sequence[Any] | None = None,
@@ -69,21 +79,15 @@ def compare(
         ValueError: The input cannot be used, in some arm. Nothing was trained.
         RuntimeError: The folder could not be written.
     """
-    name = "run"
-    if isinstance(experiment, Path | str):
-        file = Path(experiment)
-        name, experiment = file.stem, Experiment.load(file, stand_in_budget(file, {}, epsilons))
-    elif experiment is None:
-        experiment = Experiment()
-    elif not isinstance(experiment, Experiment):
-        kind = type(experiment).__name__
-        raise InputError(f"Expected a fedsim.Experiment or the path of a file, not a {kind}.")
+    is_file = isinstance(experiment, Path | str)
+    budget = stand_in_budget(Path(str(experiment)), {}, epsilons) if is_file else {}
+    experiment, name = named_experiment(experiment, budget)
     if type(seeds) is not int or seeds < 1:
         raise InputError(f"seeds: should be how many to run, 1 or more, not {seeds!r}.")
     if not isinstance(vary, Mapping | None):
         raise InputError(f'vary: should be a dict like {{"data.alpha": [0.1, 1]}}, not {vary!r}.')
     arms = design(experiment, epsilons, vary or {}, baselines)
-    folder = Path(out).expanduser() if out is not None else default_comparison_folder(name, resume)
+    folder = output_folder(out, name, resume)
     check_usable(folder, resume)
     objects = Objects(
         model=model,
@@ -97,24 +101,35 @@ def compare(
         client_callbacks=client_callbacks,
         sample_weights=sample_weights,
     )
+    _refuse_idle_variation([arm for arm, _ in arms], objects)
+    experiments = {arm.name: settings for arm, settings in arms}
 
     with showing_notices_once() if verbose else nullcontext():
         logger.info("Preparing %s with %s.", count(len(arms), "arm"), count(seeds, "seed"))
         plan = draw_up(arms, range(experiment.seed, experiment.seed + seeds), objects)
-        with _resumable(folder), claiming(folder, plan, resume):
-            run_all(plan, {arm.name: settings for arm, settings in arms}, objects, folder, verbose)
+        with _resumable(folder), claiming(folder, plan, experiments, resume):
+            run_all(plan, experiments, objects, folder, verbose)
             comparison = load_comparison(folder)
             write_outputs(comparison)
-    return comparison
+    return Comparison(comparison.path, comparison.table, comparison.runs)
 
 
-def default_comparison_folder(name: str, resume: bool) -> Path:
-    return default_folder(f"{name}-comparison", resume)
+def _refuse_idle_variation(arms: Sequence[Arm], objects: Objects) -> None:
+    """An object takes the place of a name, so arms that differ by that name would be the same."""
+    for argument, replaced in _REPLACED.items():
+        if getattr(objects, argument) is None:
+            continue
+        for key, value in (pair for arm in arms for pair in arm.variant.items()):
+            is_options_only = isinstance(value, dict) and "name" not in value
+            if key.removesuffix(".name") == replaced and not is_options_only:
+                raise InputError(
+                    f"vary {key}: the argument {argument} takes its place. Remove one."
+                )
 
 
 @contextmanager
 def _resumable(folder: Path) -> Iterator[None]:
-    advice = f"To continue, add: --out {shlex.quote(str(folder))} --resume"
+    advice = how_to_resume(folder)
     try:
         yield
     except KeyboardInterrupt as interrupt:

@@ -1,41 +1,36 @@
 """A comparison's folder: claiming it, and the plan that marks it as one."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
 from fedsim.comparison.plan import Plan, PlannedArm, changes
 from fedsim.errors import InputError, describe
-from fedsim.files import PARTIAL_SUFFIX, write_atomically
-from fedsim.results.folder import holding
+from fedsim.experiment import Experiment
+from fedsim.files import write_atomically
+from fedsim.results import folder as folders
 
 FORMAT = 1
-PLAN = "comparison.json"
+PLAN = Path("comparison.json")
 
-# All that a comparison can leave if it is killed before its plan is written.
-_BEGINNINGS = {".lock", PLAN + PARTIAL_SUFFIX}
+
+def output_folder(out: Path | str | None, name: str, resume: bool) -> Path:
+    return folders.output_folder(out, f"{name}-comparison", resume)
 
 
 def check_usable(folder: Path, resume: bool) -> None:
-    """It must be new or empty, or else hold a comparison that is to be resumed."""
-    if (folder / PLAN).exists():
-        if not resume:
-            raise InputError(
-                f"{folder} already holds a comparison. Continue it with --resume, or choose "
-                "another --out."
-            )
-    elif any(path.name not in _BEGINNINGS for path in folder.glob("*")):
-        lack = f", and has no {PLAN} to resume from" if resume else ""
-        raise InputError(f"{folder} is not empty{lack}. Choose another --out.")
+    folders.check_usable(folder, resume, "comparison", PLAN)
 
 
 @contextmanager
-def claiming(folder: Path, plan: Plan, resume: bool) -> Iterator[None]:
-    with holding(folder):
-        check_usable(folder, resume)
-        if (folder / PLAN).exists() and (changed := changes(read_plan(folder), plan)):
+def claiming(
+    folder: Path, plan: Plan, experiments: Mapping[str, Experiment], resume: bool
+) -> Iterator[None]:
+    """`experiments` has each arm's, as it was asked for."""
+    with folders.claiming(folder, resume, "comparison", PLAN):
+        if (folder / PLAN).exists() and (changed := changes(read_plan(folder), plan, experiments)):
             raise InputError(
                 f"{folder} cannot resume: {'; '.join(changed)}. Only the number of seeds may "
                 "change, upwards. Put it back, or choose another --out."

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 from fedsim.comparison.arms import Arm
 from fedsim.errors import InputError, describe
 from fedsim.experiment import Experiment
-from fedsim.simulation.identity import identify
+from fedsim.simulation.identity import changed_contents, changed_settings, identify
 from fedsim.simulation.objects import Objects
 from fedsim.simulation.preparation import Setup, prepare
 from fedsim.tensors import raw_bytes
@@ -75,26 +75,18 @@ def draw_up(design: Sequence[tuple[Arm, Experiment]], seeds: range, objects: Obj
     return Plan(list(seeds), planned)
 
 
-def changes(old: Plan, new: Plan) -> list[str]:
+def changes(old: Plan, new: Plan, experiments: Mapping[str, Experiment]) -> list[str]:
     """What keeps `new` from resuming `old`. More seeds do not."""
     was, now = ({arm.name: arm for arm in plan.arms} for plan in (old, new))
     if list(was) != list(now):
         return [f"the arms were {list(was)} and are now {list(now)}"]
     if len(new.seeds) < len(old.seeds):
         return [f"seeds was {len(old.seeds)} and is now {len(new.seeds)}"]
-    settings = [
-        f"{key} was {before.settings.get(key)!r} and is now {after.settings.get(key)!r}"
-        for before, after in zip(old.arms, new.arms, strict=True)
-        for key in sorted(before.settings | after.settings)
-        if before.settings.get(key) != after.settings.get(key)
-    ]
-    contents = [
-        f"{what} has changed"
-        for name in was
-        for before, after in zip(was[name].contents, now[name].contents, strict=False)
-        for what in before
-        if before[what] != after.get(what)
-    ]
+    settings, contents = [], []
+    for name in was:
+        settings += changed_settings(was[name].settings, now[name].settings, experiments[name])
+        for before, after in zip(was[name].contents, now[name].contents, strict=False):
+            contents += changed_contents(before, after)
     # Other settings would explain other contents, so those are named only on their own.
     return list(dict.fromkeys(settings or contents))
 

@@ -7,7 +7,7 @@ import pandas as pd
 
 from fedsim.comparison.arms import ALONE, PLAIN, POOLED
 from fedsim.comparison.estimates import CONFIDENCE, cost_column
-from fedsim.comparison.results import Comparison
+from fedsim.comparison.results import FullComparison
 from fedsim.results.metrics import MISSING, Metric
 from fedsim.results.report.numbers import count, epsilon
 from fedsim.results.report.page import Table
@@ -18,7 +18,7 @@ _BASELINES = {
 }
 
 
-def results_table(comparison: Comparison) -> Table:
+def results_table(comparison: FullComparison) -> Table:
     rows = [row for _, row in comparison.table.iterrows()]
     metric = comparison.metric
     unit, show = ", %" * metric.is_share, _number_format(metric, comparison.table[metric.column])
@@ -42,12 +42,12 @@ def cost_title(metric: Metric) -> str:
     return f"{metric.title} {'added' if metric.is_error else 'lost'}"
 
 
-def reference_name(comparison: Comparison) -> str:
+def reference_name(comparison: FullComparison) -> str:
     first = comparison.plan.arms[0]
     return "the plain arm" if first.treatment == PLAIN else first.name
 
 
-def reading_notes(comparison: Comparison) -> list[str]:
+def reading_notes(comparison: FullComparison) -> list[str]:
     """What the numbers are, and where they are weaker than they look."""
     seeds, metric = len(comparison.plan.seeds), comparison.metric
     cost = f"{metric.title} is added" if metric.is_error else f"Points of {metric.label} are lost"
@@ -71,7 +71,7 @@ def reading_notes(comparison: Comparison) -> list[str]:
     ]
 
 
-def privacy_notes(comparison: Comparison) -> list[str]:
+def privacy_notes(comparison: FullComparison) -> list[str]:
     """What may be claimed of the comparison as a whole."""
     private = [arm.settings for arm in comparison.plan.arms if "privacy.level" in arm.settings]
     if not private:

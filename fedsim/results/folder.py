@@ -1,6 +1,7 @@
 """Choosing an output folder, and holding it against other runs."""
 
 import re
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,8 +14,6 @@ from fedsim.files import PARTIAL_SUFFIX
 CHECKPOINT = Path("checkpoint/state.safetensors")
 
 _LOCK = Path(".lock")
-# All that a run can leave if it is killed before its first checkpoint.
-_BEGINNINGS = {_LOCK, CHECKPOINT.parent, Path(f"{CHECKPOINT}{PARTIAL_SUFFIX}")}
 
 
 def default_folder(name: str, resume: bool) -> Path:
@@ -27,17 +26,25 @@ def default_folder(name: str, resume: bool) -> Path:
     return runs / (name if number <= 1 else f"{name}-{number}")
 
 
+def output_folder(out: Path | str | None, name: str, resume: bool) -> Path:
+    return default_folder(name, resume) if out is None else Path(out).expanduser()
+
+
+def how_to_resume(folder: Path) -> str:
+    return f"To continue, add: --out {shlex.quote(str(folder))} --resume"
+
+
 @contextmanager
-def holding(folder: Path) -> Iterator[None]:
-    """The operating system drops the lock with the process, so a killed run leaves none."""
+def holding(folder: Path, cure: str = "Choose another --out.") -> Iterator[None]:
+    """The operating system drops the lock with the process, so a killed one leaves none."""
     lock = FileLock(folder / _LOCK, blocking=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except Timeout:
-        raise InputError(f"{folder} is in use by another run. Choose another --out.") from None
+        raise InputError(f"{folder} is in use by another process. {cure}") from None
     except OSError as error:
-        raise InputError(f"{folder} cannot be the output folder: {error.strerror}.") from error
+        raise InputError(f"{folder} cannot be written to: {error.strerror}.") from error
     try:
         yield
     finally:
@@ -45,21 +52,26 @@ def holding(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def claiming(folder: Path, resume: bool) -> Iterator[None]:
-    """Hold a folder that is new or empty, or else holds a run that is to be resumed."""
+def claiming(
+    folder: Path, resume: bool, what: str = "run", mark: Path = CHECKPOINT
+) -> Iterator[None]:
+    """Hold a folder that `check_usable` accepts."""
     if not (folder / _LOCK).exists():
-        _check_contents(folder, resume)  # before a lock file is left among someone's own files
+        check_usable(folder, resume, what, mark)  # before a lock is left among someone's own files
     with holding(folder):
-        _check_contents(folder, resume)
+        check_usable(folder, resume, what, mark)
         yield
 
 
-def _check_contents(folder: Path, resume: bool) -> None:
-    if (folder / CHECKPOINT).exists():
+def check_usable(folder: Path, resume: bool, what: str, mark: Path) -> None:
+    """It must be new or empty, or else hold a `what` to resume, which its file `mark` shows."""
+    beginnings = {_LOCK, *mark.parents, Path(f"{mark}{PARTIAL_SUFFIX}")}  # of one killed early
+    if (folder / mark).exists():
         if not resume:
             raise InputError(
-                f"{folder} already holds a run. Continue it with --resume, or choose another --out."
+                f"{folder} already holds a {what}. Continue it with --resume, or choose another "
+                "--out."
             )
-    elif any(path.relative_to(folder) not in _BEGINNINGS for path in folder.rglob("*")):
-        lack = f", and has no {CHECKPOINT} to resume from" if resume else ""
+    elif any(path.relative_to(folder) not in beginnings for path in folder.rglob("*")):
+        lack = f", and has no {mark} to resume from" if resume else ""
         raise InputError(f"{folder} is not empty{lack}. Choose another --out.")

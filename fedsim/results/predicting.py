@@ -26,7 +26,11 @@ Rows = list[list[Any]]
 
 def predictions(run: Run, data: Path, client: str | None, run_code: bool) -> Iterator[Rows]:
     """Blocks of a table's rows, the first with its header."""
-    target = _target(run)
+    target = Target(**run.summary["target"])
+    if target.kind == "tokens":
+        raise InputError(
+            f"{run.path} predicts sequences. Use fedsim.load_run(path).model() from Python."
+        )
     model = _model(run, client, run_code)
     is_first = True
     for places, x in read_inputs(run, data):
@@ -34,14 +38,6 @@ def predictions(run: Run, data: Path, client: str | None, run_code: bool) -> Ite
         columns |= _predicted(model, x, target)
         yield [list(columns)] * is_first + list(map(list, zip(*columns.values(), strict=True)))
         is_first = False
-
-
-def _target(run: Run) -> Target:
-    stored = run.summary.get("target")
-    if not stored or stored["kind"] == "tokens":
-        cause = "predicts sequences" if stored else "is older than the record of its labels"
-        raise InputError(f"{run.path} {cause}. Use fedsim.load_run(path).model() from Python.")
-    return Target(**stored)
 
 
 def _model(run: Run, client: str | None, run_code: bool) -> nn.Module:
@@ -55,7 +51,7 @@ def _model(run: Run, client: str | None, run_code: bool) -> nn.Module:
             f"{run.path}: making its model would run the code in {name}. Add --run-code if you "
             "trust that file."
         )
-    if client is None and run._has_local_layers:
+    if client is None and run.summary["has_local_layers"]:
         raise InputError(f"{run.path}: each client has a model of its own. Pick one with --client.")
     if client is None and (run.path / "clients.safetensors").exists():
         logger.warning("This is the shared model. --client NAME picks a client's personal one.")

@@ -32,11 +32,6 @@ def rebuild(
         kind = type(factory).__name__
         raise InputError(f"model: pass the function or class that makes it, not a {kind}.")
     _, wanted = complete_options(factory, named.options, "model", _from_the_data(summary))
-    if None in wanted.values():
-        raise InputError(
-            "model: this run is older than the record of its input shape. Make the model "
-            "yourself, and load state_dict() into it."
-        )
     # The run's own seed, for any random buffer that the state dict leaves out.
     with seeded_globals(stream(settings.get("seed", 0), "initial weights"), torch.device("cpu")):
         make = partial(factory, **named.options, **wanted)
@@ -64,9 +59,9 @@ def _named_factory(name: str, run_code: bool) -> Callable[..., nn.Module]:
 
 
 def _from_the_data(summary: Mapping[str, Any]) -> dict[str, Any]:
-    shape = summary.get("input_shape")
+    shape = summary["input_shape"]
     if isinstance(shape, dict):
         shape = {key: tuple(sizes) for key, sizes in shape.items()}
-    elif shape is not None:
+    else:
         shape = tuple(shape)
-    return {"input_shape": shape, "num_outputs": (summary.get("target") or {}).get("outputs")}
+    return {"input_shape": shape, "num_outputs": summary["target"]["outputs"]}

@@ -57,12 +57,6 @@ class Run:
         """Whether it ran all its rounds, or all that its privacy budget allowed."""
         return self.summary["status"] in COMPLETE
 
-    @property
-    def _has_local_layers(self) -> bool:
-        """Whether only a client's own model is a whole one."""
-        method = self.settings.get("client", {}).get("method", {}).get("name")
-        return method in ("FedPer", "FedBN") or self.settings.get("baseline") == "alone"
-
     @cached_property
     def rounds(self) -> pd.DataFrame:
         """A row per round, with NaN where nothing was measured."""
@@ -99,7 +93,7 @@ class Run:
         """
         from fedsim.results.rebuilding import rebuild
 
-        if client is None and self._has_local_layers:
+        if client is None and self.summary["has_local_layers"]:
             logger.warning("The shared model's local layers were never trained. Pass client=.")
         return rebuild(self.settings, self.summary, self.state_dict(client), factory, run_code)
 
@@ -190,8 +184,9 @@ def _check_summary(summary: Any, file: Path) -> None:
             "Upgrade fedsim."
         )
     kinds: dict[str, Any] = dict.fromkeys(_SUMMARY_NUMBERS, int | float | None)
-    kinds |= dict.fromkeys(["versions", "class_accuracy", "privacy", "target", "tied"], dict | None)
-    for key, kind in (kinds | {"status": str}).items():
+    kinds |= dict.fromkeys(["versions", "class_accuracy", "privacy", "tied"], dict | None)
+    kinds |= {"status": str, "target": dict, "input_shape": list | dict, "has_local_layers": bool}
+    for key, kind in kinds.items():
         if not isinstance(summary.get(key), kind):
             raise InputError(f"{file} is damaged: {key} cannot be {summary.get(key)!r}.")
 

@@ -1,7 +1,7 @@
 """`fedsim.simulate`."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from fedsim.cohort.methods import Method
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.learning.batches import Criterion, Metric
-from fedsim.results.folder import CHECKPOINT, claiming, default_folder
+from fedsim.results.folder import CHECKPOINT, claiming, output_folder
 from fedsim.results.run import Run, load_run
 from fedsim.simulation.objects import Objects
 from fedsim.simulation.preparation import Setup, prepare
@@ -67,31 +67,38 @@ def simulate(
         ValueError: The input cannot be used. Nothing was trained.
         RuntimeError: The run diverged or failed. Its folder keeps the last sound model.
     """
-    name = "run"
-    if isinstance(experiment, Path | str):
-        name, experiment = Path(experiment).stem, Experiment.load(experiment)
-    elif experiment is None:
-        experiment = Experiment()
-    elif not isinstance(experiment, Experiment):
-        kind = type(experiment).__name__
-        raise InputError(f"Expected a fedsim.Experiment or the path of a file, not a {kind}.")
-    folder = Path(out).expanduser() if out is not None else default_folder(name, resume)
+    experiment, name = named_experiment(experiment)
+    if not (on_round is None or callable(on_round)):
+        raise InputError(f"on_round: it should be a function, not a {type(on_round).__name__}.")
+    folder = output_folder(out, name, resume)
     objects = Objects(
-        model,
-        clients,
-        test,
-        strategy,
-        loss,
-        metric,
-        method,
-        callbacks,
-        client_callbacks,
-        sample_weights,
+        model=model,
+        clients=clients,
+        test=test,
+        strategy=strategy,
+        loss=loss,
+        metric=metric,
+        method=method,
+        callbacks=callbacks,
+        client_callbacks=client_callbacks,
+        sample_weights=sample_weights,
     )
 
     with showing_notices() if verbose else nullcontext():
         setup = prepare(experiment, objects, is_resumed=resume and (folder / CHECKPOINT).exists())
-        return run_prepared(setup, folder, resume, [on_round] if on_round else [], verbose)
+        return run_prepared(setup, folder, resume, [] if on_round is None else [on_round], verbose)
+
+
+def named_experiment(
+    given: Experiment | Path | str | None, overrides: Mapping[str, Any] | None = None
+) -> tuple[Experiment, str]:
+    """The experiment, and a name for its folder. `overrides` apply to a file."""
+    if isinstance(given, Path | str):
+        return Experiment.load(given, overrides), Path(given).stem
+    if not isinstance(given, Experiment | None):
+        kind = type(given).__name__
+        raise InputError(f"Expected a fedsim.Experiment or the path of a file, not a {kind}.")
+    return given or Experiment(), "run"
 
 
 def run_prepared(

@@ -62,6 +62,7 @@ class Clients:
     recipe: Recipe
     states: ClientStates
     personal: MethodEngine | None  # if each client has a model of its own
+    has_local_layers: bool  # so that only a client's own model is a whole one
     hostile: np.ndarray | None
     batched: BatchedEngine | None  # what trains beneath any method or fault
 
@@ -71,9 +72,7 @@ def plan_clients(experiment: Experiment, objects: Objects) -> ClientPlan:
     optimizer = client.optimizer.config(_SGD_LR)
     schedule = client.schedule and client.schedule.ending_at(experiment.rounds)
     recipe = Recipe(optimizer, client.batch_size, client.epochs or 1, client.steps)
-    callbacks, callback_tables = make_callbacks(
-        "client", client.callbacks, objects.client_callbacks, schedule is not None
-    )
+    callbacks, callback_tables = make_callbacks("client", client, objects.client_callbacks)
     recipe = _with_callbacks(recipe, callbacks, states := ClientStates())
     method, method_table = _method(experiment, objects)
     settings = {
@@ -183,4 +182,5 @@ def build_clients(
         personal = engine if is_personal(plan.method) else None
     if faults and hostile is not None and faults.attack == "scale":
         engine = ScalingEngine(engine, np.where(hostile, faults.scale, 1.0))
-    return Clients(engine, plan.recipe, states, personal, hostile, batched)
+    has_local_layers = isinstance(plan.method, LocalLayers)
+    return Clients(engine, plan.recipe, states, personal, has_local_layers, hostile, batched)

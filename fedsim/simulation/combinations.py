@@ -1,4 +1,4 @@
-"""Callbacks that are sound alone, and would mislead or fail late in this experiment."""
+"""Callbacks, methods, models and data that are sound alone, and mislead or fail late together."""
 
 import copy
 import logging
@@ -14,7 +14,7 @@ from fedsim.cohort.methods.method import is_personal
 from fedsim.data.federation import Federation
 from fedsim.errors import InputError
 from fedsim.learning.callbacks.best import KeepBest
-from fedsim.learning.callbacks.context import DEFAULT_OPTIMIZER, Context
+from fedsim.learning.callbacks.context import Context
 from fedsim.learning.callbacks.logs import CSVLog, StatisticsMonitor
 from fedsim.learning.callbacks.scheduler import Scheduler
 from fedsim.simulation.clients import ClientPlan, Models
@@ -25,11 +25,8 @@ logger = logging.getLogger(__name__)
 def check_combination(
     plan: ClientPlan, on_server: Sequence[object], models: Models, federation: Federation
 ) -> None:
-    method, on_clients = (
-        plan.method,
-        plan.recipe.callbacks.originals if plan.recipe.callbacks else (),
-    )
-    name = type(method).__name__
+    method, name = plan.method, type(plan.method).__name__
+    on_clients = plan.recipe.callbacks.originals if plan.recipe.callbacks else ()
     if method and is_personal(method) and any(isinstance(c, KeepBest) for c in on_server):
         raise InputError(
             f"server.callbacks: KeepBest can put back only the server's model, and under {name} "
@@ -42,29 +39,19 @@ def check_combination(
         )
     if isinstance(method, methods.Scaffold) and any(isinstance(c, Scheduler) for c in on_clients):
         raise InputError("client.callbacks: SCAFFOLD must know the rate. Use client.schedule.")
-    _try_options("server", on_server, models.served, ("on_round",))
-    _try_options("client", on_clients, models.trained, ("on_epoch", "on_train"))
+    _try_logs("server", on_server, models.served)
+    _try_logs("client", on_clients, models.trained)
     if isinstance(method, LocalLayers):
         _warn_of_unowned_rows(federation)
 
 
-def _try_options(
-    side: str, callbacks: Sequence[object], model: nn.Module, steps: tuple[str, ...]
-) -> None:
+def _try_logs(side: str, callbacks: Sequence[object], model: nn.Module) -> None:
     for callback in callbacks:
-        where = f"{side}.callbacks: {type(callback).__name__}"
-        if isinstance(callback, Scheduler):
-            if callback.step_on and not callback.step_on.startswith(steps):
-                raise InputError(
-                    f"{where}: a {side} never calls {callback.step_on}. Remove step_on."
-                )
-            if callback.optimizer != DEFAULT_OPTIMIZER:
-                raise InputError(f"{where}: a {side} has one optimizer. Remove the option.")
-        elif isinstance(callback, CSVLog | StatisticsMonitor):
+        if isinstance(callback, CSVLog | StatisticsMonitor):
             try:  # which writes nothing yet
                 copy.copy(callback).on_fit_begin(Context(model, folder=Path()))
             except InputError as error:
-                raise InputError(f"{where}: {error}") from None
+                raise InputError(f"{side}.callbacks: {type(callback).__name__}: {error}") from None
 
 
 def _warn_of_unowned_rows(federation: Federation) -> None:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,9 @@ import torch
 from torch import nn
 
 from fedsim.errors import InputError
+from fedsim.experiment import Experiment
 from fedsim.experiment.paths import CODE_KEYS, PATH_KEYS
+from fedsim.experiment.sections import FROM_PYTHON
 from fedsim.simulation.preparation import Setup
 from fedsim.tensors import raw_bytes
 from fedsim.user_code import code_digest, split_reference
@@ -38,7 +40,7 @@ def identify(setup: Setup) -> dict[str, Any]:
     learner = setup.server.learner
     identity = {
         "settings": settings,
-        "contents": {
+        "contents": {  # checkpoints hold these words, so they may not change
             **{f"the code that {key} names": digest for key, digest in code.items()},
             "the data": setup.federation.fingerprint,
             "the weighting of rows": _digest(setup.federation.train.weights),
@@ -56,21 +58,12 @@ def identify(setup: Setup) -> dict[str, Any]:
     return json.loads(json.dumps(identity))  # as a checkpoint will give it back
 
 
-def check_same_run(old: dict[str, Any], new: dict[str, Any], folder: Path) -> None:
-    was, now = old["settings"], new["settings"]
-    # A key that the checkpoint lacks and that is unset now came with a later version.
-    changes = [
-        f"{key} was {was.get(key)!r} and is now {now.get(key)!r}"
-        for key in sorted(was.keys() | now.keys())
-        if was.get(key) != now.get(key)
-        and not (key in _MAY_RISE and _rose(was.get(key), now.get(key)))
-    ]
+def check_same_run(
+    old: dict[str, Any], new: dict[str, Any], asked: Experiment, folder: Path
+) -> None:
+    changes = changed_settings(old["settings"], new["settings"], asked, _MAY_RISE)
     # Other settings would explain other contents, so those are named only on their own.
-    changes = changes or [
-        f"{what} has changed"
-        for what, was in old["contents"].items()
-        if new["contents"].get(what) != was
-    ]
+    changes = changes or changed_contents(old["contents"], new["contents"])
     if changes:
         raise InputError(
             f"{folder} cannot resume: {'; '.join(changes)}. Only rounds and privacy.epsilon may "
@@ -83,6 +76,33 @@ def check_same_run(old: dict[str, Any], new: dict[str, Any], folder: Path) -> No
                 "unbroken run's.",
                 *(what, before, after),
             )
+
+
+def changed_settings(
+    was: Mapping[str, Any], now: Mapping[str, Any], asked: Experiment, may_rise: Container[str] = ()
+) -> list[str]:
+    """In words. `now` is `asked` by dotted key, with every default filled in.
+
+    A later fedsim, or a later Flower, may bring keys that `was` lacks. They are read as having had
+    their defaults, so a default must keep the behaviour from before its key.
+    """
+    chosen = dict(_dotted(asked.model_dump(exclude_defaults=True)))
+
+    def is_new_default(key: str) -> bool:
+        is_known = any(f"{key}.".startswith(f"{known}.") for known in was)  # or its table was unset
+        return not (is_known or key in chosen or now[key] == FROM_PYTHON)
+
+    return [
+        f"{key} was {was.get(key)!r} and is now {now.get(key)!r}"
+        for key in sorted(was.keys() | now.keys())
+        if was.get(key) != now.get(key)
+        and not is_new_default(key)
+        and not (key in may_rise and _rose(was.get(key), now.get(key)))
+    ]
+
+
+def changed_contents(was: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    return [f"{what} has changed" for what in was if was[what] != now.get(what)]
 
 
 def _rose(before: float | None, after: float | None) -> bool:
@@ -100,7 +120,7 @@ def _dotted(table: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 
 def _digest(tensor: torch.Tensor | None) -> str | None:
-    return None if tensor is None else hashlib.sha256(tensor.cpu().numpy().tobytes()).hexdigest()
+    return None if tensor is None else hashlib.sha256(raw_bytes(tensor)).hexdigest()
 
 
 def model_digest(model: nn.Module) -> str:

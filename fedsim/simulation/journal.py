@@ -35,6 +35,9 @@ class Progress:
     seconds: float = 0.0
     train_loss: float | None = None
     setbacks: int = 0  # rounds in a row that left the model where it was
+    noise_only: int = 0  # rounds in a row that moved it by noise alone, as all who tried failed
+    failures: str = ""  # who failed in the last of those, and why
+    has_trained: bool = False  # whether any client ever got through a round
     chunk_bytes: int | None = None  # which shrinks if memory runs out, and decides the rounding
 
 
@@ -53,7 +56,9 @@ class Journal:
         self._next_save = -np.inf
         self._has_warned = False
         if self._path.exists():
-            self._resume(Checkpoint.load(self._path), folder)
+            saved = Checkpoint.load(self._path)
+            check_same_run(saved.identity, self._identity, setup.asked, folder)
+            self._resume(saved, folder)
         else:
             if resume:
                 logger.info("%s holds no run to resume, so this one starts from round 1.", folder)
@@ -134,7 +139,6 @@ class Journal:
         return Checkpoint(self._identity, asdict(progress), marks, *state)
 
     def _resume(self, saved: Checkpoint, folder: Path) -> None:
-        check_same_run(saved.identity, self._identity, folder)
         self._tables = {name: GrowingTable(folder / name, saved.tables[name]) for name in _TABLES}
         try:
             saved.strategy.restore(self._server.strategy)

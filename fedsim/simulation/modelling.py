@@ -17,10 +17,7 @@ from fedsim.lanes.probing import scratch_copy
 from fedsim.learning.state import trainable
 from fedsim.privacy.refusals import watching_backbone
 from fedsim.randomness import seeded_globals, stream
-from fedsim.simulation.objectives import build_objective
 from fedsim.user_code import complete_options, describe_located
-
-__all__ = ["build_model", "build_objective", "is_double"]
 
 logger = logging.getLogger(__name__)
 

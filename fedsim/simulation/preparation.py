@@ -27,7 +27,7 @@ from fedsim.server.server import Server
 from fedsim.server.simulated_grid import Nodes, SimulatedGrid
 from fedsim.server.strategies import needs_only_mean
 from fedsim.simulation import baselines
-from fedsim.simulation.callbacks import RoundHooks, make_callbacks
+from fedsim.simulation.callbacks import make_callbacks
 from fedsim.simulation.clients import (
     ClientPlan,
     Clients,
@@ -38,8 +38,9 @@ from fedsim.simulation.clients import (
 )
 from fedsim.simulation.combinations import check_combination
 from fedsim.simulation.loading import load_federation
-from fedsim.simulation.modelling import build_model, build_objective, is_double
+from fedsim.simulation.modelling import build_model, is_double
 from fedsim.simulation.naming import factory
+from fedsim.simulation.objectives import build_objective
 from fedsim.simulation.objects import Objects
 from fedsim.simulation.protection import (
     build_mechanism,
@@ -48,12 +49,14 @@ from fedsim.simulation.protection import (
     refuse_learnt_encoding,
     refuse_model,
 )
+from fedsim.simulation.round_hooks import RoundHooks
 from fedsim.simulation.serving import build_strategy, cohort_size_of, strategy_factory
 from fedsim.simulation.weighting import with_sample_weights
 
 
 @dataclass(frozen=True)
 class Setup:
+    asked: Experiment  # as it was given
     experiment: Experiment  # with every default filled in
     federation: Federation
     objective: Objective
@@ -69,10 +72,8 @@ class Setup:
 
     def experiment_file(self) -> str:
         """The settings that repeat this run, even if it was extended with its noise unchanged."""
-        experiment, privacy = (
-            self.experiment.model_copy(update={"compare": None}),
-            self.experiment.privacy,
-        )
+        experiment = self.experiment.model_copy(update={"compare": None})
+        privacy = experiment.privacy
         if privacy and self.mechanism and (plan := self.mechanism.calibrated_for):
             is_own = plan == {"rounds": experiment.rounds, "epsilon": privacy.epsilon}
             experiment = experiment.updated({"privacy.calibrated_for": None if is_own else plan})
@@ -102,6 +103,7 @@ def prepare(
     connect: Callable[[Nodes, Mechanism | None], SimulatedGrid] = simulated_grid,
 ) -> Setup:
     """In deployment, `load` gives only what one party holds, and `connect` reaches the sites."""
+    asked = experiment
     if experiment.baseline:
         experiment, objects = baselines.without_federation(experiment, objects)
     device, seed = find_device(experiment.device), experiment.seed
@@ -112,18 +114,16 @@ def prepare(
     plan = plan_clients(experiment, objects)
     make_model = factory(objects.model, experiment.model.name, "model", models.BUILT_IN)
     make_strategy = strategy_factory(experiment, objects)
-    callbacks, callback_tables = make_callbacks(
-        "server", experiment.server.callbacks, objects.callbacks, bool(experiment.server.schedule)
-    )
+    callbacks, callback_tables = make_callbacks("server", experiment.server, objects.callbacks)
 
     federation, data_settings = (load or load_federation)(experiment.data, objects, seed, device)
-    asked = cohort_size = cohort_size_of(experiment, federation.train.num_clients)
+    per_round = cohort_size = cohort_size_of(experiment, federation.train.num_clients)
     if experiment.baseline == "pooled":
         train, recipe = baselines.pooled(federation.train, plan.recipe, cohort_size)
         federation, plan = replace(federation, train=train), replace(plan, recipe=recipe)
         cohort_size = train.num_clients
     federation = with_sample_weights(federation, experiment.client.sample_weights)
-    both, model_settings = prepare_models(experiment, objects, make_model, plan, federation)
+    both, model_settings = _prepare_models(experiment, objects, make_model, plan, federation)
     model = both.served
     check_combination(plan, callbacks, both, federation)
     side = ServerSide(plan.method or Method(), int(federation.train.sizes.sum()))
@@ -157,16 +157,16 @@ def prepare(
     # Scores of clients' own models depend on their rows, whatever the test set.
     public = frozenset() if clients.personal else federation.public
     hooks = RoundHooks(callbacks, server, public if mechanism else None)
-    hooks.check(measured_columns(federation, objective, mechanism is not None))
+    hooks.check(_measured_columns(federation, objective, mechanism is not None))
 
     filled = data_settings | model_settings | plan.settings | server_settings
     experiment = experiment.updated(
-        filled | {"server.clients_per_round": asked, "server.callbacks": callback_tables}
+        filled | {"server.clients_per_round": per_round, "server.callbacks": callback_tables}
     )
-    return Setup(experiment, federation, objective, clients, server, grid, mechanism, hooks)
+    return Setup(asked, experiment, federation, objective, clients, server, grid, mechanism, hooks)
 
 
-def prepare_models(
+def _prepare_models(
     experiment: Experiment,
     objects: Objects,
     make: Callable[..., nn.Module],
@@ -186,7 +186,7 @@ def prepare_models(
     return both, {"model": table}
 
 
-def measured_columns(federation: Federation, objective: Objective, is_private: bool) -> list[str]:
+def _measured_columns(federation: Federation, objective: Objective, is_private: bool) -> list[str]:
     """Those of rounds.csv that a callback might follow."""
     splits = [split for split in ("validation", "test") if getattr(federation, split)]
     scores = [f"{split}_{metric}" for split in splits for metric in objective.metrics]

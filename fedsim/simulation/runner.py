@@ -2,11 +2,10 @@
 
 import logging
 import math
-import shlex
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +19,13 @@ from fedsim.learning.statistics import round_statistics
 from fedsim.privacy.norms import joint_norm
 from fedsim.results import outputs
 from fedsim.results.checkpoint import write_tensors
-from fedsim.results.run import load_run
+from fedsim.results.folder import how_to_resume
+from fedsim.results.run import COMPLETE, load_run
 from fedsim.server.evaluation import Scores
 from fedsim.server.flower_internals import standalone_flower
-from fedsim.server.private_grids import PrivateGrid
+from fedsim.server.private_grids import ClientLevelGrid, LocalLevelGrid, PrivateGrid
+from fedsim.server.records import NOT_FINITE
+from fedsim.server.screening import describe_failures
 from fedsim.server.server import Diverged, Outcome
 from fedsim.simulation.journal import Journal, Progress
 from fedsim.simulation.preparation import Setup
@@ -55,6 +57,9 @@ class Runner:
         self._folder = folder
         self._journal = Journal(setup, folder, resume)
         self._clock = 0.0
+        self._calls_end_hooks = (
+            True  # unless an error cuts the run short: a hook may have raised it
+        )
         frozen = (p for p in setup.server.learner.model.parameters() if not p.requires_grad)
         self._measures_frozen = sum(p.numel() for p in frozen) <= _MOST_FROZEN
 
@@ -63,23 +68,18 @@ class Runner:
         return self._journal.progress.round
 
     def run(self, observers: Sequence[Callable[[Round], object]]) -> None:
+        advice = how_to_resume(self._folder)
         try:
             self._begin()
             self._train(observers)
-            if (done := self.rounds_done) == self._setup.experiment.rounds:
-                self._conclude("finished")
-            elif self._setup.hooks.is_stopping:
-                logger.info("%s", message := f"A callback stopped the run after round {done}.")
-                self._conclude("finished", message)
-            else:
-                message = f"Stopped after round {done}, as another would pass the privacy budget."
-                logger.warning("%s", message)
-                self._conclude("budget spent", message)
+            status, message = self._ending()
+            self._conclude(status, message)
         except KeyboardInterrupt as interrupt:
             self._salvage("interrupted")
-            interrupt.add_note(f"Stopped after round {self.rounds_done}. {self._how_to_resume()}")
+            interrupt.add_note(f"Stopped after round {self.rounds_done}. {advice}")
             raise
         except RunError as error:
+            self._calls_end_hooks = isinstance(error, Diverged)
             with suppress(OSError):
                 self._conclude("diverged" if isinstance(error, Diverged) else "failed", str(error))
                 error.add_note(f"{self._folder} keeps the last sound model.")
@@ -87,13 +87,31 @@ class Runner:
         except (OSError, *MACHINE_ERRORS) as error:
             message = f"Stopped after round {self.rounds_done}: {describe(error)}."
             self._salvage("failed", message)
-            raise RunError(f"{message} {self._how_to_resume()}") from error
+            raise RunError(f"{message} {advice}") from error
         except Exception as error:
             self._salvage("failed", describe(error))
             raise
+        if status not in COMPLETE:
+            raise RunError(message)
 
-    def _how_to_resume(self) -> str:
-        return f"To continue, add: --out {shlex.quote(str(self._folder))} --resume"
+    def _ending(self) -> tuple[str, str | None]:
+        """The status and message of a run that has no more rounds to play."""
+        progress, done = self._journal.progress, self.rounds_done
+        if progress.noise_only >= (_PATIENCE if progress.has_trained else 1):
+            rounds = f"the last {progress.noise_only} rounds" if progress.has_trained else "the run"
+            status = "diverged" if NOT_FINITE in progress.failures else "failed"
+            return status, (
+                f"No client gave a sound update in {rounds}, so only noise moved the model: "
+                f"{progress.failures}"
+            )
+        if done == self._setup.experiment.rounds:
+            return "finished", None
+        if self._setup.hooks.is_stopping:
+            logger.info("%s", message := f"A callback stopped the run after round {done}.")
+            return "finished", message
+        message = f"Stopped after round {done}, as another would pass the privacy budget."
+        logger.warning("%s", message)
+        return "budget spent", message
 
     def _begin(self) -> None:
         self._journal.begin()
@@ -161,7 +179,13 @@ class Runner:
         started, self._clock = self._clock, time.perf_counter()
         seconds = metrics["seconds"] = self._clock - started
         self._setup.hooks.end_round(metrics, statistics)
-        progress = Progress(number, before.seconds + seconds, outcome.train_loss, setbacks)
+        progress = replace(
+            self._noting_failures(before),
+            round=number,
+            seconds=before.seconds + seconds,
+            train_loss=outcome.train_loss,
+            setbacks=setbacks,
+        )
         self._journal.commit(progress, outcome.clients, metrics, {"round": number, **statistics})
         return Round(number, metrics, statistics, learner)
 
@@ -177,6 +201,21 @@ class Runner:
         logger.warning("Round %d leaves the model as it was.", number)
         return count
 
+    def _noting_failures(self, before: Progress) -> Progress:
+        """The client and local levels noise and charge a round whoever fails, so the server sees
+        no setback. Nor may failures change the rounds or the model: they decide only the status.
+        """
+        grid = self._setup.grid
+        if not isinstance(grid, ClientLevelGrid | LocalLevelGrid):
+            return before
+        seen = grid.attendance
+        if seen.train_loss is not None:
+            return replace(before, noise_only=0, failures="", has_trained=True)
+        if failures := dict.fromkeys(seen.losses, NOT_FINITE) | seen.failures:
+            who = describe_failures(failures, self._setup.federation.client_names)
+            return replace(before, noise_only=before.noise_only + 1, failures=who)
+        return before
+
     def _score(self, number: int) -> dict[str, Scores]:
         return score_splits(self._setup, number)
 
@@ -185,7 +224,7 @@ class Runner:
 
         self._journal.settle()
         # After the last checkpoint, so that a resumed run goes on as an unbroken one would.
-        if status != "failed":
+        if self._calls_end_hooks:
             self._setup.hooks.end_fit(self.rounds_done)
         scores = self._score(self.rounds_done)
         outputs.write_model(self._folder, self._server.learner.model)
@@ -201,7 +240,7 @@ class Runner:
         if setup.clients.hostile is not None:
             facts["hostile"] = setup.clients.hostile.astype(int)
         if not rounds.any():
-            logger.warning("No client has trained, so the model is as it began.")
+            logger.warning("No client has trained, so the model has learnt nothing.")
         elif (
             setup.clients.personal
             and test

@@ -29,6 +29,7 @@ def summarise(
         "test_examples": len(federation.test.rows) if federation.test else 0,
         "scored_clients": federation.scored_clients,
         "is_personal": setup.clients.personal is not None,
+        "has_local_layers": setup.clients.has_local_layers,
         "kept_round": setup.hooks.kept_round if scores else None,
         "input_shape": federation.input_shape,
         "target": asdict(federation.target),
@@ -66,9 +67,6 @@ def _privacy_facts(mechanism: Mechanism | None, is_running: bool) -> dict[str, A
         "privacy": {
             "level": mechanism.level,
             "noise_multiplier": float(max(charged, default=mechanism.noise_multipliers.max())),
-            "least_noise_multiplier": float(
-                min(charged, default=mechanism.noise_multipliers.min())
-            ),
             "secure": mechanism.terms.secure,
             "guarantee": unknown if is_running else guarantee(mechanism, epsilon),
         },

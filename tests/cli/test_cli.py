@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import fedsim
-from fedsim.cli import main
+from tests.cli.commands import status_of
 
 EXPERIMENT = """
 rounds = 3
@@ -30,12 +30,6 @@ FEDSIM = [sys.executable, "-m", "fedsim"]
 def workplace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "exp.toml").write_text(EXPERIMENT)
-
-
-def status_of(*arguments):
-    with pytest.raises(SystemExit) as stop:
-        main(list(arguments))
-    return stop.value.code
 
 
 def test_a_run_prints_its_result_and_report_writes_the_page_again(tmp_path, capsys):

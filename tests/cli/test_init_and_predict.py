@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 import fedsim
-from fedsim.cli import main
+from tests.cli.commands import status_of
 
 
 @pytest.fixture
@@ -21,10 +21,9 @@ def command(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("fedsim.results.report.write_report", lambda run: None)
 
     def run(line, status=0):
-        with pytest.raises(SystemExit) as stop:
-            main(line.split())
+        found = status_of(*line.split())
         out, err = capsys.readouterr()
-        assert stop.value.code == status, err
+        assert found == status, err
         return err if status else out
 
     return run

@@ -33,7 +33,7 @@ def write_comparison(folder, *, seeds=3, variant=None, secure=False, summaries=N
         )
         for treatment in ACCURACY
     ]
-    with claiming(folder, Plan(list(range(seeds)), arms), resume=False):
+    with claiming(folder, Plan(list(range(seeds)), arms), {}, resume=False):
         for arm in arms:
             (folder / arm.folder).mkdir()
             for seed in range(seeds):

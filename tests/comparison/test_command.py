@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import fedsim
-from fedsim.cli import main
+from tests.cli.commands import status_of
 
 EXPERIMENT = """
 rounds = 2
@@ -42,12 +42,6 @@ main(sys.argv[1:])
 def workplace(tmp_path, monkeypatch, no_reports):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "exp.toml").write_text(EXPERIMENT)
-
-
-def status_of(*arguments):
-    with pytest.raises(SystemExit) as stop:
-        main(list(arguments))
-    return stop.value.code
 
 
 def test_the_table_is_printed_and_report_writes_the_outputs_again(tmp_path, capsys):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fedsim
+from fedsim.comparison.folder import read_plan
 from fedsim.errors import InputError, RunError
 from fedsim.results.folder import holding
 from fedsim.simulation.runner import Runner
@@ -64,7 +65,7 @@ def test_pairing_is_judged_by_what_the_arms_really_share(quick, vary, unshared):
         return torch.nn.Sequential(first, torch.nn.Linear(width, 3))
 
     comparison = quick(vary=vary, model=model, seeds=1)
-    assert comparison.plan.arms[1].unshared == unshared
+    assert read_plan(comparison.path).arms[1].unshared == unshared
     assert comparison.table["paired"][1] == (not unshared)
     assert comparison.table["folder"].str.lower().is_unique
 
@@ -124,6 +125,25 @@ def test_resume_refuses_each_change_by_name(quick, tmp_path):
         with pytest.raises(InputError, match=message):
             quick(**{"vary": RATES, "resume": True} | change)
     assert (tmp_path / "out/comparison.json").read_text() == before
+
+
+def test_a_key_that_came_with_a_later_version_is_read_as_its_default(quick):
+    file = quick(vary=RATES, seeds=1).path / "comparison.json"
+    plan = json.loads(file.read_text())
+    for arm in plan["arms"]:
+        del arm["settings"]["server.evaluate_every"]
+    file.write_text(json.dumps(plan))
+    with pytest.raises(InputError, match="evaluate_every was None and is now 2"):
+        quick({"server.evaluate_every": 2}, vary=RATES, resume=True)
+    assert list(quick(vary=RATES, resume=True).table["seeds"]) == [2, 2]
+
+
+@pytest.mark.parametrize(
+    "vary", [{"model": ["mlp", "linear"]}, {"model.name": ["mlp"]}, {"data.source": ["digits"]}]
+)
+def test_a_key_that_an_object_replaces_cannot_be_varied(quick, vary):
+    with pytest.raises(InputError, match="takes its place"):
+        quick(vary=vary)
 
 
 def test_a_folder_is_never_written_over_or_shared(quick, tmp_path):

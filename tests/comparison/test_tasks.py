@@ -13,6 +13,7 @@ from fedsim.cli import main
 from fedsim.cohort.methods import FineTune
 from fedsim.comparison import wording
 from fedsim.comparison.report import sections
+from fedsim.comparison.results import load_comparison
 from fedsim.errors import InputError
 from fedsim.results.report import write_report
 from tests.support import datasets, small_mlp
@@ -33,6 +34,7 @@ def test_for_numbers_lower_is_better(quick):
     assert table.loc["noise-5", "rmse_added"] == pytest.approx(rmse["noise-5"] - rmse["plain"])
     assert table.loc["plain", "worst_tenth"] == pytest.approx(worst)
     assert table["test_accuracy"].isna().all()
+    comparison = load_comparison(comparison.path)
     assert wording.results_table(comparison).columns[2:] == ["RMSE", "RMSE added", "Worst tenth"]
 
     results, by_client, *_ = DRAW_BODY(comparison)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import fedsim
-from fedsim.cohort.methods import FedEM
+from fedsim.cohort.methods import FedEM, FedPer
 from fedsim.data.federation import Federation, Target
 from fedsim.errors import InputError
 from fedsim.results import outputs
@@ -50,10 +50,6 @@ def test_a_built_in_model_is_rebuilt_without_touching_the_global_generator(train
     assert_is_the_trained_model(run.model(), run, test)
     assert torch.get_rng_state().equal(before)
 
-    del run.summary["input_shape"]
-    with pytest.raises(InputError, match="older than the record"):
-        run.model()
-
 
 def test_a_model_from_python_needs_its_factory(train):
     run, test = train({}, model=small_mlp)
@@ -80,6 +76,13 @@ def test_a_file_runs_only_when_asked(train, tmp_path):
         run.model()
     assert not mark.exists()
     assert_is_the_trained_model(run.model(run_code=True), run, test)
+
+
+@pytest.mark.parametrize(("method", "warns"), [(FedPer(), True), (FedEM(components=2), False)])
+def test_a_shared_model_with_untrained_layers_comes_with_a_warning(train, caplog, method, warns):
+    run, _ = train({"model.hidden": [4]}, method=method)
+    run.model()
+    assert ("never trained. Pass client=" in caplog.text) == warns
 
 
 def test_a_clients_own_entries_replace_the_shared_ones(train):

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from fedsim.results.metrics import ACCURACY
 from fedsim.results.report.classes import MOST_CLASSES, MOST_CLIENTS, classes_section
 from fedsim.results.report.curves import curves_section
 from fedsim.results.report.layers import layers_section
@@ -66,7 +67,7 @@ def test_many_clients_and_classes_are_capped_openly():
 
 def test_the_spread_counts_clients_beside_the_binomial():
     clients = clients_table(9, test_rows=2).assign(test_accuracy=[0] * 4 + [1] * 4 + [np.nan])
-    section = spread_section(clients)
+    section = spread_section(clients, ACCURACY, is_binomial=True)
     axes = drawn(section.charts[0])
     bars = [(bar.get_center()[0], bar.get_height()) for bar in axes.containers[0]]
     assert_allclose([bar for bar in bars if bar[1]], [(0, 4), (1, 4)], atol=1e-9)
@@ -76,7 +77,7 @@ def test_the_spread_counts_clients_beside_the_binomial():
 
 
 def test_large_test_sets_need_no_warning():
-    assert spread_section(clients_table(test_rows=500)).notes == []
+    assert spread_section(clients_table(test_rows=500), ACCURACY, is_binomial=True).notes == []
 
 
 def test_bands_pair_the_percentiles_of_their_own_layer():

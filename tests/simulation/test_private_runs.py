@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 
 import fedsim
 from fedsim.errors import InputError, RunError
+from fedsim.extend import Method
 from fedsim.privacy import accounting
 from fedsim.privacy.guarantee import rounded_up
 from fedsim.simulation.forecast import forecast
@@ -122,6 +123,58 @@ def test_a_client_that_cannot_pay_sits_out_while_the_others_go_on(quick, caplog)
     assert run.clients.rounds.tolist() == [2, 6]
     assert max(audited_epsilons(run)) <= 3.5
     assert "sit out" in caplog.text
+
+
+class Breaking(Method):
+    """Every client raises in these rounds."""
+
+    def __init__(self, rounds):
+        self.rounds = rounds
+        self.fits = 0
+
+    def fit(self, client):
+        self.fits += 1
+        if (self.fits + 4) // 5 in self.rounds:
+            raise ValueError("it broke")
+        return (yield from super().fit(client))
+
+
+@pytest.mark.parametrize("level", ["client", "local"])
+@pytest.mark.parametrize(
+    ("failing", "rounds", "when"), [([1], 1, "the run"), ([3, 4, 5, 6], 6, "the last 4 rounds")]
+)
+def test_a_run_that_ends_on_noise_alone_plays_every_round_and_has_failed(
+    quick, tmp_path, level, failing, rounds, when
+):
+    class Ending:
+        def on_fit_end(self, context):
+            ends.append(context.round)
+
+    settings, ends = {"privacy": {"level": level, "noise_multiplier": 1}, "rounds": rounds}, []
+    for resume in (False, True):
+        with pytest.raises(RunError, match=f"in {when}, so only noise.*0, 1, 2, 3, 4: .*it broke"):
+            quick(settings, method=Breaking(failing), callbacks=[Ending()], resume=resume)
+    run = fedsim.load_run(tmp_path / "run")
+    assert run.summary["status"] == "failed" and ends == [rounds] * 2
+    assert [entry["round"] for entry in ledger_of(run)[1]] == list(range(1, rounds + 1))
+    assert run.summary["epsilon"] == pytest.approx(max(audited_epsilons(run)), rel=0.01)
+    assert (run.rounds.pseudo_gradient_norm > 0).all()
+
+
+def test_a_private_run_that_recovers_from_failures_has_finished(quick):
+    settings = {"privacy": {"level": "client", "noise_multiplier": 1}}
+    run = quick(settings, method=Breaking([1, 2, 3, 5, 6]))
+    assert run.summary["status"] == "finished"
+    assert run.rounds.failed.tolist() == [5, 5, 5, 0, 5, 5]
+
+
+@pytest.mark.parametrize("level", ["client", "local"])
+def test_a_private_run_without_a_finite_update_has_diverged(quick, tmp_path, level):
+    settings = {"privacy": {"level": level, "noise_multiplier": 1}}
+    with pytest.raises(RunError, match="not finite"):
+        quick(settings | {"client.optimizer.weight_decay": 1e38, "client.epochs": 3})
+    summary = fedsim.load_run(tmp_path / "run").summary
+    assert (summary["status"], summary["rounds"]) == ("diverged", 6)
 
 
 def test_a_ledger_that_has_lost_steps_is_refused(quick):

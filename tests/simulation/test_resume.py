@@ -11,9 +11,11 @@ import torch
 from torch import nn
 
 import fedsim
+from fedsim.callbacks import CSVLog
 from fedsim.cohort.batched.engine import BatchedEngine
 from fedsim.errors import InputError, RunError
-from fedsim.results.folder import default_folder, holding
+from fedsim.results.checkpoint import Checkpoint
+from fedsim.results.folder import CHECKPOINT, default_folder, holding
 from fedsim.results.tables import GrowingTable
 from fedsim.simulation import journal
 from tests.support import CLASSES, datasets
@@ -111,6 +113,7 @@ def other_rows():
         ({"rounds": 5}, {}, "rounds was 6 and is now 5"),
         ({"seed": 1, "rounds": 9}, {}, "seed was 0"),
         ({"server.strategy": "FedAdam"}, {}, r"server\.strategy\.name was 'FedAvg'"),
+        ({"server.optimizer": "sgd"}, {}, r"server\.optimizer\.name was None"),
         ({}, {"clients": other_rows()}, "the data has changed"),
         ({}, {"model": stateful_model}, "the model's layout"),
     ],
@@ -121,6 +124,32 @@ def test_any_other_change_is_refused_by_name_and_harms_nothing(quick, settings, 
     with pytest.raises(InputError, match=message):
         quick(settings, resume=True, **arguments)
     assert contents(folder) == before
+
+
+def as_an_older_version_wrote(folder, missing):
+    saved = Checkpoint.load(folder / CHECKPOINT)
+    settings = saved.identity["settings"]
+    for key in missing:
+        del settings[key]
+    saved.save(folder / CHECKPOINT)
+
+
+def test_keys_that_came_with_a_later_version_are_read_as_their_defaults(quick):
+    """Of the schema, filled in by the run, of an optimiser, and of one of Flower's strategies."""
+    settings = MOMENTUM | {"server.evaluate_every": 3, "data.shards_per_client": 2}
+    missing = ["data.alpha", "data.shards_per_client", "chunk_megabytes"]
+    missing += ["client.optimizer.momentum", "server.strategy.server_learning_rate"]
+    as_an_older_version_wrote(quick(settings | {"rounds": 3}).path, missing)
+    for key, value in {"data.alpha": 2.0, "client.optimizer.momentum": 0.5}.items():
+        with pytest.raises(InputError, match=f"resume: {key} was None and is now {value}. Only"):
+            quick(settings | {key: value}, resume=True)
+    assert_same_run(quick(settings, resume=True), quick(settings, out="unbroken"))
+
+
+def test_one_more_callback_from_python_is_no_new_key(quick):
+    quick(callbacks=[CSVLog("first.csv")])
+    with pytest.raises(InputError, match=r"server\.callbacks\.1\.name was None"):
+        quick(callbacks=[CSVLog("first.csv"), CSVLog("second.csv")], resume=True)
 
 
 def test_code_may_move_and_gain_comments_but_not_change(quick, tmp_path):

@@ -155,6 +155,14 @@ def test_an_unusable_model_is_refused_before_a_folder_is_made(quick, tmp_path, m
     assert not list(tmp_path.iterdir())
 
 
+def test_arguments_of_the_wrong_kind_are_refused_at_once(quick):
+    with pytest.raises(InputError, match="on_round: it should be a function, not a list"):
+        quick(on_round=[print])
+    for call in (fedsim.simulate, fedsim.compare):
+        with pytest.raises(InputError, match="the path of a file, not a dict"):
+            call({"rounds": 2})
+
+
 def test_a_factory_gets_what_it_asks_for(quick):
     def factory(num_outputs, width, depth=1):
         return nn.Sequential(nn.Linear(6, width), nn.Linear(width, num_outputs))

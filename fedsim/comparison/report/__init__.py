@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from fedsim.comparison.report import sections
-from fedsim.comparison.results import Comparison
+from fedsim.comparison.results import FullComparison
 from fedsim.files import write_atomically
 from fedsim.results.report.page import write_page
 from fedsim.results.tables import as_text, csv_bytes
@@ -14,7 +14,7 @@ from fedsim.results.tables import as_text, csv_bytes
 __all__ = ["write_outputs"]
 
 
-def write_outputs(comparison: Comparison) -> Path:
+def write_outputs(comparison: FullComparison) -> Path:
     """Replace any earlier ones, and return the report's path."""
     folder, table = comparison.path, comparison.table
     rows = (map(_cell, row) for row in table.itertuples(index=False))

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 
 from fedsim.comparison.estimates import complete, cost_column
 from fedsim.comparison.report import style
-from fedsim.comparison.results import Comparison
+from fedsim.comparison.results import FullComparison
 from fedsim.results.metrics import Metric
 from fedsim.results.report import charts, class_accuracy
 from fedsim.results.report.charts import GREY, WIDE, Chart, Frame
@@ -22,7 +22,7 @@ _ROW_HEIGHT = 24  # points
 
 
 def by_arm_chart(
-    title: str, comparison: Comparison, column: str, axis: str, caption: str
+    title: str, comparison: FullComparison, column: str, axis: str, caption: str
 ) -> Chart | None:
     """An arm without the estimate keeps its row, so that its absence shows."""
     table, metric = comparison.table, comparison.metric
@@ -33,7 +33,7 @@ def by_arm_chart(
     return Chart(title, draw, caption, frame)
 
 
-def by_class_section(comparison: Comparison) -> Section | None:
+def by_class_section(comparison: FullComparison) -> Section | None:
     means = [
         pd.DataFrame(
             [run.summary.get("class_accuracy") or {} for run in complete(runs).values()],
@@ -55,7 +55,7 @@ def by_class_section(comparison: Comparison) -> Section | None:
     return Section("Classes", notes, charts=[chart])
 
 
-def by_client_section(comparison: Comparison) -> Section | None:
+def by_client_section(comparison: FullComparison) -> Section | None:
     """Whether each of a few clients gains, which a mean over all rows does not tell."""
     metric, means = comparison.metric, {}
     if any("split" in arm.unshared for arm in comparison.plan.arms):

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 from fedsim.comparison.estimates import complete
 from fedsim.comparison.report import style
-from fedsim.comparison.results import Comparison
+from fedsim.comparison.results import FullComparison
 from fedsim.results.report import charts
 from fedsim.results.report.charts import Chart
 from fedsim.results.report.curves import Line, draw_lines
@@ -17,7 +17,7 @@ from fedsim.results.report.privacy import Measure
 from fedsim.results.run import Run
 
 
-def rounds_chart(comparison: Comparison, measure: Measure) -> Chart | None:
+def rounds_chart(comparison: FullComparison, measure: Measure) -> Chart | None:
     curves, lines = {}, []
     for position, (name, runs) in enumerate(comparison.runs.items()):
         curve = _over_seeds(list(complete(runs).values()), measure.column)

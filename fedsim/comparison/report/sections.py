@@ -8,14 +8,14 @@ from fedsim.comparison.estimates import cost_column
 from fedsim.comparison.report.by_arm import by_arm_chart, by_class_section, by_client_section
 from fedsim.comparison.report.over_rounds import rounds_chart
 from fedsim.comparison.report.trade_off import trade_off_chart
-from fedsim.comparison.results import Comparison
+from fedsim.comparison.results import FullComparison
 from fedsim.results.report.curves import more_rounds
 from fedsim.results.report.numbers import count, duration, epsilon, number
 from fedsim.results.report.page import Fact, Section, Status, Table
 from fedsim.results.report.privacy import DIAGNOSTIC, Measure, guarantee_table, measures
 
 
-def status(comparison: Comparison) -> Status:
+def status(comparison: FullComparison) -> Status:
     states = Counter(run.summary["status"] for run in comparison.all_runs())
     planned = len(comparison.plan.arms) * len(comparison.plan.seeds)
     ended = sum(run.is_complete for run in comparison.all_runs()) + states["diverged"]
@@ -28,7 +28,7 @@ def status(comparison: Comparison) -> Status:
     return Status("finished", "")
 
 
-def headline(comparison: Comparison) -> list[Fact]:
+def headline(comparison: FullComparison) -> list[Fact]:
     plan, runs = comparison.plan, comparison.all_runs()
     seconds = sum(run.summary.get("seconds") or 0 for run in runs)
     facts = [
@@ -42,7 +42,7 @@ def headline(comparison: Comparison) -> list[Fact]:
     return facts
 
 
-def body(comparison: Comparison) -> list[Section]:
+def body(comparison: FullComparison) -> list[Section]:
     sections = [
         _results(comparison),
         by_client_section(comparison),
@@ -53,7 +53,7 @@ def body(comparison: Comparison) -> list[Section]:
     return [section for section in sections if section]
 
 
-def _results(comparison: Comparison) -> Section:
+def _results(comparison: FullComparison) -> Section:
     metric, privacy_notes = comparison.metric, wording.privacy_notes(comparison)
     test = f"test {metric.label}"
     final = trade_off_chart(comparison) or by_arm_chart(
@@ -91,7 +91,7 @@ def _results(comparison: Comparison) -> Section:
     )
 
 
-def _privacy(comparison: Comparison) -> Section | None:
+def _privacy(comparison: FullComparison) -> Section | None:
     charts = [rounds_chart(comparison, measure) for measure in measures(*comparison.all_runs())]
     guarantees: list[Table] = []
     for name, runs in comparison.runs.items():
@@ -105,7 +105,7 @@ def _privacy(comparison: Comparison) -> Section | None:
     return Section("Privacy", [note], charts=[c for c in charts if c], tables=guarantees)
 
 
-def _settings(comparison: Comparison) -> Section:
+def _settings(comparison: FullComparison) -> Section:
     arms, metric = comparison.plan.arms, comparison.metric
     keys = dict.fromkeys(key for arm in arms for key, v in arm.settings.items() if v is not None)
     differing, shared = [], []

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from fedsim.comparison.arms import ALONE, CLIPPING, PLAIN, POOLED, Arm
 from fedsim.comparison.report import style
-from fedsim.comparison.results import Comparison
+from fedsim.comparison.results import FullComparison
 from fedsim.results.metrics import Metric
 from fedsim.results.report import charts
 from fedsim.results.report.charts import BLUE, GREY, Chart
@@ -20,7 +20,7 @@ _CLOSEST_TICKS = 0.14
 _DODGE = 0.02  # between variants, so that their intervals do not hide each other
 
 
-def trade_off_chart(comparison: Comparison) -> Chart | None:
+def trade_off_chart(comparison: FullComparison) -> Chart | None:
     arms, metric = comparison.plan.arms, comparison.metric
     points = comparison.table.assign(
         treatment=[arm.treatment for arm in arms],

@@ -19,7 +19,7 @@ __all__ = ["write_report"]
 def write_report(run: Run) -> Path:
     """Write report.html in the run's folder, replacing any earlier one, and return its path."""
     path = run.path / "report.html"
-    has_classes = (run.summary.get("target") or {}).get("kind", "class") == "class"
+    has_classes = run.summary["target"].get("kind") == "class"
     spread = spread_section(run.clients, main_metric(run.summary), is_binomial=has_classes)
     sections = [
         uncovered(run, curves_section(run.rounds), "training loss or scores on clients' own rows"),

@@ -105,6 +105,11 @@ def drawable(values: ArrayLike) -> np.ndarray:
     return np.where(np.abs(values) <= LARGEST_DRAWN, values, np.nan)
 
 
+def undrawable_notes(values: ArrayLike) -> list[str]:
+    has_any = (np.abs(np.asarray(values, dtype=float)) > LARGEST_DRAWN).any()
+    return [f"Values that are infinite or beyond {LARGEST_DRAWN:g} are left out."] * bool(has_any)
+
+
 def spread_evenly(total: int, at_most: int) -> np.ndarray:
     """Positions in `range(total)` at even steps, the first and the last among them."""
     return np.linspace(0, total - 1, min(total, at_most)).round().astype(int)

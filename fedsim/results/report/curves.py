@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 
 from fedsim.results.metrics import Metric, main_metric
 from fedsim.results.report import charts
-from fedsim.results.report.charts import BLUE, GREEN, GREY, LARGEST_DRAWN, Chart
+from fedsim.results.report.charts import BLUE, GREEN, GREY, Chart
 from fedsim.results.report.page import Section
 
 MOST_MARKERS = 30
@@ -52,8 +52,7 @@ def curves_section(rounds: pd.DataFrame) -> Section:
         "below the loss on held-out rows.",
     )
     notes = [] if main else [f"{metric.title} on held-out rows was not measured in any round."]
-    if (rounds.abs() > LARGEST_DRAWN).any(axis=None):
-        notes.append(f"Values that are infinite or beyond {LARGEST_DRAWN:g} are left out.")
+    notes += charts.undrawable_notes(rounds)
     return Section(title, notes, charts=[chart for chart in (main, loss) if chart])
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from fedsim.results.report import charts
-from fedsim.results.report.charts import BLUE, GREY, LARGEST_DRAWN, ORANGE, Chart, Frame
+from fedsim.results.report.charts import BLUE, GREY, ORANGE, Chart, Frame
 from fedsim.results.report.curves import Line, line_chart
 from fedsim.results.report.numbers import count, number
 from fedsim.results.report.page import Grid, Section, Table
@@ -53,8 +53,7 @@ def layers_section(statistics: pd.DataFrame) -> Section:
             f"The bands show {len(thinned)} of {len(statistics):,} rounds, at even steps, so a "
             "brief spike can be missed. Every round is in statistics.csv."
         )
-    if (thinned.abs() > LARGEST_DRAWN).any(axis=None):
-        notes.append(f"Values that are infinite or beyond {LARGEST_DRAWN:g} are left out.")
+    notes += charts.undrawable_notes(thinned)
     return Section(
         title,
         notes,

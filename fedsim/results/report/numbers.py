@@ -17,10 +17,6 @@ def epsilon(value: float | None, digits: int = 4) -> str:
     return f"{float(Context(digits, ROUND_CEILING).create_decimal(str(value))):g}"
 
 
-def percent(share: float | None) -> str:
-    return MISSING if share is None or math.isnan(share) else f"{share:.1%}"
-
-
 def count(value: float | None, noun: str = "") -> str:
     """As in "1,000", "1 client" or "2 clients"."""
     if value is None or math.isnan(value):

@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from fedsim.results.metrics import ACCURACY, METRICS, Metric
+from fedsim.results.metrics import METRICS, Metric
 from fedsim.results.report import charts
 from fedsim.results.report.charts import BLUE, ORANGE, Chart
-from fedsim.results.report.numbers import count, percent
+from fedsim.results.report.numbers import count
 from fedsim.results.report.page import Section, Table
 
 FEW_ROWS = 30
@@ -24,9 +24,7 @@ _QUANTILES = {
 }
 
 
-def spread_section(
-    clients: pd.DataFrame, metric: Metric = ACCURACY, *, is_binomial: bool = True
-) -> Section:
+def spread_section(clients: pd.DataFrame, metric: Metric, *, is_binomial: bool) -> Section:
     """`is_binomial` says that a row is simply right or wrong, which tells how much chance does."""
     title = f"{metric.title} over clients"
     values = clients.get(metric.column, pd.Series(np.nan, clients.index))
@@ -57,7 +55,7 @@ def spread_section(
             "all of them"
         )
         draw = partial(_draw_spread, accuracy=scores, chance=chance)
-        columns["By chance"] = [*map(percent, np.quantile(chance, shares, axis=1).mean(axis=1))]
+        columns["By chance"] = [*map(metric.show, np.quantile(chance, shares, axis=1).mean(axis=1))]
     chart = Chart(f"Clients by test {metric.label}", draw, f"{caption}.")
     tables = [_table(count(len(scored), "scored client"), columns)]
     if len(clients) <= MOST_LISTED:

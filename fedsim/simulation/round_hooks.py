@@ -1,0 +1,88 @@
+"""Calling the server's callbacks around a run and its rounds."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from fedsim.learning.callbacks.best import KeepBest
+from fedsim.learning.callbacks.context import DEFAULT_OPTIMIZER, Context
+from fedsim.learning.callbacks.hooks import Hooks
+from fedsim.learning.callbacks.packing import load_packed_state, packed_state
+from fedsim.server.optimizing import ServerOptimizer
+from fedsim.server.server import Server
+from fedsim.simulation.callbacks import check_monitors
+
+# Columns of rounds.csv, apart from held-out scores, that follow from the models alone.
+_COVERED = ("round", "epsilon", "pseudo_gradient_norm", "clip")
+
+
+class RoundHooks:
+    """Under privacy they see only what epsilon covers, so all that they do is post-processing."""
+
+    def __init__(
+        self, callbacks: Sequence[object], server: Server, public_splits: frozenset[str] | None
+    ) -> None:
+        """`public_splits` is None without privacy."""
+        optimizers = {}
+        if isinstance(server.strategy, ServerOptimizer):
+            optimizers[DEFAULT_OPTIMIZER] = server.strategy.optimizer
+        self._hooks = Hooks(callbacks, Context(server.learner.model, optimizers))
+        self._server = server
+        self._public_splits = public_splits
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._hooks.context.is_stopping
+
+    @property
+    def kept_round(self) -> int | None:
+        keepers = (each for each in self._hooks.callbacks.values() if isinstance(each, KeepBest))
+        return next((each.best_at for each in keepers), None)
+
+    def check(self, columns: Sequence[str]) -> None:
+        """`columns` are those of rounds.csv that will have values."""
+        for callback in self._hooks.callbacks.values():
+            name, note = str(getattr(callback, "monitor", "")), ""
+            if name in columns and not self._may_see(name):
+                note = (
+                    "Epsilon does not cover it, so nothing may pick the model by it. Give a "
+                    "separate, public set in data.validation, with none of the clients' own rows."
+                )
+            elif name.startswith("validation_") and "validation_loss" not in columns:
+                note = "There are no such rows. Set data.validation or data.validation_fraction."
+            check_monitors("server", [callback], list(filter(self._may_see, columns)), note)
+
+    def begin_fit(self, rounds_done: int, folder: Path) -> None:
+        self._hooks.context.folder = folder
+        self._call("on_fit_begin", rounds_done, {}, None)
+
+    def begin_round(self, round: int) -> None:
+        self._call("on_round_begin", round, {}, None)
+
+    def end_round(self, metrics: dict[str, Any], statistics: dict[str, float]) -> None:
+        seen = {name: value for name, value in metrics.items() if self._may_see(name)}
+        self._call("on_round_end", metrics["round"], seen, dict(statistics))
+
+    def end_fit(self, rounds_done: int) -> None:
+        context = self._hooks.context
+        self._call("on_fit_end", rounds_done, context.metrics, context.statistics)
+
+    def state(self) -> Tensor | None:
+        return packed_state(self._hooks) if self._hooks.callbacks else None
+
+    def load(self, state: Tensor | None) -> None:
+        if state is not None:
+            load_packed_state(self._hooks, state)
+
+    def _may_see(self, name: str) -> bool:
+        splits = self._public_splits
+        return splits is None or name in _COVERED or name.partition("_")[0] in splits
+
+    def _call(self, hook: str, round: int, metrics: dict[str, Any], statistics: Any) -> None:
+        context = self._hooks.context
+        context.round, context.metrics, context.statistics = round, metrics, statistics
+        if self._hooks.having(hook):
+            with self._server.lending_model(hook, round):
+                self._hooks.call(hook)
