@@ -1,0 +1,222 @@
+"""What each stored file holds, by the version of its format. Users keep these files for years.
+
+If a test here fails, stored runs may no longer load or resume. Undo the change; or raise that
+file's FORMAT, keep the old format readable, and add an entry here. Never edit a released entry,
+except to add a key or column whose absence the readers allow for.
+"""
+
+import csv
+import json
+import re
+from fnmatch import fnmatch
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors import safe_open
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import fedsim
+from fedsim.callbacks import EarlyStopping
+
+SUMMARY = {
+    1: """format status message rounds clients train_examples test_examples scored_clients
+    is_personal has_local_layers kept_round input_shape target target.kind target.outputs
+    target.classes target.shift target.scale parameters trainable_parameters tied engine device
+    train_loss test_loss test_accuracy test_auc test_f1 validation_loss validation_accuracy
+    validation_auc validation_f1 class_accuracy class_accuracy.0 class_accuracy.1 class_accuracy.2
+    epsilon delta privacy privacy.level privacy.noise_multiplier privacy.secure privacy.guarantee
+    seconds versions versions.fedsim versions.python versions.torch versions.flwr versions.numpy"""
+}
+# By the summary's format. CSV files have these columns, and tensor files these names.
+RUN_FILES = {
+    1: {
+        "rounds.csv": """round clients train_loss test_loss test_accuracy test_auc test_f1 epsilon
+        seconds examples failed dropped pseudo_gradient_norm validation_loss validation_accuracy
+        validation_auc validation_f1 clip clipped_share signal_to_noise""",
+        "clients.csv": """client examples rounds test_examples test_loss test_accuracy test_auc
+        test_f1 epsilon hostile""",
+        "classes.csv": "client class/0 class/1 class/2",
+        "model.safetensors": "0.bias 0.weight 1.bias 1.weight constant",
+        "clients.safetensors": "0/1.bias 0/1.weight 1/1.bias 1/1.weight",
+    }
+}
+LEDGER = {1: ["format level secure sample_rates noise_multipliers", *["round accounts steps"] * 2]}
+CHECKPOINT_HEADER = {
+    1: """format identity identity.settings identity.contents identity.arithmetic privacy
+    privacy.clip privacy.calibrated_for progress progress.round progress.seconds
+    progress.train_loss progress.setbacks progress.noise_only progress.failures
+    progress.has_trained progress.chunk_bytes tables tables.rounds.csv tables.statistics.csv
+    strategy unsaved"""
+}
+CHECKPOINT_TENSORS = {
+    1: """parameters buffers/constant rounds_trained strategy/0 strategy/1 callbacks
+    clients/0/method/1.bias clients/0/method/1.weight clients/1/method/1.bias
+    clients/1/method/1.weight privacy/noise_multipliers privacy/steps"""
+}
+# What resuming compares. A changed digest, default or key would refuse every stored run.
+CONTENTS = {
+    1: {
+        "the data": "dffc9e8d940731d9435ec80d3177412df63b1ae3dda27562db560c0bd99a2097",
+        "the weighting of rows": None,
+        "the model's layout or frozen parameters": (
+            "9c3b0c446f84941437831c7dbc097576e5739f8c5a6be1ea8c34564e1e197a96"
+        ),
+        "the strategy's class": "FedAvgM",
+    }
+}
+SETTINGS = {
+    1: """seed=0 rounds=2 device=cpu engine=loop chunk_megabytes=128 data.source=<python>
+    data.normalize=False data.clients=2 data.partition=natural data.alpha=0.5
+    data.shards_per_client=2 data.test_fraction=0.2 data.validation_fraction=0.2
+    model.name=<python> client.epochs=1 client.batch_size=8 client.optimizer.name=sgd
+    client.optimizer.lr=0.05 client.optimizer.momentum=0.0 client.optimizer.dampening=0.0
+    client.optimizer.nesterov=False client.optimizer.weight_decay=0.0 client.method.name=FedPer
+    client.method.local=[] server.strategy.name=FedAvgM server.strategy.server_learning_rate=1.0
+    server.strategy.server_momentum=0.9 server.clients_per_round=2 server.evaluate_every=10
+    server.callbacks.0.name=<python> server.callbacks.0.class=EarlyStopping faults.dropout=0.0
+    faults.hostile=0.5 faults.attack=scale faults.scale=-10.0 privacy.level=local
+    privacy.noise_multiplier=5.0 privacy.delta=1e-05 privacy.clip=1.0 privacy.microbatch_size=1
+    privacy.secure=False"""
+}
+COMPARISON = {
+    1: {
+        "comparison.json": "format seeds arms",
+        "arms": "name treatment variant folder reference unshared settings contents",
+        "comparison.csv": """arm epsilon test_accuracy test_accuracy_low test_accuracy_high
+        test_auc test_auc_low test_auc_high test_f1 test_f1_low test_f1_high accuracy_lost
+        accuracy_lost_low accuracy_lost_high reference paired worst_tenth worst_tenth_low
+        worst_tenth_high test_loss level delta noise_multiplier rounds seeds status folder
+        vary/client.batch_size""",
+    }
+}
+
+
+def keys(table):
+    """To a depth of two."""
+    inner = {key: value for key, value in table.items() if isinstance(value, dict)}
+    return {*table, *(f"{key}.{name}" for key, value in inner.items() for name in value)}
+
+
+def header(file):
+    with file.open(newline="") as opened:
+        return next(csv.reader(opened))
+
+
+def tensors(file):
+    with safe_open(file, "pt") as opened:
+        names = opened.keys()
+        return {name: opened.get_tensor(name) for name in names}, opened.metadata()
+
+
+def model():
+    layers = nn.Sequential(nn.Linear(6, 4), nn.Linear(4, 3))
+    layers.register_buffer("constant", torch.ones(1))
+    return layers
+
+
+@pytest.fixture(scope="module")
+def comparison(tmp_path_factory):
+    """Of one run, with nearly every part that a run can have."""
+    experiment = fedsim.Experiment(
+        rounds=2,
+        device="cpu",
+        engine="loop",
+        data={"validation_fraction": 0.2},
+        client={"method": "FedPer"},
+        server={"strategy": {"name": "FedAvgM", "server_momentum": 0.9}},
+        faults={"hostile": 0.5},
+        privacy={"level": "local", "noise_multiplier": 5.0},
+    )
+    # Exact numbers, so that their digest is the same on any machine.
+    client = TensorDataset(torch.arange(120.0).reshape(20, 6) / 128, torch.arange(20) % 3)
+    with pytest.MonkeyPatch.context() as patch:  # drawing is slow
+        patch.setattr("fedsim.results.report.write_report", lambda run: None)
+        patch.setattr("fedsim.comparison.report.sections.body", lambda comparison: [])
+        return fedsim.compare(
+            experiment,
+            vary={"client.batch_size": [8]},
+            seeds=1,
+            model=model,
+            clients=[client, client],
+            callbacks=[EarlyStopping("epsilon", patience=5, mode="min")],
+            out=tmp_path_factory.mktemp("comparison"),
+            verbose=False,
+        )
+
+
+@pytest.fixture
+def run(comparison):
+    return comparison.runs["client.batch_size=8"][0]
+
+
+def test_the_summary(run):
+    assert keys(run.summary) == set(SUMMARY[run.summary["format"]].split())
+
+
+def test_the_tables_and_models(run):
+    for name, expected in RUN_FILES[run.summary["format"]].items():
+        file = run.path / name
+        found = header(file) if file.suffix == ".csv" else sorted(tensors(file)[0])
+        assert found == expected.split(), name
+
+
+def test_the_statistics(run):
+    measures = ["min", "max", "mean", "std", *(f"percentile/{at}" for at in range(7))]
+    of_a_layer = [f"{w}/{kind}/{m}" for w in "Wb" for kind in ("data", "grad") for m in measures]
+    of_a_layer += ["W/sparsity/zeros", "Wb/sparsity/zeros"]
+    expected = {1: ["round", *(f"model/{layer}/{key}" for layer in "*01" for key in of_a_layer)]}
+    assert header(run.path / "statistics.csv") == expected[run.summary["format"]]
+
+
+def test_the_ledger(run):
+    lines = list(map(json.loads, (run.path / "ledger.jsonl").read_text().splitlines()))
+    assert list(map(set, lines)) == [set(line.split()) for line in LEDGER[lines[0]["format"]]]
+
+
+def test_the_checkpoint(run):
+    saved, metadata = tensors(run.path / "checkpoint/state.safetensors")
+    facts = json.loads(metadata["fedsim"])
+    version, identity = facts["format"], facts["identity"]
+    assert keys(facts) == set(CHECKPOINT_HEADER[version].split())
+    assert saved.keys() == set(CHECKPOINT_TENSORS[version].split())
+    assert identity["contents"] == CONTENTS[version]
+    settings = {f"{key}={value}" for key, value in identity["settings"].items()}
+    assert set(SETTINGS[version].split()) - settings == set()  # a new key needs no migration
+
+
+def test_the_comparison(comparison, run):
+    plan = json.loads((comparison.path / "comparison.json").read_text())
+    expected = {name: text.split() for name, text in COMPARISON[plan["format"]].items()}
+    assert list(plan) == expected["comparison.json"]
+    assert list(plan["arms"][0]) == expected["arms"]
+    assert header(comparison.path / "comparison.csv") == expected["comparison.csv"]
+    assert run.path == comparison.path / "client.batch_size=8/seed-0"
+
+
+def test_the_manual_names_each_key_and_column(comparison, run):
+    for page, names in {
+        "runs.md": [*run.summary, *run.rounds, *run.clients],
+        "comparing.md": comparison.table,
+    }.items():
+        text = (Path(__file__).parents[2] / "docs" / page).read_text()
+        patterns = [p.replace("KEY", "*") for p in re.findall(r"`([^`\n]+)`", text)]
+        named = [name for name in names if not name.startswith("test_")]  # as `models.md` has them
+        assert [name for name in named if not any(fnmatch(name, p) for p in patterns)] == []
+
+
+def test_what_is_returned_has_only_these_public_names(comparison, run):
+    def public(thing):
+        return {name for name in dir(thing) if not name.startswith("_")}
+
+    assert public(comparison) == {"path", "table", "runs"}
+    tables = {"rounds", "statistics", "clients", "classes"}
+    assert public(run) == tables | {
+        "path",
+        "summary",
+        "settings",
+        "is_complete",
+        "model",
+        "state_dict",
+    }
