@@ -72,9 +72,9 @@ def init(
             raise InputError(f"--public-key {pair}: write NAME=FILE, once for a site.")
         own_keys[name] = Path(path).expanduser()
     with working_on(file, assignments) as experiment, showing_notices():
-        from fedsim.deploy.founding import found
+        from fedsim.deploy.setting_up import set_up
 
-        names = found(experiment, out, hosts, (port, port + 1), sites or [], own_keys)
+        names = set_up(experiment, out, hosts, (port, port + 1), sites or [], own_keys)
     say(f"Wrote {out / 'server'}, and under {out / 'sites'}: {', '.join(names)}.")
     say("Send each site its own folder and no other, by a way that you trust. Then:")
     say(f"  fedsim deploy server {shlex.quote(str(out / 'server'))}")
@@ -86,7 +86,7 @@ def init(
 def server(folder: ServerPath) -> None:
     """Run the SuperLink and its proxy, until Ctrl-C."""
     with _in_foreground():
-        from fedsim.deploy.link import serve
+        from fedsim.deploy.server.superlink import serve
 
         serve(folder)
 
@@ -100,7 +100,7 @@ def client(
 ) -> None:
     """Check this site's data, and take part in the server's runs until Ctrl-C."""
     with _in_foreground():
-        from fedsim.deploy.joining import join
+        from fedsim.deploy.site.joining import join
 
         join(folder, data)
 
@@ -112,7 +112,7 @@ def start(
     """On the server's machine: start a run, and follow it to its end."""
     from fedsim.deploy.bundle import EXPERIMENT
     from fedsim.deploy.folders import ServerFolder
-    from fedsim.deploy.runs import start
+    from fedsim.deploy.server.submitting import start
     from fedsim.results.folder import default_folder
 
     server, out = ServerFolder.open(folder), out or default_folder("deployed", resume)

@@ -16,6 +16,7 @@ from fedsim.experiment.sections import Positive, Section
 
 FORMAT = 1
 AUTHORITY = "ca.crt"
+DEFAULT_DELTA = 1e-5
 
 Port = Annotated[int, Field(ge=1, le=65535)]
 
@@ -26,19 +27,19 @@ class ServerFile(Section):
     control_port: Port
 
 
-class Policy(Section):
+class SiteTerms(Section):
     """What a site insists on, whatever the server asks for."""
 
     level: Literal["sample", "local"]
     epsilon: Positive | None = None
-    delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
+    delta: Annotated[float, Field(gt=0, lt=1)] = DEFAULT_DELTA
 
 
 class SiteFile(Section):
     format: Literal[1]
     name: str
     server: str
-    privacy: Policy | None = None
+    privacy: SiteTerms | None = None
 
     @model_validator(mode="after")
     def _check_server(self) -> Self:

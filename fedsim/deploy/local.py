@@ -10,15 +10,15 @@ from pathlib import Path
 from threading import Event
 
 from fedsim.deploy.bundle import EXPERIMENT
+from fedsim.deploy.deployable import deployable
 from fedsim.deploy.folders import ServerFolder, SiteFolder, occupying
-from fedsim.deploy.founding import found
 from fedsim.deploy.keys import LOOPBACK
-from fedsim.deploy.link import linking
-from fedsim.deploy.node import stay_joined
 from fedsim.deploy.outline import Outline
 from fedsim.deploy.processes import free_ports
-from fedsim.deploy.refusals import deployable
-from fedsim.deploy.runs import start
+from fedsim.deploy.server.submitting import start
+from fedsim.deploy.server.superlink import linking
+from fedsim.deploy.setting_up import set_up
+from fedsim.deploy.site.supernode import stay_joined
 from fedsim.experiment import Experiment
 from fedsim.results.folder import CHECKPOINT, claiming
 
@@ -44,7 +44,7 @@ def federation(experiment: Experiment, home: Path, resume: bool) -> Iterator[Ser
     (port,) = free_ports(1)
     if not resume:
         _clear(home)
-        found(experiment, home, [LOOPBACK], (port, port), is_rehearsal=True)
+        set_up(experiment, home, [LOOPBACK], (port, port), is_rehearsal=True)
     server = ServerFolder.open(home / "server")
     server = replace(server, settings=server.settings.model_copy(update={"control_port": port}))
     sites = [SiteFolder.open(home / "sites" / name) for name in Outline.read(server.app).sites]

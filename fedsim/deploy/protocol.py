@@ -19,7 +19,7 @@ class Refusal(Exception):
     """A site will not do as it is asked. The text goes to the server, so it quotes no data."""
 
 
-def stating(content: RecordDict | None = None, /, **facts: Any) -> RecordDict:
+def with_facts(content: RecordDict | None = None, /, **facts: Any) -> RecordDict:
     return RecordDict({**(content or {}), RECORD: ConfigRecord({"json": json.dumps(facts)})})
 
 
@@ -31,7 +31,7 @@ def facts(content: RecordDict) -> dict[str, Any]:
     return found
 
 
-def told_splits(experiment: "Experiment") -> tuple[str, ...]:
+def disclosed_splits(experiment: "Experiment") -> tuple[str, ...]:
     """Those whose sizes may leave a site. At the sample level the training set's is public."""
     level = experiment.privacy.level if experiment.privacy else ""
     return {"sample": ("train",), "local": ()}.get(level, ("train", "test", "validation"))

@@ -23,6 +23,9 @@ from fedsim.terminal import showing_notices
 
 logger = logging.getLogger(__name__)
 
+# Its default follows the size of a rank's own device, and it changes a result by rounding only.
+_MAY_DIFFER = {"chunk_megabytes"}
+
 
 def run_on_ranks(experiment: Experiment, folder: Path, resume: bool) -> Run | None:
     """Only rank 0 gets the run, and only it says anything."""
@@ -63,11 +66,11 @@ def _check(setup: Setup, others: list[object]) -> None:
             "client.callbacks: only rank 0 writes, so with several ranks clients may have "
             "GradientClipping alone. Remove the others, or use one process."
         )
-    own = _facts(setup)
+    own = _shared_facts(setup)
     for rank, theirs in enumerate(others, start=1):
         if not isinstance(theirs, dict):
             raise InputError(f"rank {rank}: {theirs}")
-        for what in own.keys() | theirs.keys():
+        for what in sorted(own.keys() | theirs.keys()):
             if own.get(what) != theirs.get(what):
                 raise InputError(f"rank {rank} differs from rank 0 in {what}. Give all the same.")
 
@@ -81,10 +84,11 @@ def _follow(experiment: Experiment) -> None:
             group.gather(str(error))
             group.scatter(None)
         else:
-            group.gather(_facts(setup))
+            group.gather(_shared_facts(setup))
             follow(setup)
 
 
-def _facts(setup: Setup) -> dict[str, object]:
+def _shared_facts(setup: Setup) -> dict[str, object]:
     identity = identify(setup)
-    return identity["settings"] | identity["contents"] | {"chunk_megabytes": None}
+    facts = identity["settings"] | identity["contents"]
+    return {what: value for what, value in facts.items() if what not in _MAY_DIFFER}

@@ -74,7 +74,6 @@ class SecureChance(Chance):
     def normal(self, like: Tensor, deviation: float) -> Tensor:
         total = torch.zeros(like.shape, dtype=torch.float64)
         for _ in range(self._DRAWS):
-            total += torch.special.ndtri(torch.from_numpy(self.uniform(like.numel()))).view_as(
-                total
-            )
+            uniform = torch.from_numpy(self.uniform(like.numel()))
+            total += torch.special.ndtri(uniform).view_as(total)
         return total.mul_(deviation / math.sqrt(self._DRAWS)).to(like.dtype).to(like.device)

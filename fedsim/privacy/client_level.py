@@ -36,9 +36,8 @@ class ClientLevel(Mechanism):
     )
 
     def __init__(self, terms: Terms, clients: int, expected_cohort: int) -> None:
-        super().__init__(
-            terms, clients, np.array([expected_cohort / clients]), np.ones(1, np.int64)
-        )
+        rates = np.array([expected_cohort / clients])
+        super().__init__(terms, clients, rates, steps_per_round=np.ones(1, np.int64))
         self.expected_cohort = expected_cohort
 
     def turns(self, rounds: range) -> np.ndarray:
@@ -69,9 +68,8 @@ class ClientLevel(Mechanism):
         """The noised mean, from the clipped sum. Who came changes neither noise nor divisor."""
         deviation = self.update_multiplier * self.clip
         self.tally.add(Tally(signal=total.norm(), noise=deviation * math.sqrt(len(total))))
-        return (
-            total + self._chance("noise", round).normal(total, deviation)
-        ) / self.expected_cohort
+        noise = self._chance("noise", round).normal(total, deviation)
+        return (total + noise) / self.expected_cohort
 
     @property
     def update_multiplier(self) -> float:

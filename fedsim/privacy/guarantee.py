@@ -41,6 +41,5 @@ def guarantee(mechanism: Mechanism, epsilon: float | None) -> dict[str, str]:
 
 def rounded_up(epsilon: float) -> str:
     """To four digits, and still an upper bound."""
-    return (
-        f"{float(Context(prec=4, rounding=ROUND_CEILING).create_decimal(repr(float(epsilon)))):g}"
-    )
+    digits = Context(prec=4, rounding=ROUND_CEILING).create_decimal(repr(float(epsilon)))
+    return f"{float(digits):g}"

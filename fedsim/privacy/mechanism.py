@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from fedsim.privacy.accounts import Accounts, calibrate_each
+from fedsim.privacy.accounting.per_client import Accounts, calibrate_each
 from fedsim.privacy.chance import Chance, SecureChance, SeededChance
 from fedsim.privacy.ledger import Ledger
 from fedsim.privacy.tally import Tally
@@ -62,9 +62,8 @@ class Mechanism(ABC):
 
     def calibrate(self, rounds: int, epsilon: float) -> None:
         # A client that is never picked may be, if the run is extended.
-        steps = np.maximum(self.turns(range(1, rounds + 1)), 1) * np.maximum(
-            self.steps_per_round, 1
-        )
+        turns = np.maximum(self.turns(range(1, rounds + 1)), 1)
+        steps = turns * np.maximum(self.steps_per_round, 1)
         self.noise_multipliers = calibrate_each(self.rates, steps, epsilon, self.terms.delta)
         self.calibrated_for = {"rounds": rounds, "epsilon": epsilon}
         self._accounts = None

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fedsim.privacy.clipped_sum import ClippedSum
-from fedsim.privacy.clipping import Clipping
+from fedsim.privacy.clipping import ClippedSum, Clipping
 
 
 class PrivateOptimizer:

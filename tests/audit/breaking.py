@@ -2,8 +2,8 @@
 
 import torch
 
-from fedsim.privacy import client_level, clipped_sum, local_level, one_pass
-from fedsim.privacy.accounts import Accounts
+from fedsim.privacy import client_level, clipping, local_level, one_pass
+from fedsim.privacy.accounting.per_client import Accounts
 from fedsim.privacy.chance import SeededChance
 from fedsim.privacy.mechanism import Mechanism
 
@@ -28,7 +28,7 @@ def one_round_counted(patch, rounds):
 
 
 def no_clipping(patch, rounds):
-    for module in client_level, clipped_sum, local_level, one_pass:
+    for module in client_level, clipping, local_level, one_pass:
         patch.setattr(module, "clip_scales", lambda norms, clip: torch.ones_like(norms))
 
 

@@ -10,9 +10,9 @@ from flwr.app import Context, RecordDict
 import fedsim
 from fedsim.deploy.apps import client_app
 from fedsim.deploy.bundle import write_app
-from fedsim.deploy.founding import found
 from fedsim.deploy.outline import Outline
-from fedsim.deploy.server import coordinate
+from fedsim.deploy.server.coordinating import coordinate
+from fedsim.deploy.setting_up import set_up
 from fedsim.server.flower_internals import standalone_flower
 from fedsim.server.grids import InProcessGrid
 
@@ -36,11 +36,11 @@ def experiment(settings=None):
 class Post(InProcessGrid):
     """`meddle(name, message, reply)` returns what arrives in place of the reply, if anything."""
 
-    def __init__(self, home, experiment, data=None, **founding):
+    def __init__(self, home, experiment, data=None, **arguments):
         super().__init__()
         self.home, self.data, self.sent = home, data or {}, []
-        self.names = found(
-            experiment, home, ["127.0.0.1"], (9092, 9093), is_rehearsal=not data, **founding
+        self.names = set_up(
+            experiment, home, ["127.0.0.1"], (9092, 9093), is_rehearsal=not data, **arguments
         )
         self.app, self._apps = home / "server" / "app", itertools.count()
         self.experiment = fedsim.Experiment.load(self.app / "experiment.toml")

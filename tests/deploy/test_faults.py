@@ -92,7 +92,7 @@ def test_bad_scores_are_set_aside(post, caplog):
     def meddle(name, message, reply):
         if name == "ash" and message.metadata.message_type == "evaluate":
             told = protocol.facts(reply.content)
-            reply.content = protocol.stating(test=told["test"] | {"loss": [float("nan")]})
+            reply.content = protocol.with_facts(test=told["test"] | {"loss": [float("nan")]})
         return reply
 
     federation.meddle = meddle
@@ -111,7 +111,7 @@ def hurry(federation, monkeypatch):
         return replies
 
     clock = SimpleNamespace(monotonic=lambda: sum(jumps), sleep=time.sleep)
-    monkeypatch.setattr("fedsim.deploy.sites.time", clock)
+    monkeypatch.setattr("fedsim.deploy.server.messenger.time", clock)
     federation.pull_messages = pull_messages
 
 

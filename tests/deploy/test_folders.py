@@ -15,12 +15,14 @@ from flwr.superlink.routers.fleet.router import router
 
 import fedsim
 from fedsim.cli import main
-from fedsim.deploy import keys, node, proxy
+from fedsim.deploy import keys
 from fedsim.deploy.bundle import write_experiment
 from fedsim.deploy.folders import SiteFolder
-from fedsim.deploy.founding import found
 from fedsim.deploy.outline import Outline
 from fedsim.deploy.processes import environment, free_ports
+from fedsim.deploy.server import proxy
+from fedsim.deploy.setting_up import set_up
+from fedsim.deploy.site import supernode
 from fedsim.server.flower_internals import NODE_ROUTES
 from tests.deploy.commands import wait_until, working_in
 
@@ -58,7 +60,7 @@ def deploy(tmp_path, monkeypatch, capsys):
 
 @pytest.fixture
 def home(deploy, tmp_path):
-    found(fedsim.Experiment.load("e.toml"), tmp_path / "deployment", ["127.0.0.1"], free_ports(2))
+    set_up(fedsim.Experiment.load("e.toml"), tmp_path / "deployment", ["127.0.0.1"], free_ports(2))
     return tmp_path / "deployment"
 
 
@@ -167,7 +169,7 @@ def test_the_proxy_passes_just_the_routes_that_flower_gives_nodes():
 
 def test_any_path_reaches_the_node_whole():
     path = '/a b/it\'s "this" \\ é.toml'
-    assert parse_config_args([f"key={node._quoted(path)} n=1"]) == {"key": path, "n": 1}
+    assert parse_config_args([f"key={supernode._quoted(path)} n=1"]) == {"key": path, "n": 1}
 
 
 def test_flower_stays_quiet_whatever_the_environment_says(monkeypatch, tmp_path):

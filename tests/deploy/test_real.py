@@ -13,11 +13,12 @@ import numpy as np
 import pytest
 
 import fedsim
-from fedsim.deploy import keys, proxy
-from fedsim.deploy.founding import found
+from fedsim.deploy import keys
 from fedsim.deploy.processes import environment, free_ports, is_listening, running
+from fedsim.deploy.server import proxy
+from fedsim.deploy.setting_up import set_up
+from fedsim.deploy.site.ledger import SiteLedger
 from fedsim.errors import InputError
-from fedsim.privacy.site_ledger import SiteLedger
 from fedsim.server.flower_internals import Control
 from tests.deploy.commands import PATIENCE, Command, wait_until, working_in
 from tests.deploy.post import CODE, experiment
@@ -85,7 +86,7 @@ def test_four_hospitals_behind_the_proxy(deploy, simulate, shared_data, tmp_path
     home, ports = tmp_path / "deployment", free_ports(2)
     schema = str(simulated.path / "schema.json")  # these files are public
     watched = heart.updated({"server.strategy": f"{CODE}:Watched", "data.schema": schema})
-    found(watched, home, ["127.0.0.1"], ports, sites=HOSPITALS)
+    set_up(watched, home, ["127.0.0.1"], ports, sites=HOSPITALS)
 
     def join(name):
         file = shared_data / "heart" / f"processed.{name}.data"
@@ -158,7 +159,7 @@ def test_the_app_runs_under_plain_flwr_run(simulate, tmp_path):
     """On someone else's federation: no keys, no names, and none of our commands."""
     one = {"data.clients": 1, "data.partition": "iid", "data.test_fraction": 0.0, "rounds": 1}
     given = experiment(one | {"deploy.round_seconds": float(PATIENCE)})
-    found(given, tmp_path / "ours", ["127.0.0.1"], (9092, 9093), is_rehearsal=True)
+    set_up(given, tmp_path / "ours", ["127.0.0.1"], (9092, 9093), is_rehearsal=True)
     link_port, node_port = free_ports(2)
     address, home = f"127.0.0.1:{link_port}", tmp_path / "home"
     home.mkdir()

@@ -2,19 +2,17 @@
 
 import itertools
 import json
-from collections import Counter
 
 import pytest
-from opacus.accountants import PRVAccountant
 
 from fedsim.deploy import protocol
 from fedsim.deploy.bundle import write_app
 from fedsim.deploy.folders import SiteFolder
 from fedsim.deploy.outline import Outline
-from fedsim.deploy.policy import describe_spend
+from fedsim.deploy.site.ledger import Release, SiteLedger
+from fedsim.deploy.site.terms import describe_spend
 from fedsim.errors import InputError
 from fedsim.privacy import accounting
-from fedsim.privacy.site_ledger import Release, SiteLedger, total_epsilon
 from tests.deploy.test_faults import gone, in_round
 
 LOCAL = {"privacy": {"level": "local", "epsilon": 3.0}}
@@ -64,7 +62,7 @@ def test_a_server_that_skips_the_joining_gets_no_further(post):
     name, message, _ = next(each for each in federation.sent if in_round(each[1]))
     asked = protocol.facts(message.content)
     for change in ({}, {"noise_multiplier": 0.0}, {"noise_multiplier": float("nan")}):
-        message.content = protocol.stating(message.content, **asked | change | {"planned": -5})
+        message.content = protocol.with_facts(message.content, **asked | change | {"planned": -5})
         assert federation.answer(name, message).has_error()
     assert len(releases(federation, name)) == 1
 
@@ -195,19 +193,3 @@ def test_an_allowance_does_not_outlive_its_budget(ledger_file):
     ledger, release = SiteLedger(ledger_file), Release("a", 1, "local", 1.0, 4.0)
     assert ledger.affords(release, 100, 20.0, 1e-5)
     assert not ledger.affords(release, 100, 0.5, 1e-5)
-
-
-@pytest.mark.filterwarnings("ignore:Optimal order", "ignore:divide by zero")
-@pytest.mark.parametrize(
-    ("spend", "slack"),
-    [
-        ({(0.05, 1.2): 100, (0.2, 3.0): 40}, 1.2),
-        ({(0.05, 1.2): 100, (0.0501, 1.2): 100}, 1.02),
-        ({(1.0, 4.0): 3, (1.0, 9.0): 20}, 1.01),
-    ],
-)
-def test_unlike_runs_add_up_to_a_bound_on_opacuss_epsilon(spend, slack):
-    accountant = PRVAccountant()
-    accountant.history = [(sigma, rate, steps) for (rate, sigma), steps in spend.items()]
-    tight = accountant.get_epsilon(1e-5) - 0.01  # less the error that it adds
-    assert tight - 0.01 <= total_epsilon(Counter(spend), 1e-5) <= slack * tight

@@ -5,10 +5,12 @@ import sys
 
 import numpy as np
 import pytest
+from opacus.accountants import PRVAccountant
 from scipy import integrate, optimize, stats
 
 from fedsim.errors import InputError
-from fedsim.privacy import accounting, accounting_prv, accounting_rdp
+from fedsim.privacy import accounting
+from fedsim.privacy.accounting import prv, rdp, subsampled_gaussian
 
 # Rate, sigma, steps and delta, then the tight epsilon from Google's dp-accounting 0.6.
 REFERENCE = [
@@ -43,7 +45,7 @@ def gaussian_epsilon(sigma, steps, delta):
 def test_epsilon_is_within_two_percent_above_tight(rate, sigma, steps, delta, tight, caplog):
     spent = accounting.epsilon(rate, sigma, steps, delta)
     assert tight <= spent <= 1.02 * tight
-    assert spent <= accounting.screen(rate, sigma, steps, delta)
+    assert spent <= subsampled_gaussian.screen(rate, sigma, steps, delta)
     assert not caplog.records
 
 
@@ -67,8 +69,8 @@ def test_one_step_has_the_exact_epsilon_in_each_direction(removal):
     exact = optimize.brentq(
         lambda e: np.trapezoid(np.maximum(0, first - math.exp(e) * second), outputs) - delta, 0, 9
     )
-    loss = accounting_prv.Loss(rate, sigma, removal)
-    found = accounting_prv.bracket(loss, steps=1, delta=delta, error=1e-3, cells=2**20)
+    loss = prv.Loss(rate, sigma, removal)
+    found = prv.bracket(loss, steps=1, delta=delta, error=1e-3, cells=2**20)
     assert found.low == pytest.approx(exact, abs=1e-3)
     assert found.high == pytest.approx(exact, abs=1e-3)
 
@@ -79,7 +81,7 @@ def test_renyi_moments_equal_opacus_at_whole_orders_and_bound_it_between(rate, s
 
     orders = np.array([1.5, 2, 3, 32, 512])
     theirs = compute_rdp(q=rate, noise_multiplier=sigma, steps=1, orders=orders) * (orders - 1)
-    ours = [accounting_rdp.log_moment(rate, sigma, order) for order in orders]
+    ours = [rdp.log_moment(rate, sigma, order) for order in orders]
     assert ours[0] >= theirs[0]
     assert ours[1:] == pytest.approx(theirs[1:], rel=1e-8)
 
@@ -181,10 +183,27 @@ def test_a_bad_argument_is_named(name, values):
 def test_opacus_is_imported_late_and_leaves_no_trace():
     script = """
 import logging, sys
-from fedsim.privacy import accounting, accounts
+from fedsim.privacy import accounting
+from fedsim.privacy.accounting import per_client
 assert not {"opacus", "scipy", "torch"} & set(sys.modules)
 accounting.epsilon(0.1, 50, 10, 1e-5)
 assert "opacus" in sys.modules and not logging.root.handlers
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.filterwarnings("ignore:Optimal order", "ignore:divide by zero")
+@pytest.mark.parametrize(
+    ("spend", "slack"),
+    [
+        ({(0.05, 1.2): 100, (0.2, 3.0): 40}, 1.2),
+        ({(0.05, 1.2): 100, (0.0501, 1.2): 100}, 1.02),
+        ({(1.0, 4.0): 3, (1.0, 9.0): 20}, 1.01),
+    ],
+)
+def test_unlike_runs_add_up_to_a_bound_on_opacuss_epsilon(spend, slack):
+    accountant = PRVAccountant()
+    accountant.history = [(sigma, rate, steps) for (rate, sigma), steps in spend.items()]
+    tight = accountant.get_epsilon(1e-5) - 0.01  # less the error that it adds
+    assert tight - 0.01 <= accounting.joint_epsilon(spend, 1e-5) <= slack * tight

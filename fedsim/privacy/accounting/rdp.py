@@ -19,26 +19,30 @@ _ROUNDING = 1e-14  # A moment can be so close to 1 that rounding would hide the 
 
 
 @lru_cache(maxsize=2**16)
-def epsilon(rate: float, sigma: float, steps: int, delta: float) -> float:
-    """An upper bound on epsilon, by Theorem 21 of Balle et al. (arXiv 1905.09982)."""
+def epsilon(kinds: tuple[tuple[float, float, int], ...], delta: float) -> float:
+    """An upper bound on epsilon, by Theorem 21 of Balle et al. (arXiv 1905.09982).
+
+    Each kind of step is a rate, a sigma, and how many such steps there are.
+    """
 
     def bound(order: float) -> float:
-        exponent = steps * log_moment(rate, sigma, order) - math.log(delta) - math.log(order)
+        moment = sum(steps * log_moment(rate, sigma, order) for rate, sigma, steps in kinds)
+        exponent = moment - math.log(delta) - math.log(order)
         return exponent / (order - 1) + math.log1p(-1 / order)
 
-    return max(0.0, at_best_order(bound))
+    return max(0.0, _at_best_order(bound))
 
 
 def reach(rate: float, sigma: float, steps: int, chance: float) -> float:
     """A size that the privacy loss, of any step or in total, exceeds with at most this chance."""
     # Chernoff's bound, with a union over both tails of each step and of the total.
     surprise = math.log(2 * (steps + 1) / chance)
-    return at_best_order(
+    return _at_best_order(
         lambda order: (steps * log_moment(rate, sigma, order) + surprise) / (order - 1)
     )
 
 
-def at_best_order(bound: Callable[[float], float]) -> float:
+def _at_best_order(bound: Callable[[float], float]) -> float:
     """Every order gives a valid bound and high ones are slow, so just walk downhill."""
     best = bound(_ORDERS[_USUAL_ORDER])
     for orders in (_ORDERS[_USUAL_ORDER - 1 :: -1], _ORDERS[_USUAL_ORDER + 1 :]):

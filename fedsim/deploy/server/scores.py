@@ -8,8 +8,8 @@ import numpy as np
 from flwr.app import MessageType, RecordDict
 
 from fedsim.deploy import protocol
-from fedsim.deploy.grids import Remote
-from fedsim.deploy.sites import Answer
+from fedsim.deploy.server.grids import Remote
+from fedsim.deploy.server.messenger import Answer
 from fedsim.server import records
 from fedsim.server.evaluation import Scores, score
 from fedsim.server.metrics import combine
@@ -68,12 +68,12 @@ def send_model(remote: Remote, setup: Setup, round: int) -> dict[str, Scores]:
             reports[split][client] = totals
         return answer
 
-    everyone = range(len(remote.sites.names))
-    answers = remote.sites.ask(
-        MessageType.EVALUATE, everyone, lambda c: remote.stating(c, round, content), 0, check
+    everyone = range(len(remote.roster.sites))
+    answers = remote.messenger.ask(
+        MessageType.EVALUATE, everyone, lambda c: remote.addressed(c, round, content), 0, check
     )
     if failures := {client: a for client, a in answers.items() if isinstance(a, str)}:
-        missing = describe_failures(failures, remote.sites.names)
+        missing = describe_failures(failures, remote.roster.sites)
         logger.warning("The model of round %d was not scored or kept by %s.", round, missing)
 
     scores: dict[str, Scores] = {}

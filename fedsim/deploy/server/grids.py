@@ -12,8 +12,8 @@ from flwr.app import Error, Message, MessageType, RecordDict
 from fedsim.cohort.engine import DenseChange, Failure, Updates
 from fedsim.cohort.task import Task
 from fedsim.deploy import protocol
-from fedsim.deploy.roster import Roster
-from fedsim.deploy.sites import Answer, Sites
+from fedsim.deploy.server.messenger import Answer, Messenger
+from fedsim.deploy.server.roster import Roster
 from fedsim.learning.state import ModelState
 from fedsim.privacy.client_level import ClientLevel
 from fedsim.privacy.mechanism import Mechanism
@@ -31,17 +31,19 @@ _CPU = torch.device("cpu")
 class Remote:
     """The sites of one run."""
 
-    sites: Sites
+    messenger: Messenger
     roster: Roster
     min_replies: int
     turns: Counter[int] = field(default_factory=Counter)  # each client's updates that were used
 
-    def stating(self, client: int, round: int, content: RecordDict, **facts: Any) -> RecordDict:
+    def addressed(self, client: int, round: int, content: RecordDict, **facts: Any) -> RecordDict:
         heading, turn = self.roster.heading(client), self.turns[client]
-        return protocol.stating(content, **heading, round=round, turn=turn, **facts)
+        return protocol.with_facts(content, **heading, round=round, turn=turn, **facts)
 
-    def sound(self, client: int, content: RecordDict, like: ModelState, is_noised: bool) -> Answer:
-        """The reply packed afresh, so that nothing else in it reaches the strategy."""
+    def checked_reply(
+        self, client: int, content: RecordDict, like: ModelState, is_noised: bool
+    ) -> Answer:
+        """Packed afresh, so that nothing else in it reaches the strategy."""
         reply = records.unpack_reply(content, client, like)
         expected = self.roster.heading(client)["examples"] or 1
         if reply.examples != expected:
@@ -70,12 +72,14 @@ class RemoteGrid(SimulatedGrid):
         asked = {message.metadata.dst_node_id: message for message in messages}
         rounds = {client: self._round_of(message) for client, message in asked.items()}
         remote, like = self._remote, self._nodes.like.to(_CPU)
-        answers = remote.sites.ask(
+        answers = remote.messenger.ask(
             MessageType.TRAIN,
             [client for client in asked if self._sizes[client]],
             lambda client: self._instruction(client, rounds[client], asked[client].content),
             remote.min_replies,
-            lambda client, content: remote.sound(client, content, like, bool(self._mechanism)),
+            lambda client, content: remote.checked_reply(
+                client, content, like, bool(self._mechanism)
+            ),
         )
         sound = [client for client, answer in answers.items() if isinstance(answer, RecordDict)]
         if len(sound) < remote.min_replies:
@@ -96,14 +100,16 @@ class RemoteGrid(SimulatedGrid):
     def _instruction(self, client: int, round: int, content: RecordDict) -> RecordDict | None:
         """A site is charged as its message leaves, since an update that is lost has still left."""
         if (mechanism := self._mechanism) is None:
-            return self._remote.stating(client, round, content)
+            return self._remote.addressed(client, round, content)
         planned = int(mechanism.allowed_steps[client] - mechanism.ledger.steps[client])
         if not mechanism.admit(round, [client]):
-            name = self._remote.sites.names[client]
+            name = self._remote.roster.sites[client]
             logger.info("Site %s has spent the run's budget, and sits out round %d.", name, round)
             return None
         sigma = float(mechanism.noise_multipliers[client])
-        return self._remote.stating(client, round, content, noise_multiplier=sigma, planned=planned)
+        return self._remote.addressed(
+            client, round, content, noise_multiplier=sigma, planned=planned
+        )
 
 
 class TrustedGrid(ClientLevelGrid):
@@ -119,12 +125,12 @@ class TrustedGrid(ClientLevelGrid):
     def train(self, task: Task, clients: Sequence[int]) -> Iterator[Updates | Failure]:
         remote, start = self._remote, task.start
         like = start.to(_CPU)
-        answers = remote.sites.ask(
+        answers = remote.messenger.ask(
             MessageType.TRAIN,
             clients,
-            lambda client: remote.stating(client, task.round, self._content),
+            lambda client: remote.addressed(client, task.round, self._content),
             None,  # else one site's presence would decide whether others are in the sum
-            lambda client, content: remote.sound(client, content, like, is_noised=False),
+            lambda client, content: remote.checked_reply(client, content, like, is_noised=False),
         )
         for client, answer in answers.items():
             if isinstance(answer, str):
@@ -142,7 +148,7 @@ class TrustedGrid(ClientLevelGrid):
 
     def _warn_of_zeros(self, round: int) -> None:
         if failures := self.attendance.failures:
-            names = self._remote.sites.names
+            names = self._remote.roster.sites
             logger.warning(
                 "Round %d goes on without %s.", round, describe_failures(failures, names)
             )

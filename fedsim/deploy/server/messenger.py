@@ -27,7 +27,7 @@ class Declined(str):
 Answer = RecordDict | str
 
 
-class Sites:
+class Messenger:
     def __init__(self, grid: Grid, names: Sequence[str], seconds: float) -> None:
         self.names = names
         self._grid = grid
@@ -42,7 +42,7 @@ class Sites:
         clients: Collection[int],
         write: Callable[[int], RecordDict | None],
         wanted: int | None,
-        check: Callable[[int, RecordDict], Answer] = lambda _, content: content,
+        check: Callable[[int, RecordDict], Answer],
     ) -> dict[int, Answer]:
         """The clients' answers, as `check` leaves them.
 

@@ -13,16 +13,17 @@ from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
 
 from fedsim.data.sources import BUILT_IN
 from fedsim.data.tables import is_table
-from fedsim.deploy import keys, proxy
+from fedsim.deploy import keys
 from fedsim.deploy.bundle import write_app, write_experiment
+from fedsim.deploy.deployable import deployable
 from fedsim.deploy.folders import AUTHORITY, FORMAT
-from fedsim.deploy.holdings import refuse_normalizing
 from fedsim.deploy.outline import Form, Outline
-from fedsim.deploy.refusals import deployable
-from fedsim.deploy.server import try_out
+from fedsim.deploy.own_data import refuse_normalizing
+from fedsim.deploy.server import proxy
+from fedsim.deploy.server.coordinating import try_out
+from fedsim.deploy.site.ledger import SiteLedger
 from fedsim.errors import InputError, suggestion
 from fedsim.experiment import Experiment
-from fedsim.privacy.site_ledger import SiteLedger
 from fedsim.simulation.loading import load_federation
 from fedsim.simulation.objects import Objects
 from fedsim.simulation.protection import refuse_learnt_encoding
@@ -31,16 +32,16 @@ logger = logging.getLogger(__name__)
 
 _NAME = re.compile(r"\w[\w.-]{0,63}")
 _MOST_SITES, _MOST_REHEARSED = 1000, 32
-_POLICY = "\n# This site's own terms, over all runs. No setting of the server's overrides them.\n"
+_TERMS = "\n# This site's own terms, over all runs. No setting of the server's overrides them.\n"
 
 
-def found(
+def set_up(
     experiment: Experiment,
     out: Path,
     hosts: list[str],
     ports: tuple[int, int],
     sites: Sequence[str] = (),
-    own_keys: Mapping[str, Path] = {},
+    own_keys: Mapping[str, Path] | None = None,
     is_rehearsal: bool = False,
 ) -> tuple[str, ...]:
     """Returns the sites' names. `ports` are for them, and for the SuperLink on loopback."""
@@ -50,7 +51,7 @@ def found(
             f"{out} is not empty, and may hold keys and ledgers. Choose another --out."
         )
     certificates = keys.make_certificates(hosts)
-    given = {name: keys.read_public_key(path) for name, path in own_keys.items()}
+    given = {name: keys.read_public_key(path) for name, path in (own_keys or {}).items()}
     keys.check_distinct(given)
     with tempfile.TemporaryDirectory() as scratch:
         experiment, outline = _outlined(experiment, tuple(sites), Path(scratch))
@@ -163,7 +164,7 @@ def _write_site(
     privacy = experiment.privacy
     if privacy and privacy.level != "client" and privacy.noise_multiplier != 0:
         terms = privacy.model_dump(include={"level", "epsilon", "delta"}, exclude_none=True)
-        text += _POLICY + tomli_w.dumps({"privacy": terms})
+        text += _TERMS + tomli_w.dumps({"privacy": terms})
     (folder / "site.toml").write_text(text, encoding="utf-8")
     SiteLedger.create(folder / "ledger.jsonl")
     if key is None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedsim.privacy import accounting_rdp as rdp
+from fedsim.privacy.accounting import rdp
 from fedsim.privacy.accounting_opacus import prv_routines
 
 # The trapezoid rule against a normal density is exact to rounding for a smooth integrand.

@@ -1,28 +1,24 @@
 """The ServerApp's work: the simulation's round loop, with the sites in place of an engine."""
 
-import json
 import logging
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
 
-import torch
 from flwr.serverapp import Grid
 
 from fedsim.deploy.bundle import EXPERIMENT
-from fedsim.deploy.grids import Remote, connect
-from fedsim.deploy.holdings import server_rows
+from fedsim.deploy.deployable import deployable
 from fedsim.deploy.notices import quietly
-from fedsim.deploy.outline import Invented, Outline
-from fedsim.deploy.protocol import told_splits
-from fedsim.deploy.refusals import deployable
-from fedsim.deploy.roster import Roster, call_roll
-from fedsim.deploy.runner import DeployedRunner
-from fedsim.deploy.sites import Sites
+from fedsim.deploy.outline import Outline
+from fedsim.deploy.own_data import server_rows
+from fedsim.deploy.protocol import disclosed_splits
+from fedsim.deploy.server.grids import Remote, connect
+from fedsim.deploy.server.messenger import Messenger
+from fedsim.deploy.server.roster import Roster, call_roll
+from fedsim.deploy.server.runner import DeployedRunner
+from fedsim.deploy.server.stand_in import as_known, load_stand_in
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
-from fedsim.experiment.data import DataSettings
 from fedsim.results.folder import CHECKPOINT, claiming
 from fedsim.results.metrics import main_metric
 from fedsim.simulation.identity import model_digest
@@ -42,12 +38,12 @@ def coordinate(app: Path, grid: Grid, folder: Path, resume: bool) -> None:
         before = Roster.load(folder) if (folder / CHECKPOINT).exists() else None
         if before and before.outline != outline.digest(app):
             raise InputError(f"{folder} cannot resume: its sites or its schema were others.")
-        sites = Sites(grid, outline.sites, experiment.deploy.round_seconds)
-        roster = call_roll(sites, experiment, outline.digest(app), model, before)
-        remote = Remote(sites, roster, experiment.deploy.min_replies)
-        load = partial(_stand_in, outline, roster.sizes)
+        messenger = Messenger(grid, outline.sites, experiment.deploy.round_seconds)
+        roster = call_roll(messenger, experiment, outline.digest(app), model, before)
+        remote = Remote(messenger, roster, experiment.deploy.min_replies)
+        load = partial(load_stand_in, outline, roster.sizes)
         setup = prepare(experiment, Objects(), bool(before), load, partial(connect, remote))
-        runner = DeployedRunner(_as_known(setup, app), folder, resume, remote, own)
+        runner = DeployedRunner(as_known(setup, app), folder, resume, remote, own)
         logger.info("%s", _describe(setup, roster))
         runner.run([partial(_show, experiment.rounds)])
 
@@ -55,38 +51,15 @@ def coordinate(app: Path, grid: Grid, folder: Path, resume: bool) -> None:
 def try_out(experiment: Experiment, outline: Outline) -> str:
     """Refuse now whatever needs no site to refuse. Returns the model's digest."""
     experiment = deployable(experiment)
-    told = told_splits(experiment)
+    told = disclosed_splits(experiment)
     sizes = {split: [1] * len(outline.sites) for split in told}
     with quietly():  # the run itself gives any warning, on the true sizes
-        setup = prepare(experiment, Objects(), True, partial(_stand_in, outline, sizes))
+        setup = prepare(experiment, Objects(), True, partial(load_stand_in, outline, sizes))
     assert experiment.deploy is not None
     cohort = setup.experiment.server.clients_per_round or 0
     if (least := experiment.deploy.min_replies) > cohort:
         raise InputError(f"deploy.min_replies: {least} is more than the {cohort} in a round.")
     return model_digest(setup.server.learner.model)
-
-
-def _stand_in(
-    outline: Outline,
-    told: dict[str, list[int]],
-    data: DataSettings,
-    objects: Objects,
-    seed: int,
-    device: torch.device,
-) -> tuple[Any, dict[str, Any]]:
-    """Where sizes are secret, a site counts as one example, as its update does."""
-    ones, zeros = ([count] * len(outline.sites) for count in (1, 0))
-    sizes = {"train": ones, "test": zeros, "validation": zeros} | told
-    return outline.stand_in(sizes | dict.fromkeys(outline.at_server, ones), device), {}
-
-
-def _as_known(setup: Setup, app: Path) -> Setup:
-    """With the schema, and without the made-up labels, which would be counted as the sites'."""
-    federation, file = setup.federation, app / "schema.json"
-    examples = replace(cast(Invented, federation.train.examples), labels=None)
-    train = replace(federation.train, examples=examples)
-    schema = json.loads(file.read_bytes()) if file.exists() else None
-    return replace(setup, federation=replace(federation, train=train, schema=schema))
 
 
 def _describe(setup: Setup, roster: Roster) -> str:

@@ -1,10 +1,8 @@
 """All that a deployed site has released, over every run, and the budget that it holds them to."""
 
 import json
-import math
 import os
 from collections import Counter
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,7 +10,6 @@ from pathlib import Path
 from fedsim.errors import InputError, describe
 from fedsim.files import write_atomically
 from fedsim.privacy import accounting
-from fedsim.privacy.accounting_rdp import at_best_order, log_moment
 
 FORMAT = 1
 
@@ -87,28 +84,8 @@ class SiteLedger:
                 return True
         for steps in sorted({max(planned, release.steps), release.steps}, reverse=True):
             wanted = spent + Counter({kind: steps})
-            if total_epsilon(wanted, delta) <= epsilon:
+            if accounting.joint_epsilon(wanted, delta) <= epsilon:
                 rows = [[*each, count] for each, count in wanted.items()]
                 write_atomically(memo, json.dumps({"terms": terms, "spend": rows}))
                 return True
         return False
-
-
-def total_epsilon(spend: Mapping[tuple[float, float], int], delta: float) -> float:
-    """An upper bound for all the steps together."""
-    if not spend:
-        return 0.0
-    rates, sigmas = zip(*spend, strict=True)
-    # No step costs more than one at the highest rate with the least noise.
-    worst = accounting.epsilon(max(rates), min(sigmas), sum(spend.values()), delta)
-    if len(spend) == 1 or math.isinf(worst):
-        return worst
-    # Without their sampling, which can only help, the steps add up to exactly one Gaussian.
-    steps = [(rate, min(sigma, 1e50), count) for (rate, sigma), count in spend.items()]
-    joint = sum(count / sigma**2 for _, sigma, count in steps) ** -0.5
-
-    def renyi(order: float) -> float:
-        moment = sum(count * log_moment(rate, sigma, order) for rate, sigma, count in steps)
-        return (moment - math.log(delta * order)) / (order - 1) + math.log1p(-1 / order)
-
-    return min(worst, accounting.epsilon(1, joint, 1, delta), max(0.0, at_best_order(renyi)))

@@ -6,12 +6,11 @@ noise's standard deviation over the sensitivity. Rate 1 is the plain Gaussian me
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache, lru_cache
 
 from fedsim.errors import InputError
-from fedsim.privacy import accounting_prv as prv
-from fedsim.privacy import accounting_rdp as rdp
+from fedsim.privacy.accounting import prv, rdp
 
 logger = logging.getLogger(__name__)
 
@@ -30,13 +29,28 @@ def epsilon(sample_rate: float, noise_multiplier: float, steps: int, delta: floa
     return _epsilon(float(sample_rate), float(noise_multiplier), int(steps), float(delta))
 
 
+def joint_epsilon(spend: Mapping[tuple[float, float], int], delta: float) -> float:
+    """An upper bound for unlike steps. `spend` counts them by sample rate and noise multiplier."""
+    if not spend:
+        return 0.0
+    rates, sigmas = zip(*spend, strict=True)
+    # No step costs more than one at the highest rate with the least noise.
+    worst = epsilon(max(rates), min(sigmas), sum(spend.values()), delta)
+    if len(spend) == 1 or math.isinf(worst):
+        return worst
+    kinds = [(rate, min(sigma, _MOST_NOISE), steps) for (rate, sigma), steps in spend.items()]
+    # Without their sampling, which can only help, the steps add up to exactly one Gaussian.
+    joint = sum(steps / sigma**2 for _, sigma, steps in kinds) ** -0.5
+    return min(worst, epsilon(1, joint, 1, delta), rdp.epsilon(tuple(kinds), delta))
+
+
 def screen(sample_rate: float, noise_multiplier: float, steps: int, delta: float) -> float:
     """A quick bound that `epsilon` never exceeds. The arguments are not checked."""
     if steps == 0 or sample_rate == 0:
         return 0.0
     if noise_multiplier < _LEAST_NOISE:
         return math.inf
-    return rdp.epsilon(sample_rate, min(noise_multiplier, _MOST_NOISE), steps, delta)
+    return rdp.epsilon(((sample_rate, min(noise_multiplier, _MOST_NOISE), steps),), delta)
 
 
 def calibrate(sample_rate: float, steps: int, epsilon: float, delta: float) -> float:

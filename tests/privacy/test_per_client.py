@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from fedsim.errors import InputError
-from fedsim.privacy import accounting, accounting_rdp
-from fedsim.privacy.accounts import Accounts, calibrate_each
+from fedsim.privacy import accounting
+from fedsim.privacy.accounting import rdp, subsampled_gaussian
+from fedsim.privacy.accounting.per_client import Accounts, calibrate_each
 
 DELTA = 1e-5
 
@@ -19,7 +20,7 @@ def clients():
 
 def forget():
     """Empties every cache, as in a fresh process."""
-    for value in [*vars(accounting).values(), *vars(accounting_rdp).values()]:
+    for value in [*vars(subsampled_gaussian).values(), *vars(rdp).values()]:
         if hasattr(value, "cache_clear"):
             value.cache_clear()
 
@@ -67,7 +68,7 @@ def test_largest_needs_few_accountant_calls(clients):
     accounts.affordable(3, planned)
     forget()
     accounts.largest(np.where(np.arange(60) < 20, planned, planned - 1))
-    assert accounting._epsilon.cache_info().misses <= 8
+    assert subsampled_gaussian._epsilon.cache_info().misses <= 8
 
 
 def test_one_sigma_affords_the_most_steps_within_the_budget(clients):

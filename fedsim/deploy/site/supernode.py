@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 _KEY = "node.key"
 _BRIEF_SECONDS, _BRIEF_LIVES = 20, 5
+_PROXY_ALONE = (502, 503, 504)  # it is up before or after its SuperLink
 
 
 def stay_joined(site: SiteFolder, data: str | None, stop: Event, verbose: bool) -> None:
@@ -52,8 +53,7 @@ def _is_let_in(site: SiteFolder, stop: Event) -> bool:
         last = int(memo.read_text())
     while not stop.is_set():
         try:
-            write_atomically(memo, str(knock(address, authority, key, last)))
-            return True
+            node = knock(address, authority, key, last)
         except httpx.HTTPError as error:
             _raise_if_lasting(error, site)
             if not has_waited:
@@ -61,15 +61,16 @@ def _is_let_in(site: SiteFolder, stop: Event) -> bool:
             has_waited = True
         except OSError as error:
             raise InputError(f"{authority} cannot be used: {describe(error)}.") from None
+        else:
+            write_atomically(memo, str(node))
+            return True
         stop.wait(2)
     return False
 
 
 def _raise_if_lasting(error: httpx.HTTPError, site: SiteFolder) -> None:
     address = site.settings.server
-    if isinstance(error, httpx.HTTPStatusError) and error.response.status_code not in (
-        *(502, 503, 504),  # the proxy is up before or after its SuperLink
-    ):
+    if isinstance(error, httpx.HTTPStatusError) and error.response.status_code not in _PROXY_ALONE:
         raise RunError(
             f"The server at {address} turned {site.path / _KEY} away. It does not know this key, "
             "another node is using it, or this machine's clock is wrong by 5 s or more."
@@ -88,14 +89,8 @@ def _raise_if_lasting(error: httpx.HTTPError, site: SiteFolder) -> None:
 def _command(site: SiteFolder, data: str | None) -> list[object]:
     config = {"fedsim-site": site.path, "fedsim-data": data}
     return [
-        *(
-            sys.executable,
-            "-P",
-            "-m",
-            "fedsim.deploy.supernode",
-            "--superlink",
-            site.settings.server,
-        ),
+        *(sys.executable, "-P", "-m", "fedsim.deploy.site.supernode_main"),
+        *("--superlink", site.settings.server),
         *("--root-certificates", AUTHORITY, "--auth-supernode-private-key", _KEY),
         *("--host", keys.LOOPBACK, "--port", *free_ports(1)),
         *("--max-retries", 5),  # after that its waits grow long, and `_is_let_in` is quicker

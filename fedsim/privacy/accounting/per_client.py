@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fedsim.errors import InputError
-from fedsim.privacy import accounting
+from fedsim.privacy.accounting import subsampled_gaussian as gaussian
 
 
 def calibrate_each(
@@ -19,7 +19,7 @@ def calibrate_each(
 ) -> np.ndarray:
     """For each client, the noise multiplier with which its steps spend `epsilon`."""
     plans, places = _distinct(np.asarray(rates), _per_client("steps", steps, len(rates)))
-    found = [accounting.calibrate(rate, int(count), epsilon, delta) for rate, count in plans]
+    found = [gaussian.calibrate(rate, int(count), epsilon, delta) for rate, count in plans]
     return np.array(found)[places]
 
 
@@ -27,7 +27,7 @@ class Accounts:
     """Turns the clients' step counts into epsilons. It keeps no count of its own."""
 
     def __init__(self, rates: ArrayLike, noise_multipliers: ArrayLike, delta: float) -> None:
-        accounting.check(delta=delta)
+        gaussian.check(delta=delta)
         rates = _per_client("sample_rate", rates, np.size(rates))
         sigmas = _per_client("noise_multiplier", noise_multipliers, len(rates))
         self._kinds, self._kind_of = _distinct(rates, sigmas)
@@ -52,7 +52,7 @@ class Accounts:
 
     def affordable(self, epsilon: float, wanted: ArrayLike) -> np.ndarray:
         """For each client, the most steps, up to those wanted, that stay within `epsilon`."""
-        accounting.check(epsilon=epsilon)
+        gaussian.check(epsilon=epsilon)
         cases, places = self._cases(wanted)
         return np.array([self._most_steps(*case, epsilon) for case in cases], int)[places]
 
@@ -76,11 +76,11 @@ class Accounts:
         rate, sigma = self._kinds[kind]
         # Stopping early is post-processing of the longer run, so it cannot cost more.
         prices = [price for longer, price in self._prices[kind].items() if steps <= longer]
-        return min([accounting.screen(rate, sigma, steps, self._delta), *prices])
+        return min([gaussian.screen(rate, sigma, steps, self._delta), *prices])
 
     def _epsilon(self, kind: int, steps: int) -> float:
         rate, sigma = self._kinds[kind]
-        return accounting.epsilon(rate, sigma, steps, self._delta)
+        return gaussian.epsilon(rate, sigma, steps, self._delta)
 
     def _cases(self, steps: ArrayLike) -> tuple[list[tuple[int, int]], np.ndarray]:
         counts = _per_client("steps", steps, len(self._kind_of))
@@ -101,5 +101,5 @@ def _per_client(name: str, given: ArrayLike, clients: int) -> np.ndarray:
     if values.shape != (clients,):
         raise InputError(f"{name} needs one value for each of {clients} clients: {values.shape}.")
     for value in np.unique(values):
-        accounting.check(**{name: value})
+        gaussian.check(**{name: value})
     return values

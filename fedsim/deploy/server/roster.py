@@ -12,7 +12,7 @@ from flwr.app import RecordDict
 
 import fedsim
 from fedsim.deploy import protocol
-from fedsim.deploy.sites import Answer, Declined, Sites
+from fedsim.deploy.server.messenger import Answer, Declined, Messenger
 from fedsim.errors import InputError, RunError, describe
 from fedsim.experiment import Experiment
 from fedsim.files import write_atomically
@@ -59,16 +59,14 @@ class Roster:
 
 
 def call_roll(
-    sites: Sites, experiment: Experiment, outline: str, model: str, before: Roster | None
+    messenger: Messenger, experiment: Experiment, outline: str, model: str, before: Roster | None
 ) -> Roster:
     """A new run needs every site. A resumed one waits for them all, and then goes on."""
     assert experiment.deploy is not None
     name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
-    roster, everyone = (
-        before or Roster(name, list(sites.names), outline, {}),
-        range(len(sites.names)),
-    )
-    told = protocol.told_splits(experiment)
+    roster = before or Roster(name, list(messenger.names), outline, {})
+    everyone = range(len(roster.sites))
+    told = protocol.disclosed_splits(experiment)
     most = experiment.deploy.max_examples
 
     def check(client: int, content: RecordDict) -> Answer:
@@ -78,20 +76,20 @@ def call_roll(
         return Declined(f"its count of examples is not from 0 to deploy.max_examples, {most:,}")
 
     logger.info("Waiting up to %g s for every site to join.", experiment.deploy.round_seconds)
-    answers = sites.ask(
+    answers = messenger.ask(
         protocol.JOIN,
         everyone,
-        lambda client: protocol.stating(**roster.heading(client), model=model),
+        lambda client: protocol.with_facts(**roster.heading(client), model=model),
         len(everyone),
         check,
     )
     failures = {client: answer for client, answer in answers.items() if isinstance(answer, str)}
     if failures and before:
-        logger.warning("For now, without %s.", describe_failures(failures, sites.names))
+        logger.warning("For now, without %s.", describe_failures(failures, messenger.names))
     elif failures:
         is_declined = any(isinstance(reason, Declined) for reason in failures.values())
         raise (InputError if is_declined else RunError)(
-            f"The run cannot begin without {describe_failures(failures, sites.names)}."
+            f"The run cannot begin without {describe_failures(failures, messenger.names)}."
         )
     if before:
         return before

@@ -14,21 +14,22 @@ from flwr.app import Error, Message, MessageType, RecordDict
 
 import fedsim
 from fedsim.cohort.states import ClientStates
-from fedsim.deploy import policy, protocol
+from fedsim.deploy import protocol
 from fedsim.deploy.bundle import EXPERIMENT
+from fedsim.deploy.deployable import deployable
 from fedsim.deploy.folders import SiteFolder
-from fedsim.deploy.holdings import site_rows
 from fedsim.deploy.notices import quietly
 from fedsim.deploy.outline import Outline
+from fedsim.deploy.own_data import site_rows
 from fedsim.deploy.protocol import Refusal
-from fedsim.deploy.refusals import deployable
+from fedsim.deploy.site import terms
+from fedsim.deploy.site.ledger import Release
 from fedsim.errors import RunError
 from fedsim.experiment import Experiment
 from fedsim.experiment.data import DataSettings
 from fedsim.experiment.paths import anchored
 from fedsim.experiment.training import ServerSettings
 from fedsim.files import write_atomically
-from fedsim.privacy.site_ledger import Release
 from fedsim.results import outputs
 from fedsim.server.records import NOT_FINITE, unpack_state
 from fedsim.simulation.identity import model_digest
@@ -46,7 +47,7 @@ def respond(app: Path, message: Message, node_config: Mapping[str, Any]) -> Reco
         raise Refusal("its node was started without fedsim-site")
     folder, kind = SiteFolder.open(Path(node_config["fedsim-site"])), message.metadata.message_type
     if kind == protocol.NAME:
-        return protocol.stating(name=folder.settings.name)
+        return protocol.with_facts(name=folder.settings.name)
     data = anchored("data.source", node_config.get("fedsim-data"), folder.path)
     with FileLock(folder.path / ".busy"):  # two nodes on one folder must not both spend the last
         site = Site(app, folder, data, protocol.facts(message.content))
@@ -64,9 +65,9 @@ class Site:
         outline, name = Outline.read(folder.path), folder.settings.name
         _check_asker(asked, name, outline.digest(folder.path))
         experiment = deployable(Experiment.load(app / EXPERIMENT))
-        policy.check_terms(folder, experiment.privacy)
+        terms.check_terms(folder, experiment.privacy)
         level = experiment.privacy.level if experiment.privacy else None
-        self._level = level if level in policy.AT_SITES else None
+        self._level = level if level in terms.AT_SITES else None
         self._folder, self._asked, self._client = folder, asked, folder.number_in(outline.sites)
         self._home = folder.path / "runs" / asked["run"]
         self._home.mkdir(parents=True, exist_ok=True)
@@ -84,14 +85,14 @@ class Site:
     def join(self) -> RecordDict:
         if self._asked["model"] != model_digest(self._setup.server.learner.model):
             raise Refusal("its model differs from the server's, in layout or frozen parameters")
-        logger.info("Joining run %s. %s", self._asked["run"], policy.describe_spend(self._folder))
-        return protocol.stating(**self._sizes())
+        logger.info("Joining run %s. %s", self._asked["run"], terms.describe_spend(self._folder))
+        return protocol.with_facts(**self._sizes())
 
     def train(self, content: RecordDict) -> RecordDict | Error:
         turn = self._restore()
         if callbacks := self._setup.clients.recipe.callbacks:
             callbacks.folder = self._home
-        policy.pay(self._folder, self._release(), self._asked.get("planned", 0))
+        terms.pay(self._folder, self._release(), self._asked.get("planned", 0))
         (reply,) = self._setup.grid.send_and_receive(
             [Message(content, self._client, MessageType.TRAIN)]
         )
@@ -118,11 +119,11 @@ class Site:
         outputs.write_model(self._home, model)
         totals = {} if self._level else {split: part.totals() for split, part in scores.items()}
         if totals:
-            policy.pay(self._folder, Release(self._asked["run"], round, None), 0)
-        return protocol.stating(**totals)
+            terms.pay(self._folder, Release(self._asked["run"], round, None), 0)
+        return protocol.with_facts(**totals)
 
     def _sizes(self) -> dict[str, int]:
-        told = protocol.told_splits(self._setup.experiment)
+        told = protocol.disclosed_splits(self._setup.experiment)
         parts = {split: getattr(self._setup.federation, split) for split in told}
         return {split: len(part.rows) if part else 0 for split, part in parts.items()}
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 
 from fedsim.data.federation import ClientData
-from fedsim.deploy.grids import Remote
-from fedsim.deploy.scores import reported_splits, send_model
+from fedsim.deploy.server.grids import Remote
+from fedsim.deploy.server.scores import reported_splits, send_model
 from fedsim.learning.state import ModelState
 from fedsim.results import outputs
 from fedsim.server.evaluation import Scores

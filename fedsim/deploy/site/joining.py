@@ -8,10 +8,10 @@ import torch
 
 from fedsim.deploy.bundle import EXPERIMENT
 from fedsim.deploy.folders import SiteFolder, occupying
-from fedsim.deploy.holdings import site_rows
-from fedsim.deploy.node import stay_joined
 from fedsim.deploy.outline import Outline
-from fedsim.deploy.policy import describe_spend
+from fedsim.deploy.own_data import site_rows
+from fedsim.deploy.site.supernode import stay_joined
+from fedsim.deploy.site.terms import describe_spend
 from fedsim.experiment import Experiment
 from fedsim.experiment.paths import anchored
 

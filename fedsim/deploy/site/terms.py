@@ -1,0 +1,52 @@
+"""A site's own terms, which no setting of the server's overrides."""
+
+from fedsim.deploy.folders import DEFAULT_DELTA, SiteFolder
+from fedsim.deploy.protocol import Refusal
+from fedsim.deploy.site.ledger import Release, SiteLedger
+from fedsim.experiment.privacy import PrivacySettings
+from fedsim.privacy.accounting import joint_epsilon
+from fedsim.privacy.guarantee import rounded_up
+
+AT_SITES = ("sample", "local")  # the levels whose noise a site adds itself
+
+
+def check_terms(site: SiteFolder, privacy: PrivacySettings | None) -> None:
+    """What can be refused before anything is spent."""
+    if (terms := site.settings.privacy) is None:
+        return
+    if privacy is None or privacy.level != terms.level:
+        raise Refusal(f'it requires privacy.level = "{terms.level}"')
+    if privacy.noise_multiplier == 0:
+        raise Refusal("it requires noise, and privacy.noise_multiplier is 0")
+    if (privacy.epsilon or 0) > (terms.epsilon or float("inf")) and privacy.delta <= terms.delta:
+        raise Refusal(f"privacy.epsilon is above its budget of {terms.epsilon:g}")
+
+
+def pay(site: SiteFolder, release: Release, planned: int) -> None:
+    """On disk when this returns, so before the update or the scores leave."""
+    ledger, terms = SiteLedger(site.ledger), site.settings.privacy
+    if terms and (release.level != terms.level or not release.noise_multiplier):
+        raise Refusal(f'it requires noise at the level "{terms.level}"')
+    if terms and terms.epsilon and not ledger.affords(release, planned, terms.epsilon, terms.delta):
+        raise Refusal(f"this round would pass its budget of epsilon {terms.epsilon:g}")
+    ledger.charge(release)
+
+
+def describe_spend(site: SiteFolder) -> str:
+    ledger, terms = SiteLedger(site.ledger), site.settings.privacy
+    if terms is None:
+        demand = "This site sets no terms: it takes part with whatever privacy the server asks for."
+    elif terms.epsilon is None:
+        demand = f"This site requires noise at the {terms.level} level, and sets no budget."
+    else:
+        demand = f"This site's budget is epsilon {terms.epsilon:g} at the {terms.level} level."
+    delta, sentences = terms.delta if terms else DEFAULT_DELTA, [demand]
+    if bare := sum(not release.noise_multiplier for release in ledger.releases):
+        return f"{demand} No epsilon covers it: {bare:,} of its updates and scores had no noise."
+    for level in AT_SITES:
+        if spend := ledger.spend(level):
+            epsilon = rounded_up(joint_epsilon(spend, delta))
+            sentences.append(f"It has spent {epsilon} at delta {delta:g}, at the {level} level.")
+    if len(sentences) > 2:
+        sentences.append("Neither figure covers the updates that left at the other level.")
+    return " ".join(sentences)
