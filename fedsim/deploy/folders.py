@@ -10,11 +10,12 @@ from typing import Annotated, Literal, Self, TypeVar
 from filelock import FileLock, Timeout
 from pydantic import Field, ValidationError, model_validator
 
+from fedsim.deploy.formats import check_format
 from fedsim.errors import InputError, describe, suggestion
 from fedsim.experiment.problems import explain
 from fedsim.experiment.sections import Positive, Section
 
-FORMAT = 1
+FORMAT = 1  # of the two files here, and of the layout of their folders
 AUTHORITY = "ca.crt"
 DEFAULT_DELTA = 1e-5
 
@@ -22,7 +23,7 @@ Port = Annotated[int, Field(ge=1, le=65535)]
 
 
 class ServerFile(Section):
-    format: Literal[1]
+    format: int
     port: Port
     control_port: Port
 
@@ -36,7 +37,7 @@ class SiteTerms(Section):
 
 
 class SiteFile(Section):
-    format: Literal[1]
+    format: int
     name: str
     server: str
     privacy: SiteTerms | None = None
@@ -103,12 +104,15 @@ _File = TypeVar("_File", bound=Section)
 
 def _read(path: Path, kind: type[_File], whose: str) -> _File:
     try:
-        return kind(**tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise InputError(
             f"{path} cannot be read: {error.strerror}. Give {whose} folder from fedsim deploy init."
         ) from None
-    except ValidationError as error:
-        raise InputError(f"{path}: {explain(error, kind).removeprefix(': ')}") from None
     except ValueError as error:
         raise InputError(f"{path}: not valid TOML: {describe(error)}.") from None
+    check_format(path, table, FORMAT)
+    try:
+        return kind(**table)
+    except ValidationError as error:
+        raise InputError(f"{path}: {explain(error, kind).removeprefix(': ')}") from None

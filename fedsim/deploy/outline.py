@@ -1,22 +1,25 @@
 """What the server and the sites agree on beforehand: who takes part, and how an example looks."""
 
 import hashlib
+import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal, Self
+from typing import Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
 from fedsim.data.federation import Federation, Target
+from fedsim.deploy.formats import check_format
 from fedsim.errors import InputError, describe
 
+FORMAT = 1
 OUTLINE = "outline.json"
 SPLITS = ("train", "test", "validation")
 
 
 class Form(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, extra="forbid")
 
     shape: tuple[int, ...]
     dtype: str
@@ -30,9 +33,9 @@ class Form(BaseModel):
 
 
 class Outline(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, extra="forbid")
 
-    format: Literal[1] = 1
+    format: int = FORMAT
     sites: tuple[str, ...]  # in the order of their clients' numbers
     inputs: Form | dict[str, Form]
     label: Form
@@ -55,12 +58,15 @@ class Outline(BaseModel):
 
     @classmethod
     def read(cls, folder: Path) -> Self:
+        path = folder / OUTLINE
         try:
-            return cls.model_validate_json((folder / OUTLINE).read_bytes())
-        except (OSError, ValidationError) as error:
-            raise InputError(
-                f"{folder / OUTLINE} is missing, damaged or too new: {describe(error)}."
-            ) from None
+            content = json.loads(path.read_bytes())
+            check_format(path, content, FORMAT)
+            return cls.model_validate(content)
+        except InputError:
+            raise
+        except (OSError, ValueError) as error:
+            raise InputError(f"{path} is missing or damaged: {describe(error)}.") from None
 
     def check(self, federation: Federation, source: str) -> None:
         """A site may lack the last classes: the others then keep their numbers."""

@@ -1,12 +1,20 @@
-"""What the two apps say to each other, beside the records of `fedsim.server.records`."""
+"""What the two apps say to each other, beside the records of `fedsim.server.records`.
+
+Every message but NAME states the server's `versions`, and a site declines any but its own. So that
+it can say so to any other version, NAME, DECLINED and the way that facts are packed never change.
+"""
 
 import json
 from typing import TYPE_CHECKING, Any
 
 from flwr.app import ConfigRecord, MessageType, RecordDict
 
+import fedsim
+
 if TYPE_CHECKING:
     from fedsim.experiment import Experiment
+
+FORMAT = 1  # of the messages, their records included
 
 NAME = f"{MessageType.QUERY}.name"  # which site is this node?
 JOIN = f"{MessageType.QUERY}.join"  # will it take part, and with how many examples?
@@ -17,6 +25,16 @@ RECORD = "fedsim"
 
 class Refusal(Exception):
     """A site will not do as it is asked. The text goes to the server, so it quotes no data."""
+
+
+def versions() -> dict[str, Any]:
+    """Both, since copies that were installed from different commits may share a version."""
+    return {"fedsim": fedsim.__version__, "protocol": FORMAT}
+
+
+def check_versions(asked: dict[str, Any]) -> None:
+    if any(asked.get(name) != own for name, own in versions().items()):
+        raise Refusal(f"it has another version of fedsim, {fedsim.__version__} (protocol {FORMAT})")
 
 
 def with_facts(content: RecordDict | None = None, /, **facts: Any) -> RecordDict:

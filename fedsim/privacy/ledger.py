@@ -32,21 +32,35 @@ class Ledger:
         content = path.read_bytes() if path.exists() else b""
         lines = content.split(b"\n")[:-1]  # a torn last line is a round whose updates never left
         try:
-            if lines and json.loads(lines[0])["format"] > FORMAT:
-                raise ValueError("it was written by a newer fedsim")
-            self._length = len(lines[0]) + 1 if lines else 0
-            for line in lines[1:]:
-                entry = json.loads(line)
-                if entry["round"] > rounds_done and not self._secure:
-                    break  # it is written again as it is played again
-                self.steps[entry["accounts"]] += np.array(entry["steps"], dtype=np.int64)
-                self._length += len(line) + 1
-            if (self.steps < at_least).any():
-                raise ValueError("it lacks steps that the checkpoint has")
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            stated = json.loads(lines[0])["format"] if lines else FORMAT
+            if stated <= FORMAT:
+                self._take_up(lines, rounds_done, at_least)
+                return
+        except (ValueError, LookupError, TypeError) as error:
             raise InputError(
                 f"{path} is damaged, so the spend is unknown: {describe(error)}"
             ) from error
+        raise InputError(
+            f"{path} has format {stated}, and this fedsim reads up to format {FORMAT}. "
+            "Upgrade fedsim."
+        )
+
+    def _take_up(self, lines: list[bytes], rounds_done: int, at_least: np.ndarray) -> None:
+        self._length = len(lines[0]) + 1 if lines else 0
+        for line in lines[1:]:
+            entry = json.loads(line)
+            if entry["round"] > rounds_done and not self._secure:
+                break  # it is written again as it is played again
+            self._add(entry["accounts"], entry["steps"])
+            self._length += len(line) + 1
+        if (self.steps < at_least).any():
+            raise ValueError("it lacks steps that the checkpoint has")
+
+    def _add(self, accounts: Sequence[int], steps: Sequence[int]) -> None:
+        if len(accounts) != len(steps) or min([*accounts, *steps], default=0) < 0:
+            raise ValueError("a round's accounts or steps are not sound")
+        # Unlike +=, this counts an account twice if it is named twice.
+        np.add.at(self.steps, np.array(accounts, np.int64), np.array(steps, np.int64))
 
     def open(self, path: Path, header: dict[str, Any]) -> None:
         self._path = path
@@ -63,7 +77,7 @@ class Ledger:
                 file.flush()
                 if self._secure:  # a seeded line that a power cut loses is written again
                     os.fsync(file.fileno())
-        self.steps[list(accounts)] += np.array(steps, dtype=np.int64)
+        self._add(accounts, steps)
 
     def sync(self) -> None:
         if self._path:

@@ -7,7 +7,7 @@ import pytest
 
 from fedsim.deploy import protocol
 from fedsim.deploy.bundle import write_app
-from fedsim.deploy.folders import SiteFolder
+from fedsim.deploy.folders import SiteFile, SiteFolder
 from fedsim.deploy.outline import Outline
 from fedsim.deploy.site.ledger import Release, SiteLedger
 from fedsim.deploy.site.terms import describe_spend
@@ -179,9 +179,26 @@ def test_a_torn_line_is_dropped_and_levels_stay_apart(ledger_file):
     assert SiteLedger(ledger_file).spend("sample") == {(0.1, 2.0): 10}
 
 
+def test_a_whole_last_line_counts_without_its_newline(ledger_file):
+    SiteLedger(ledger_file).charge(Release("a", 1, "sample", 0.1, 2.0, 7))
+    ledger_file.write_text(ledger_file.read_text().rstrip())
+    ledger = SiteLedger(ledger_file)
+    for round in (2, 3):
+        ledger.charge(Release("a", round, "sample", 0.1, 2.0, 1))
+    assert SiteLedger(ledger_file).spend("sample") == {(0.1, 2.0): 9}
+
+
+def test_a_site_that_changed_its_level_is_told_what_each_figure_leaves_out(ledger_file):
+    site = SiteFolder(ledger_file.parent, SiteFile(format=1, name="ash", server="127.0.0.1:1"))
+    SiteLedger(ledger_file).charge(Release("a", 1, "local", 1.0, 2.0))
+    assert "Neither figure" not in describe_spend(site)
+    SiteLedger(ledger_file).charge(Release("b", 1, "sample", 1.0, 2.0))
+    assert "Neither figure covers" in describe_spend(site)
+
+
 @pytest.mark.parametrize(
     "content",
-    [None, b"", b'{"format": 2}\n', b'{"format": 1}\nnonsense\n', b'{"format": 1}\n{"steps": 1}\n'],
+    [None, b"", b'{"format": 1}\nnonsense\n', b'{"format": 1}\n{"steps": 1}\n'],
 )
 def test_a_missing_or_damaged_ledger_is_no_fresh_start(content, ledger_file):
     ledger_file.unlink() if content is None else ledger_file.write_bytes(content)

@@ -10,8 +10,8 @@ from typing import Any
 
 from flwr.app import RecordDict
 
-import fedsim
 from fedsim.deploy import protocol
+from fedsim.deploy.formats import check_format
 from fedsim.deploy.server.messenger import Answer, Declined, Messenger
 from fedsim.errors import InputError, RunError, describe
 from fedsim.experiment import Experiment
@@ -34,7 +34,7 @@ class Roster:
     def heading(self, client: int) -> dict[str, Any]:
         """What every message to this client's site says."""
         return {
-            "fedsim": fedsim.__version__,
+            **protocol.versions(),
             "run": self.run,
             "site": self.sites[client],
             "outline": self.outline,
@@ -48,10 +48,12 @@ class Roster:
     def load(cls, folder: Path) -> "Roster":
         try:
             content = json.loads((folder / ROSTER).read_bytes())
-            if content.pop("format") > FORMAT:
-                raise ValueError("it was written by a newer fedsim")
+            check_format(folder / ROSTER, content, FORMAT)
+            del content["format"]
             return cls(**content)
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        except InputError:
+            raise
+        except (OSError, ValueError, TypeError) as error:
             raise InputError(
                 f"{folder} cannot resume as a deployed run, for want of a sound {ROSTER}: "
                 f"{describe(error)}."

@@ -7,13 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
 from filelock import FileLock
 from flwr.app import Error, Message, MessageType, RecordDict
 
-import fedsim
-from fedsim.cohort.states import ClientStates
 from fedsim.deploy import protocol
 from fedsim.deploy.bundle import EXPERIMENT
 from fedsim.deploy.deployable import deployable
@@ -22,14 +19,13 @@ from fedsim.deploy.notices import quietly
 from fedsim.deploy.outline import Outline
 from fedsim.deploy.own_data import site_rows
 from fedsim.deploy.protocol import Refusal
-from fedsim.deploy.site import terms
+from fedsim.deploy.site import kept_state, terms
 from fedsim.deploy.site.ledger import Release
 from fedsim.errors import RunError
 from fedsim.experiment import Experiment
 from fedsim.experiment.data import DataSettings
 from fedsim.experiment.paths import anchored
 from fedsim.experiment.training import ServerSettings
-from fedsim.files import write_atomically
 from fedsim.results import outputs
 from fedsim.server.records import NOT_FINITE, unpack_state
 from fedsim.simulation.identity import model_digest
@@ -39,8 +35,6 @@ from fedsim.simulation.scoring import personal_models, score_splits
 
 logger = logging.getLogger(__name__)
 
-_FORMAT = {"format": "1"}  # of the state that a site keeps
-
 
 def respond(app: Path, message: Message, node_config: Mapping[str, Any]) -> RecordDict | Error:
     if "fedsim-site" not in node_config:
@@ -48,9 +42,11 @@ def respond(app: Path, message: Message, node_config: Mapping[str, Any]) -> Reco
     folder, kind = SiteFolder.open(Path(node_config["fedsim-site"])), message.metadata.message_type
     if kind == protocol.NAME:
         return protocol.with_facts(name=folder.settings.name)
+    asked = protocol.facts(message.content)
+    protocol.check_versions(asked)
     data = anchored("data.source", node_config.get("fedsim-data"), folder.path)
     with FileLock(folder.path / ".busy"):  # two nodes on one folder must not both spend the last
-        site = Site(app, folder, data, protocol.facts(message.content))
+        site = Site(app, folder, data, asked)
         if kind == protocol.JOIN:
             return site.join()
         content = RecordDict({k: v for k, v in message.content.items() if k != protocol.RECORD})
@@ -89,7 +85,8 @@ class Site:
         return protocol.with_facts(**self._sizes())
 
     def train(self, content: RecordDict) -> RecordDict | Error:
-        turn = self._restore()
+        turn = int(self._asked["turn"])
+        self._restore()
         if callbacks := self._setup.clients.recipe.callbacks:
             callbacks.folder = self._home
         terms.pay(self._folder, self._release(), self._asked.get("planned", 0))
@@ -100,7 +97,8 @@ class Site:
             if reply.error.reason == NOT_FINITE:
                 return reply.error
             raise RunError(reply.error.reason)
-        self._keep(turn + 1)
+        if self._is_stateful():
+            kept_state.save(self._home, turn + 1, self._setup.clients.states)
         logger.info("Trained in round %d.", self._asked["round"])
         return reply.content
 
@@ -137,33 +135,16 @@ class Site:
         mechanism.noise_multipliers[:], mechanism.allowed_steps[client] = sigma, steps
         return Release(asked["run"], asked["round"], self._level, rate, sigma, steps)
 
-    def _restore(self) -> int:
-        """The state after the last update that the server used, so a lost round leaves no trace."""
-        turn = int(self._asked["turn"])
-        if turn and self._is_stateful():
-            if not (file := self._state_file(turn)).exists():
-                raise Refusal("it has lost the state that it kept for this run")
-            saved = safetensors.torch.load(file.read_bytes())
-            self._setup.clients.states.load(ClientStates.from_tensors(saved))
-        return turn
-
-    def _keep(self, turn: int) -> None:
-        if self._is_stateful():
-            tensors = self._setup.clients.states.to_tensors()
-            write_atomically(self._state_file(turn), safetensors.torch.save(tensors, _FORMAT))
-            self._state_file(turn - 2).unlink(missing_ok=True)
+    def _restore(self) -> None:
+        if (turn := int(self._asked["turn"])) and self._is_stateful():
+            self._setup.clients.states.load(kept_state.load(self._home, turn))
 
     def _is_stateful(self) -> bool:
         client = self._setup.experiment.client
         return bool(client.method or client.callbacks)
 
-    def _state_file(self, turn: int) -> Path:
-        return self._home / f"state-{turn}.safetensors"
-
 
 def _check_asker(asked: dict[str, Any], name: str, outline: str) -> None:
-    if asked.get("fedsim") != fedsim.__version__:
-        raise Refusal(f"it has another version of fedsim, {fedsim.__version__}")
     if asked["site"] != name:
         raise Refusal(f"it is the site {name}")
     if asked["outline"] != outline:

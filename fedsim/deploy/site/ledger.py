@@ -3,10 +3,13 @@
 import json
 import os
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import fedsim
+from fedsim.deploy.formats import check_format
 from fedsim.errors import InputError, describe
 from fedsim.files import write_atomically
 from fedsim.privacy import accounting
@@ -36,31 +39,40 @@ class SiteLedger:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        try:
+        with self._reading():
             content = path.read_bytes()
-            header, *lines = content.split(b"\n")[:-1]  # a torn line's update never left
-            if json.loads(header)["format"] > FORMAT:
-                raise ValueError("it was written by a newer fedsim")
-            self.releases = [Release(**json.loads(line)) for line in lines]
-        except (OSError, ValueError, LookupError, TypeError) as error:
+            first, *lines, unended = content.split(b"\n")
+            header = json.loads(first)
+        check_format(path, header, FORMAT)
+        # A torn line's update never left. A whole one may have lost only its newline, to an editor.
+        is_whole = unended.rstrip().endswith(b"}")
+        with self._reading():
+            self.releases = [Release(**json.loads(line)) for line in lines + [unended] * is_whole]
+        self._length = len(content) if is_whole else len(content) - len(unended)
+        self._missing_newline = b"\n" * is_whole
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, TypeError) as error:
             raise InputError(
-                f"{path} is missing or damaged, so the site's spend is unknown: {describe(error)}. "
-                "Restore it."
+                f"{self._path} is missing or damaged, so the site's spend is unknown: "
+                f"{describe(error)}. Restore it."
             ) from error
-        self._length = content.rfind(b"\n") + 1
 
     @staticmethod
     def create(path: Path) -> None:
         write_atomically(path, json.dumps({"format": FORMAT}) + "\n")
 
     def charge(self, release: Release) -> None:
-        line = json.dumps(asdict(release)).encode() + b"\n"
+        line = self._missing_newline + json.dumps(asdict(release)).encode() + b"\n"
         with self._path.open("ab") as file:
             file.truncate(self._length)
             file.write(line)
             file.flush()
             os.fsync(file.fileno())
-        self._length += len(line)
+        self._length, self._missing_newline = self._length + len(line), b""
         self.releases.append(release)
 
     def spend(self, level: str) -> Spend:
@@ -75,8 +87,10 @@ class SiteLedger:
         """Whether the spend stays within the budget. The run hopes for `planned` steps more."""
         assert release.level is not None
         kind, spent = (release.sample_rate, release.noise_multiplier), self.spend(release.level)
-        terms, memo = [release.level, epsilon, delta], self._path.with_name("allowance.json")
-        # The accountant takes seconds, so a whole plan is priced once, and noted if it fits.
+        # The accountant takes seconds, so a whole plan is priced once, and noted if it fits. The
+        # note is only a cache, and another version, whose accountant may be better, ignores it.
+        memo = self._path.with_name("allowance.json")
+        terms = [FORMAT, fedsim.__version__, release.level, epsilon, delta]
         with suppress(OSError, ValueError, LookupError, TypeError):
             noted = json.loads(memo.read_bytes())
             allowed = Counter({(rate, sigma): steps for rate, sigma, steps in noted["spend"]})

@@ -1,0 +1,17 @@
+"""Each of a deployment's stored files states its format, which is checked before all else."""
+
+from pathlib import Path
+
+from fedsim.errors import InputError
+
+
+def check_format(path: Path, content: object, newest: int) -> None:
+    """`content` is the file's table, or its header."""
+    found = content.get("format") if isinstance(content, dict) else None
+    if type(found) is not int or found < 1:
+        raise InputError(f"{path} is damaged: it does not state its format.")
+    if found > newest:
+        raise InputError(
+            f"{path} has format {found}, and this fedsim reads up to format {newest}. "
+            "Upgrade fedsim."
+        )

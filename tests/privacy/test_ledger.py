@@ -1,0 +1,70 @@
+"""A run's ledger as a stored format. If the first test fails, raise FORMAT and still read this."""
+
+import numpy as np
+import pytest
+
+import fedsim
+from fedsim.errors import InputError
+from fedsim.privacy.ledger import Ledger
+from tests.support import datasets, small_mlp
+
+FORMAT_1 = """\
+{"format": 1, "level": "sample", "secure": false, "sample_rates": [0.5, 0.25], \
+"noise_multipliers": [2.0, 2.0]}
+{"round": 1, "accounts": [0, 1], "steps": [2, 4]}
+{"round": 2, "accounts": [0, 1], "steps": [2, 4]}
+"""
+
+
+def steps_in(text, folder, secure=False):
+    """As a run reads them whose checkpoint stands after round 1."""
+    (folder / "ledger.jsonl").write_text(text)
+    ledger = Ledger(2, secure)
+    ledger.read(folder / "ledger.jsonl", rounds_done=1, at_least=np.array([2, 4]))
+    return ledger.steps.tolist()
+
+
+def test_a_run_writes_format_1(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedsim.results.report.write_report", lambda run: None)
+    experiment = fedsim.Experiment(
+        rounds=2,
+        device="cpu",
+        engine="loop",
+        data={"test_fraction": 0.0},
+        client={"batch_size": 4},
+        privacy={"level": "sample", "noise_multiplier": 2.0},
+    )
+    clients = datasets([8, 16])
+    fedsim.simulate(experiment, model=small_mlp, clients=clients, out=tmp_path, verbose=False)
+    assert (tmp_path / "ledger.jsonl").read_text() == FORMAT_1
+
+
+def test_format_1_is_read_and_a_lost_round_stays_charged_only_with_secure_noise(tmp_path):
+    assert steps_in(FORMAT_1, tmp_path) == [2, 4]
+    assert steps_in(FORMAT_1, tmp_path, secure=True) == [4, 8]
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    with pytest.raises(InputError, match="has format 2, and this fedsim reads up to format 1"):
+        steps_in(FORMAT_1.replace('"format": 1', '"format": 2'), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        FORMAT_1.replace('"format": 1, ', ""),
+        FORMAT_1 + '{"round": 3, "accounts": [1], "steps": [-4]}\n',
+        FORMAT_1 + '{"round": 3, "accounts": [-1], "steps": [4]}\n',
+        FORMAT_1 + '{"round": 3, "accounts": [2], "steps": [4]}\n',
+        FORMAT_1 + '{"round": 3, "accounts": [0, 1], "steps": [2]}\n',
+    ],
+)
+def test_a_damaged_ledger_is_refused(text, tmp_path):
+    with pytest.raises(InputError, match="the spend is unknown"):
+        steps_in(text, tmp_path, secure=True)
+
+
+def test_an_account_that_is_charged_twice_pays_twice():
+    ledger = Ledger(2, secure=False)
+    ledger.charge(1, [1, 1], [3, 3])
+    assert ledger.steps.tolist() == [0, 6]
