@@ -8,19 +8,19 @@ from fedsim.experiment.sections import Count, Fraction, Positive, Section
 from fedsim.experiment.tables import TableSettings
 from fedsim.user_code import split_reference
 
-_PARTITIONS = ("iid", "dirichlet", "shards", "quantity", "natural")
+PARTITIONS = ("iid", "dirichlet", "shards", "quantity", "natural")
 
 
 def _check_partition(name: str) -> str:
-    if name not in _PARTITIONS and not split_reference(name):
-        known = ", ".join(map(repr, _PARTITIONS))
+    if name not in PARTITIONS and not split_reference(name):
+        known = ", ".join(map(repr, PARTITIONS))
         raise ValueError(f'should be {known} or "file.py:function", not {name!r}')
     return name
 
 
 class SyntheticSettings(Section):
     alpha: Annotated[float, Field(ge=0, le=1000)] = 1.0
-    """The deviation of the mean of a client's rule."""
+    """The deviation of the mean of a client's rule. As in the original, it changes no label."""
     beta: Annotated[float, Field(ge=0, le=1000)] = 1.0
     """The deviation of the mean of a client's inputs."""
     rows: Annotated[int, Field(ge=1, le=10_000)] | None = None
@@ -29,11 +29,11 @@ class SyntheticSettings(Section):
 
 class DataSettings(TableSettings):
     source: str | None = None
-    """A built-in name, a file, a folder, a glob, or `file.py:function`."""
+    """A built-in name, or your own file, folder or glob. Required, unless Python passes data."""
     folder: str | None = None
     """Where a built-in source's files are. With it, nothing is downloaded."""
     synthetic: SyntheticSettings | None = None
-    """For the source of that name."""
+    """The settings of the source `synthetic`."""
     image_size: Annotated[int, Field(ge=1, le=4096)] | None = None
     """The side of the square to which a folder's images are scaled and cut."""
     num_classes: Annotated[int, Field(ge=2, le=1_000_000)] | None = None
@@ -49,7 +49,7 @@ class DataSettings(TableSettings):
     alpha: Positive = 0.5
     """The concentration for `dirichlet` and `quantity`. Smaller is more skewed."""
     shards_per_client: Count = 2
-    """For `shards`."""
+    """For `shards`: how many runs of rows, sorted by label, each client gets."""
     test_fraction: Fraction = 0.2
     """The share of each client's rows held out for testing, if the source has no test set."""
     validation_fraction: Fraction = 0.0

@@ -9,8 +9,8 @@ class ModelSettings(Named):
     model_config = ConfigDict(extra="allow")
 
     name: str = "mlp"
-    """A built-in model, or `file.py:function`. Keys not listed here go to its factory."""
+    """The model's factory. Keys not listed here go to it."""
     loss: str | None = None
-    """`file.py:function`, with a loss for each example. By default, the one that suits the task."""
+    """Gives a loss for each example. By default, the one that suits the task."""
     metric: str | None = None
-    """`file.py:function`, with a value for each example. Its mean is reported as `test_metric`."""
+    """Gives a value for each example. Its mean is reported as `test_metric`."""

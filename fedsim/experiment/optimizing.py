@@ -18,14 +18,18 @@ class OptimizerSettings(Named):
     model_config = ConfigDict(extra="allow")
 
     name: Literal["sgd", "adam", "lamb"] = "sgd"
-    """Other keys are the fields of `SGDConfig`, `AdamConfig` or `LambConfig` in `fedsim.optim`."""
+    """The optimiser. Other keys are its options."""
     lr: Positive | None = None
-    """The learning rate. For `sgd`, 0.05 at clients and 1 at the server. Otherwise 0.001."""
+    """The learning rate. By default 0.001, but for `sgd` 0.05 at clients and 1 at the server."""
 
     @model_validator(mode="before")
     @classmethod
     def _from_config(cls, value: Any) -> Any:
-        return options_of(value) if hasattr(value, "by_parameter") else value
+        if isinstance(value, dict | str):
+            return value
+        from fedsim.learning.optimizers.configs import OptimizerConfig  # imports torch
+
+        return options_of(value) if isinstance(value, OptimizerConfig) else value
 
     @model_validator(mode="after")
     def _check_options(self) -> Self:
@@ -34,10 +38,10 @@ class OptimizerSettings(Named):
         return self
 
     def config(self, sgd_lr: float) -> "OptimizerConfig":
-        from fedsim.learning.optimizers.configs import CONFIGS  # imports torch
+        from fedsim.learning.optimizers.configs import CONFIGS, from_options  # imports torch
 
         lr = self.lr or (sgd_lr if self.name == "sgd" else CONFIGS[self.name].lr)
-        return CONFIGS[self.name].from_options({"lr": lr, **self.options})
+        return from_options(self.name, {"lr": lr, **self.options})
 
 
 def options_of(config: "OptimizerConfig") -> dict[str, Any]:
@@ -53,11 +57,11 @@ class ScheduleSettings(Named):
     rounds: Count | None = None
     """For `linear` and `cosine`, the last round of the fall. By default, the experiment's last."""
     final: Fraction | None = None
-    """For those two, the share of the rate that is left after that round. 0 by default."""
+    """For `linear` and `cosine`, the share of the rate left after the fall. By default, 0."""
     factor: Annotated[float, Field(gt=0, le=1)] | None = None
-    """Multiplies the rate: after every round for `exponential`, and for `steps` after `after`."""
+    """Multiplies the rate after every round for `exponential`, and after some for `steps`."""
     after: Annotated[list[Count], Field(min_length=1)] | None = None
-    """For `steps`, a list of rounds."""
+    """For `steps`, the rounds after which the rate falls."""
 
     @model_validator(mode="after")
     def _check_keys(self) -> Self:

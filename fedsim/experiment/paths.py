@@ -19,6 +19,8 @@ CODE_KEYS = (
 
 def anchored(key: str, value: Any, base: Path) -> Any:
     """`value`, with each path in it taken as relative to `base`."""
+    if key == "compare" and isinstance(value, dict):
+        return {arm: anchored("", overrides, base) for arm, overrides in value.items()}
     if isinstance(value, dict):
         return {k: anchored(f"{key}.{k}" if key else k, v, base) for k, v in value.items()}
     if isinstance(value, list):
@@ -27,9 +29,9 @@ def anchored(key: str, value: Any, base: Path) -> Any:
         return value
     if key.removesuffix(".name") in CODE_KEYS and (reference := split_reference(value)):
         return f"{_absolute(reference[0], base)}:{reference[1]}"
-    if (key in PATH_KEYS and value not in ("balanced", "none")) or (
-        key == "data.source" and _is_path(value, base)
-    ):
+    if key == "client.sample_weights" and value in ("balanced", "none"):
+        return value
+    if key in PATH_KEYS or (key == "data.source" and _is_path(value, base)):
         return str(_absolute(Path(value), base))
     return value
 

@@ -10,20 +10,22 @@ from fedsim.experiment.sections import Count, NonNegative, Positive, Section
 
 class Calibration(Section):
     rounds: Count
+    """The rounds for which the noise was calibrated."""
     epsilon: Positive
+    """The budget for which it was calibrated."""
 
 
 class PrivacySettings(Section):
     level: Literal["sample", "client", "local"]
-    """What is protected, and from whom."""
+    """What is protected: an example, a client's data, or a client's data from the server too."""
     epsilon: Positive | None = None
-    """The budget. The noise is calibrated to it, unless `noise_multiplier` is given too."""
+    """The budget. The noise is calibrated to it. Beside `noise_multiplier`, it is a limit."""
     noise_multiplier: NonNegative | None = None
     """The noise's deviation over the sensitivity. 0 clips alone, and protects nothing."""
     delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
-    """Keep it below one over the number of examples, or of clients."""
-    clip: float | str = 1.0
-    """The largest norm of a gradient or an update. At the client level it may be `adaptive`."""
+    """The guarantee's delta. Keep it below one over the number of examples, or of clients."""
+    clip: Positive | Literal["adaptive"] = 1.0
+    """The largest norm of a gradient or an update. Only the client level takes `adaptive`."""
     microbatch_size: Count = 1
     """At the sample level, how many examples are clipped together, on average."""
     count_noise: Positive | None = None

@@ -1,11 +1,11 @@
 """pydantic's findings, reworded as the key, the cause and the cure."""
 
-from collections.abc import Iterator
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from fedsim.errors import suggestion
+from fedsim.experiment.keys import dotted_keys
 
 
 def explain(error: ValidationError, schema: type[BaseModel]) -> str:
@@ -37,11 +37,3 @@ def _problem(details: Any, schema: type[BaseModel]) -> str:
         return f"{key}: unknown key. Did you mean {' or '.join(map(repr, elsewhere))}?"
     siblings = [own for parent, _, own in known if parent == table]
     return f"{key}: unknown key. {suggestion(name, siblings)}"
-
-
-def dotted_keys(schema: type[BaseModel], prefix: str = "") -> Iterator[str]:
-    for name, field in schema.model_fields.items():
-        yield prefix + name
-        for kind in (field.annotation, *get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, BaseModel):
-                yield from dotted_keys(kind, f"{prefix}{name}.")

@@ -10,41 +10,44 @@ from typing import Any
 
 from fedsim.errors import InputError
 from fedsim.experiment import slips
+from fedsim.experiment.keys import dotted_keys
 from fedsim.experiment.paths import anchored
+from fedsim.experiment.sections import Named
+from fedsim.experiment.top_level import TopLevelSettings
 
 Settings = dict[str, Any]
 
-_NAMED_TABLES = (
-    *("model", "client.optimizer", "client.schedule", "client.method"),
-    *("server.strategy", "server.optimizer", "server.schedule"),
-)
+_NAMED_TABLES = [
+    key
+    for key, table in dotted_keys(TopLevelSettings).items()
+    if table and issubclass(table, Named)
+]
 # Overriding one of a pair unsets the other, unless both were set: TOML cannot say "none".
 _ALTERNATIVES = ({"client.epochs", "client.steps"}, {"privacy.epsilon", "privacy.noise_multiplier"})
 
 
 def read(path: Path) -> Settings:
-    from fedsim.experiment.schema import Experiment  # which imports this module
-
+    file = path.expanduser().absolute()
     try:
-        settings = slips.respelt(slips.parse(_decoded(path.read_bytes())), Experiment)
+        settings = slips.respelt(slips.parse(_decoded(file.read_bytes())), TopLevelSettings)
     except OSError as error:
         raise InputError(f"{path}: cannot read the experiment file: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise InputError(f"{path}: this is not a text file. Save it as UTF-8.") from None
     except ValueError as error:
         raise InputError(f"{path}: {error}") from None
-    _lower_built_in_names(settings, path.absolute().parent)
-    return anchored("", settings, path.absolute().parent)
+    _lower_built_in_names(settings, file.parent)
+    return anchored("", settings, file.parent)
 
 
 def _lower_built_in_names(settings: Settings, folder: Path) -> None:
     """These keys may also name a file, so the schema cannot list their choices."""
-    for section, key in (("data", "source"), ("data", "partition"), ("model", "name")):
-        table = settings.get(section)
-        name = table.get(key) if isinstance(table, dict) else None
-        is_word = isinstance(name, str) and re.fullmatch(r" *[\w-]{1,40} *", name)
-        if is_word and not (folder / str(name)).exists():
-            settings[section][key] = slips.folded(str(name))
+    data, model = settings.get("data"), settings.get("model")
+    for table, key in (data, "source"), (data, "partition"), (model, "name"), (settings, "model"):
+        if isinstance(table, dict) and isinstance(name := table.get(key), str):
+            is_word = re.fullmatch(r" *[\w-]{1,40} *", name)
+            if is_word and not (folder / name).exists():
+                table[key] = slips.folded(name)
 
 
 def _decoded(content: bytes) -> str:

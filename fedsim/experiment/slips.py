@@ -3,10 +3,12 @@
 import re
 import tomllib
 import unicodedata
-from collections.abc import Iterator
-from typing import Any, Literal, get_args, get_origin
+from typing import Any
 
 from pydantic import BaseModel
+
+from fedsim.experiment import keys
+from fedsim.experiment.sections import Named
 
 _STRING_OR_COMMENT = re.compile(r"""("(?:\\.|[^"\\])*"|'[^']*'|#.*)""")
 _WINDOWS_PATH = re.compile(r'(?<![\\"])"((?:[A-Za-z]:)?[^"\\=]*(?:\\[^"\\]+)+\\?)"')
@@ -66,14 +68,16 @@ def respelt(table: dict[str, Any], schema: type[BaseModel]) -> dict[str, Any]:
         usual = re.sub("[ -]", "_", folded(key))
         name = usual if usual in schema.model_fields and usual not in (*table, *result) else key
         field = schema.model_fields.get(name)
-        result[name] = _as_expected(value, list(_kinds(field.annotation))) if field else value
+        result[name] = _as_expected(value, field.annotation) if field else value
     return result
 
 
-def _as_expected(value: Any, kinds: list[Any]) -> Any:
+def _as_expected(value: Any, annotation: Any) -> Any:
+    kinds, table = list(keys.kinds(annotation)), keys.table_of(annotation)
     if isinstance(value, dict):
-        tables = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)]
-        return respelt(value, tables[0]) if tables else value
+        return respelt(value, table) if table else value
+    if isinstance(value, str) and table and issubclass(table, Named):
+        return respelt({"name": value}, table)["name"]
     if isinstance(value, str):
         text = folded(value)
         if text in kinds:
@@ -84,17 +88,6 @@ def _as_expected(value: Any, kinds: list[Any]) -> Any:
             value = int(text) if text.isdecimal() else float(text)
     is_whole = isinstance(value, float) and value.is_integer()
     return int(value) if is_whole and int in kinds and float not in kinds else value
-
-
-def _kinds(annotation: Any) -> Iterator[Any]:
-    """The types and the literal choices that a field takes."""
-    if get_origin(annotation) is Literal:
-        yield from get_args(annotation)
-    elif get_origin(annotation) in (None, list, dict):
-        yield annotation if isinstance(annotation, type) else None
-    else:
-        for argument in get_args(annotation):
-            yield from _kinds(argument)
 
 
 def folded(text: str) -> str:

@@ -3,7 +3,7 @@
 import warnings
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, PlainValidator
+from pydantic import BeforeValidator, PlainValidator, WithJsonSchema
 
 from fedsim.experiment.sections import Section
 
@@ -21,8 +21,14 @@ def _check_cell(cell: Any) -> Any:
 
 
 _one_or_more = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
-Column = Annotated[Any, PlainValidator(_check_column)]
-Cells = Annotated[list[Annotated[Any, PlainValidator(_check_cell)]], _one_or_more]
+# Not typed as numbers, so that a column or a label called "3" stays text.
+Column = Annotated[
+    Any, PlainValidator(_check_column), WithJsonSchema({"type": ["string", "integer"]})
+]
+_Cell = Annotated[
+    Any, PlainValidator(_check_cell), WithJsonSchema({"type": ["string", "number", "boolean"]})
+]
+_Cells = Annotated[list[_Cell], _one_or_more]
 
 # pydantic's models have a deprecated method of that name.
 warnings.filterwarnings("ignore", 'Field name "schema" in "TableSettings"')
@@ -34,20 +40,20 @@ class TableSettings(Section):
     validation: str | None = None
     """A separate validation set. Under privacy, only such a one may pick the model."""
     label: Column | None = None
-    """The column to predict, by name or by position from 0."""
-    positive: Cells | None = None
+    """A table's column to predict. A column goes by its name, or by its position from 0."""
+    positive: _Cells | None = None
     """The labels that count as positive. All others are negative."""
     client_column: Column | None = None
     """The column that says who owns each row."""
     weight_column: Column | None = None
     """The column with each row's weight in training."""
     drop: Annotated[list[Column], _one_or_more] | None = None
-    """Columns that the model must not see."""
+    """The columns that the model must not see."""
     drop_incomplete: bool | None = None
     """Leave out the rows that lack a value, instead of filling it in."""
     types: dict[str, Literal["number", "category", "date"]] | None = None
     """The types of columns that would be taken for something else."""
-    missing: Cells | None = None
+    missing: _Cells | None = None
     """More ways to write that a value is missing, such as -999."""
     columns: list[str] | None = None
     """Names for the columns of files that have no header."""

@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, WithJsonSchema, field_validator, model_validator
 
 from fedsim.experiment.optimizing import OptimizerSettings, ScheduleSettings
 from fedsim.experiment.sections import OR_NONE, Count, Fraction, Named, Section
@@ -13,14 +13,14 @@ class MethodSettings(Named):
     model_config = ConfigDict(extra="allow")
 
     name: str
-    """`FedEM`, `SCAFFOLD`, `FedPer`, `FedBN`, `FineTune`, or `file.py:class`, with its options."""
+    """The client method. Other keys are its options."""
 
 
 class CallbackSettings(Named):
     model_config = ConfigDict(extra="allow")
 
     name: str
-    """A class of `fedsim.callbacks`, or `file.py:class`. Other keys are its options."""
+    """The callback. Other keys are its options."""
 
 
 class ClientSettings(Section):
@@ -29,15 +29,17 @@ class ClientSettings(Section):
     steps: Count | None = None
     """Batches in a round, instead of `epochs`."""
     batch_size: Count = 32
-    """An epoch's last batch may be smaller."""
-    sample_weights: Annotated[Any, OR_NONE] = None
+    """Examples in a step. Under sample-level privacy, the expected number."""
+    sample_weights: Annotated[Any, OR_NONE, WithJsonSchema({"type": ["string", "array"]})] = None
     """`balanced`, a list with a weight for each class, or a `.npy` file with one for each row."""
     optimizer: OptimizerSettings = OptimizerSettings()
-    """Its state starts afresh in every round."""
+    """A client's optimiser. Its state starts afresh in every round."""
     schedule: Annotated[ScheduleSettings | None, OR_NONE] = None
+    """How the clients' learning rate changes over the rounds."""
     method: Annotated[MethodSettings | None, OR_NONE] = None
+    """What a client does with the model, beyond training it and sending it back."""
     callbacks: Annotated[list[CallbackSettings] | None, OR_NONE] = None
-    """Each client gets its own copy of each."""
+    """Called as a client trains. Each client gets its own copy of each."""
 
     @field_validator("sample_weights")
     @classmethod
@@ -62,20 +64,22 @@ class StrategySettings(Named):
     model_config = ConfigDict(extra="allow")
 
     name: str = "FedAvg"
-    """A Flower strategy, or `file.py:function`. Other keys are its options."""
+    """The Flower strategy. Other keys are its options."""
 
 
 class ServerSettings(Section):
     strategy: StrategySettings = StrategySettings()
+    """How the clients' replies become the next model."""
     optimizer: Annotated[OptimizerSettings | None, OR_NONE] = None
     """Steps on the pseudo-gradient, with the strategy left at FedAvg."""
     schedule: Annotated[ScheduleSettings | None, OR_NONE] = None
+    """How the rate of `server.optimizer` changes over the rounds."""
     clients_per_round: Count | None = None
-    """The size of a round's cohort. All clients by default."""
+    """The size of a cohort, by default all clients. At the client level, the expected size."""
     evaluate_every: Count = 10
     """Rounds between scores on the test data. The last round is always scored."""
     callbacks: Annotated[list[CallbackSettings] | None, OR_NONE] = None
-    """They are called around the run, and around each round."""
+    """Called around the run, and around each round."""
 
     @model_validator(mode="after")
     def _check_optimizer(self) -> Self:
@@ -94,7 +98,7 @@ class FaultSettings(Section):
     attack: Literal["scale", "flip"] = "scale"
     """`scale` multiplies their updates. `flip` trains on class `classes - 1 - k` in place of k."""
     scale: float = -10.0
-    """The factor for `scale`."""
+    """What the attack `scale` multiplies an update by."""
 
     @model_validator(mode="after")
     def _check_attack(self) -> Self:

@@ -51,6 +51,20 @@ def test_paths_are_relative_to_the_file_or_for_set_to_the_shell(file, tmp_path, 
     assert experiment.server.strategy.name == f"{tmp_path}/s.py:S"
 
 
+def test_only_sample_weights_takes_balanced_for_a_word(file):
+    text = 'data.test = "balanced"\nclient.sample_weights = "balanced"\n'
+    file.write_text(text + 'compare.plain.data.test = "none"')
+    experiment = Experiment.load(file)
+    assert experiment.client.sample_weights == "balanced"
+    assert experiment.data.test == str(file.parent / "balanced")
+    assert experiment.compare["plain"]["data"]["test"] == str(file.parent / "none")
+
+
+def test_a_file_in_the_home_folder(file, monkeypatch):
+    monkeypatch.setenv("HOME", str(file.parent))
+    assert Experiment.load("~/exp.toml").rounds == 3
+
+
 @pytest.mark.parametrize(
     ("assignment", "message"),
     [

@@ -51,6 +51,20 @@ def test_slips_that_can_mean_one_thing(old, new, tmp_path):
     assert load(TEXT, tmp_path).data.label == "True, = .5"
 
 
+def test_a_name_that_stands_for_its_table_is_mended_too(tmp_path):
+    text = 'model = "Linear"\nclient.optimizer = "Adam"\nclient.method = "FedEM"\n'
+    experiment = load(
+        text + 'privacy = { level = "client", epsilon = 1, clip = "Adaptive" }', tmp_path
+    )
+    assert (experiment.model.name, experiment.client.optimizer.name) == ("linear", "adam")
+    assert (experiment.client.method.name, experiment.privacy.clip) == ("FedEM", "adaptive")
+
+
+def test_a_column_or_label_that_looks_like_a_number_stays_text(tmp_path):
+    data = load('data = { label = "3", positive = ["1"] }', tmp_path).data
+    assert (data.label, data.positive) == ("3", ["1"])
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
