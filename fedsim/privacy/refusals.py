@@ -116,6 +116,9 @@ def refuse_mixing(model: nn.Module, x: Inputs) -> None:
         together = probe(cloned(x))
         rows = torch.arange(len(together), device=together.device)
         alone = torch.cat([probe(pick(x, row)) for row in rows.split(1)])
+    # A row that is not finite on its own counts as zero in training, and says nothing of mixing.
+    is_sound = alone.reshape(len(alone), -1).isfinite().all(dim=1)
+    together, alone = together[is_sound].cpu().double(), alone[is_sound].cpu().double()
     if not (together - alone).norm() <= 5e-3 * together.norm():
         raise InputError(
             "Sample-level privacy cannot cover this model: an example's output depends on the "
