@@ -1,7 +1,8 @@
 """A model's forward pass over lanes, with rules standing in for chosen torch functions."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,11 +11,11 @@ from torch._functorch.pyfunctorch import (
     retrieve_current_functorch_interpreter,
     temporarily_pop_interpreter_stack,
 )
-from torch.func import vmap
+from torch._functorch.vmap import lazy_load_decompositions, vmap_increment_nesting
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from fedsim.inputs import Inputs, first_input
+from fedsim.inputs import Inputs, each_input, first_input
 from fedsim.lanes.swapping import swapped
 
 # rule(lanes, *arguments of the torch function) -> its result, or NotImplemented to leave it to vmap
@@ -34,25 +35,34 @@ def forward(
     `parameters` and `buffers` have a leading lane dimension, and `buffers` are updated in place.
     All lanes share whatever the two leave out.
     """
-
-    def one_lane(
-        parameters: dict[str, Tensor], buffers: dict[str, Tensor], x: Inputs
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        state = parameters | buffers
-        with swapped(model, state), Lanes(count, rules):
+    lanes = Lanes(len(first_input(x)), rules)
+    with _inside_vmap(lanes.count) as level:
+        given = {n: _add_batch_dim(t, 0, level) for n, t in {**parameters, **buffers}.items()}
+        state, x = dict(given), each_input(lambda t: _add_batch_dim(t, 0, level), x)
+        with swapped(model, state), lanes:
             output = model(x)
-        return output, {name: state[name] for name in buffers if state[name] is not buffers[name]}
-
-    count = len(first_input(x))
-    # vmap has no rule for the fused attention kernels, and warns of each such function.
-    with sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "There is a performance drop")
-        output, reassigned = vmap(one_lane, randomness="different")(
-            dict(parameters), dict(buffers), x
-        )
+        if not isinstance(output, Tensor):
+            raise TypeError(f"the model returns a {type(output).__name__}, and not a tensor")
+        reassigned = {
+            name: _remove_batch_dim(state[name], level, lanes.count, 0)
+            for name in buffers
+            if state[name] is not given[name]
+        }
+        output = _remove_batch_dim(output, level, lanes.count, 0)
     for name, value in reassigned.items():
         buffers[name].copy_(value.detach())
     return output
+
+
+@contextmanager
+def _inside_vmap(count: int) -> Iterator[int]:
+    """What `torch.func.vmap` sets up. Its handling of arguments costs as much as a small step."""
+    lazy_load_decompositions()
+    # vmap has no rule for the fused attention kernels, and warns of each such function.
+    with sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        with vmap_increment_nesting(count, "different") as level:
+            yield level
 
 
 def refuse_strays(names: Iterable[str], gradients: Iterable[Tensor | None]) -> None:

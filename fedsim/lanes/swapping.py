@@ -13,15 +13,14 @@ def swapped(model: nn.Module, tensors: dict[str, Tensor]) -> Iterator[None]:
     `torch.func.functional_call` does this too, but leaves the stand-in behind in a layer that the
     model holds under two names.
     """
-    own = [*model.named_parameters(), *model.named_buffers()]
-    names = {id(tensor): name for name, tensor in own if name in tensors}
-    places = [
-        (table, key, tensor, names[id(tensor)])
-        for module in model.modules()
+    entries = [
+        (f"{path}.{key}" if path else key, table, key, tensor)
+        for path, module in model.named_modules()
         for table in (vars(module)["_parameters"], vars(module)["_buffers"])
         for key, tensor in table.items()
-        if id(tensor) in names
     ]
+    names = {id(tensor): name for name, _, _, tensor in entries if name in tensors}
+    places = [(table, key, t, names[id(t)]) for _, table, key, t in entries if id(t) in names]
     for table, key, _, name in places:
         table[key] = tensors[name]
     try:

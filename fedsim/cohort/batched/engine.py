@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 
+from fedsim.cohort.batched.scratch import Scratch
 from fedsim.cohort.batched.stack import ModelStack, client_bytes
 from fedsim.cohort.batched.steps import batch_size_table, steps
 from fedsim.cohort.engine import Failure, Updates, is_out_of_memory
@@ -18,6 +19,7 @@ from fedsim.errors import describe
 from fedsim.lanes.trace import Trace
 from fedsim.learning.batches import Criterion
 from fedsim.randomness import seeded_torch, stream
+from fedsim.tensors import sent
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +42,7 @@ class BatchedEngine:
     may_pad: bool  # false if a row's result depends on the rest of its batch
     chunk_bytes: int  # lowered when the memory runs out
     name: str = "batched"
+    _scratch: Scratch = field(default_factory=Scratch, init=False)
 
     def train(self, task: Task, clients: Sequence[int]) -> Iterator[Updates | Failure]:
         for chunk in self.chunks(task.recipe, clients):
@@ -98,6 +101,7 @@ class BatchedEngine:
             yield from self._train_or_split(task, chunk[len(chunk) // 2 :])
 
     def _shrink(self, recipe: Recipe, chunk: list[int]) -> None:
+        self._scratch = Scratch()
         widths = self._batch_sizes(recipe, chunk[0], needs_two_rows(self.model))
         if (room := len(chunk) // 2 * self._bytes_for(recipe, chunk[0], widths)) < self.chunk_bytes:
             self.chunk_bytes = room
@@ -109,11 +113,12 @@ class BatchedEngine:
     def _train_chunk(self, task: Task, chunk: list[int]) -> Updates:
         fold, start = needs_two_rows(self.model), task.start.parameters
         schedules = [draw_schedule(task, c, self.data.rows_of(c), fold) for c in chunk]
-        widths = batch_size_table(schedules).max(axis=1).tolist()
-        stack = ModelStack(self.model.train(), self.trace, task, chunk, widths)
-        losses, examples = start.new_zeros(2, len(chunk))
+        sizes = batch_size_table(schedules)
+        widths = sizes.max(axis=1).tolist()
+        stack = ModelStack(self.model.train(), self.trace, task, chunk, widths, self._scratch)
+        losses = start.new_zeros(len(chunk))
+        examples = sent(sizes.sum(axis=0), start.device)
         with seeded_torch(stream(task.seed, "model", task.round, chunk[0]), start.device):
             for step in steps(task, schedules, self.data):
                 losses[: len(step.y)] += stack.train_step(step, self.criterion)
-                examples[: len(step.y)] += step.sizes
         return Updates(chunk, stack.finish(), stack.buffers, losses / examples)

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from fedsim.cohort.batched.dense import Factors
 from fedsim.cohort.batched.linear import LinearWeight
+from fedsim.cohort.batched.scratch import Scratch
 from fedsim.cohort.engine import Change
 from fedsim.lanes.products import summed_outer, times
 from fedsim.learning.optimizers.configs import SGDConfig
@@ -46,16 +47,15 @@ def coefficients(sgd: SGDConfig, mu: float, steps: int) -> Tensor:
 
 class LowRankWeight(LinearWeight):
     def __init__(
-        self, start: Tensor, clients: int, steps: int, rows: int, sgd: SGDConfig, mu: float
+        self, start: Tensor, clients: int, rows: int, table: Tensor, scratch: Scratch
     ) -> None:
-        """`steps` and `rows` are the most that any client will bring."""
+        """`rows` is the most that any client will bring, and `table` is from `coefficients`."""
         self._start = start
-        table = coefficients(sgd, mu, steps)
         self._shrinkage: list[float] = table[:, 0].tolist()
         self._table = table[:, 1:].to(start, non_blocking=start.is_cuda)
-        self._inputs = start.new_empty(clients, rows, start.shape[1])  # A
-        self._gradients = start.new_empty(clients, rows, start.shape[0])  # G
-        self._scales = start.new_empty(steps + 1, rows)  # c, spread over the rows of each step
+        self._inputs = scratch.empty(self, start, clients, rows, start.shape[1])  # A
+        self._gradients = scratch.empty(self, start, clients, rows, start.shape[0])  # G
+        self._scales = start.new_empty(len(table), rows)  # c, spread over the rows of each step
         self._rows_after = [0]  # rows stored after each step
         self._steps_taken = [0] * clients
 

@@ -12,6 +12,7 @@ from fedsim.cohort.batched import low_rank
 from fedsim.cohort.batched.dense import DenseParameter, Gradient, each_clients
 from fedsim.cohort.batched.descent import descend
 from fedsim.cohort.batched.linear import DenseWeight, LinearWeight, linear
+from fedsim.cohort.batched.scratch import Scratch
 from fedsim.cohort.batched.steps import Step
 from fedsim.cohort.engine import Change
 from fedsim.cohort.task import Recipe, Task
@@ -19,7 +20,7 @@ from fedsim.lanes import program
 from fedsim.lanes.rules import RULES, USER_RULES
 from fedsim.lanes.trace import Trace
 from fedsim.learning.batches import Criterion, example_losses
-from fedsim.learning.optimizers.configs import SGDConfig
+from fedsim.learning.optimizers.configs import SGDConfig, by_parameter
 from fedsim.learning.state import trainable
 
 
@@ -31,6 +32,7 @@ class ModelStack:
         task: Task,
         chunk: Sequence[int],
         widths: Sequence[int],
+        scratch: Scratch,
     ) -> None:
         """`widths` has the size of the padded batch at each step."""
         self._model = model
@@ -39,12 +41,11 @@ class ModelStack:
         self._stores: dict[str, DenseParameter | LinearWeight] = {}
         starts = task.start.named(model)
         personal = {*task.own.get(chunk[0], ()), *task.corrections.get(chunk[0], ())}
-        for name, optimizer in task.recipe.optimizer.by_parameter(model).items():
+        for name, optimizer in by_parameter(task.recipe.optimizer, model).items():
             start, rows = starts[name], _low_rank_rows(trace, name, starts[name], sum(widths))
             if rows and isinstance(optimizer, SGDConfig) and name not in personal:
-                self._stores[name] = low_rank.LowRankWeight(
-                    start, len(chunk), len(widths), rows, optimizer, task.recipe.proximal_mu
-                )
+                table = low_rank.coefficients(optimizer, task.recipe.proximal_mu, len(widths))
+                self._stores[name] = low_rank.LowRankWeight(start, len(chunk), rows, table, scratch)
             else:
                 kind = DenseWeight if _is_linear(trace, name, start) else DenseParameter
                 self._stores[name] = kind(name, start, task, chunk, optimizer)
