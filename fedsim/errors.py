@@ -12,6 +12,15 @@ class RunError(RuntimeError):
     """A run started and could not finish."""
 
 
+def refuse_newer(file: object, found: int, newest: int) -> None:
+    """For a stored file that states the format `found`."""
+    if found > newest:
+        raise InputError(
+            f"{file} has format {found}, and this fedsim reads up to format {newest}. "
+            "Upgrade fedsim."
+        )
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest of `known`, or all of them if none is near."""
     names = {name.lower(): name for name in known}

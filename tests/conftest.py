@@ -52,3 +52,9 @@ def pytest_runtest_makereport(item):
     if report.skipped and os.environ.get("FEDSIM_NO_SKIPS") and not item.get_closest_marker("gpu"):
         report.outcome, report.longrepr = "failed", f"Skipped in CI: {report.longrepr[2]}"
     return report
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    """Drawing takes longer than most runs do."""
+    monkeypatch.setattr("fedsim.results.report.write_report", lambda run: None)

@@ -9,9 +9,9 @@ from itertools import pairwise
 from pathlib import Path
 
 import fedsim
-from fedsim.deploy.link import control
 from fedsim.deploy.local import federation
-from fedsim.deploy.runs import start
+from fedsim.deploy.server.submitting import start
+from fedsim.deploy.server.superlink import control
 
 PROJECT = """
 [project]

@@ -9,7 +9,7 @@ from opacus import PrivacyEngine
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from fedsim.data.sources import load_source
+from fedsim.data.builtin.sources import load_source
 from fedsim.models import BUILT_IN
 
 from .turns import Facts, Tick

@@ -14,7 +14,7 @@ from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.experiment.privacy import PrivacySettings
 from fedsim.randomness import stream
-from fedsim.server.flower_internals import standalone_flower
+from fedsim.server.standalone import standalone_flower
 from fedsim.simulation.objects import Objects
 from fedsim.simulation.preparation import Setup, prepare
 

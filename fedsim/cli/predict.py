@@ -22,9 +22,9 @@ RunCode = Annotated[
 
 def predict(folder: Folder, data: Data, client: Client = None, run_code: RunCode = False) -> None:
     """Print a run's predictions for new rows, as CSV."""
+    from fedsim.learning.csv_text import csv_bytes
     from fedsim.results.predicting import predictions
     from fedsim.results.run import load_run
-    from fedsim.results.tables import csv_bytes
 
     with showing_notices():
         for rows in predictions(load_run(folder), data.expanduser().absolute(), client, run_code):

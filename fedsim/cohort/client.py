@@ -23,7 +23,7 @@ from fedsim.learning.callbacks.fitting import fit_client
 from fedsim.learning.learner import Learner, RawBatch
 from fedsim.learning.state import Buffers, ModelState, Weights, trainable
 from fedsim.privacy.optimizer import PrivateOptimizer, clipped_sum_of
-from fedsim.privacy.sample_level import SampleLevel
+from fedsim.privacy.sample_level import Planner
 from fedsim.randomness import seeded_torch, stream
 
 logger = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class Client:
     id: int
     learner: Learner
     data: ClientData
-    privacy: SampleLevel | None = None
+    privacy: Planner | None = None
 
     def fit(self, task: Task) -> tuple[Tensor, Buffers, float]:
         """Train. Returns the flat update, the buffers at the end, and the mean loss on the way."""
@@ -71,7 +71,7 @@ class Client:
         with task.recipe.callbacks.of(self.id, task.round, self.learner.model) as hooks:
             return fit_client(self.learner, epochs, weights, hooks)
 
-    def _fit_privately(self, task: Task, optimizer: Optimizer, privacy: SampleLevel) -> float:
+    def _fit_privately(self, task: Task, optimizer: Optimizer, privacy: Planner) -> float:
         plan, start = privacy.plan(task.round, self.id, self.data.rows_of(self.id)), task.start
         self.learner.optimizer = private = PrivateOptimizer(optimizer, **asdict(plan.clipping))
         total = clipped_sum_of(private)

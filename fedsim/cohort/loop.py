@@ -12,7 +12,7 @@ from fedsim.data.federation import ClientData
 from fedsim.errors import describe
 from fedsim.learning.batches import Criterion
 from fedsim.learning.learner import Learner
-from fedsim.privacy.sample_level import SampleLevel
+from fedsim.privacy.sample_level import Planner
 
 
 class LoopEngine:
@@ -23,7 +23,7 @@ class LoopEngine:
         model: nn.Module,
         criterion: Criterion,
         data: ClientData,
-        privacy: SampleLevel | None = None,
+        privacy: Planner | None = None,
     ) -> None:
         self._learner = Learner(model, criterion, None, data.device, None)
         self._data = data

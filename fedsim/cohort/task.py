@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from fedsim.cohort.callbacks import ClientCallbacks
-from fedsim.learning.optimizers.configs import OptimizerConfig
+from fedsim.learning.optimizers.configs import OptimizerConfig, scaled
 from fedsim.learning.state import ModelState, Weights
 
 
@@ -32,12 +32,12 @@ class Recipe:
         if lr is None:
             return self
         factor = lr / self.optimizer.lr if self.optimizer.lr else 1
-        return replace(self, optimizer=replace(self.optimizer.scaled(factor), lr=lr))
+        return replace(self, optimizer=replace(scaled(self.optimizer, factor), lr=lr))
 
     def in_round(self, round: int) -> "Recipe":
         if self.rate_schedule is None:
             return self
-        optimizer = self.optimizer.scaled(self.rate_schedule(round))
+        optimizer = scaled(self.optimizer, self.rate_schedule(round))
         return replace(self, optimizer=optimizer, rate_schedule=None)
 
 

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from fedsim.comparison.plan import Plan, PlannedArm, changes
-from fedsim.errors import InputError, describe
+from fedsim.errors import InputError, describe, refuse_newer
 from fedsim.experiment import Experiment
 from fedsim.files import write_atomically
 from fedsim.results import folder as folders
@@ -44,13 +44,11 @@ def read_plan(folder: Path) -> Plan:
     file = folder / PLAN
     try:
         saved = json.loads(file.read_bytes())
-        if saved["format"] <= FORMAT:
-            return Plan(saved["seeds"], [PlannedArm(**arm) for arm in saved["arms"]])
+        refuse_newer(file, saved["format"], FORMAT)
+        return Plan(saved["seeds"], [PlannedArm(**arm) for arm in saved["arms"]])
+    except InputError:
+        raise
     except OSError as error:
         raise InputError(f"{file} cannot be read: {error.strerror}.") from error
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{file} is damaged: {describe(error)}") from error
-    raise InputError(
-        f"{file} has format {saved['format']}, and this fedsim reads up to format {FORMAT}. "
-        "Upgrade fedsim."
-    )

@@ -10,9 +10,9 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
 from fedsim.deploy import protocol
+from fedsim.deploy.flower_internals import RunStopped
 from fedsim.deploy.notices import REFUSED, print_notices
 from fedsim.errors import InputError, RunError
-from fedsim.server.flower_internals import RunStopped
 from fedsim.user_code import describe_located
 
 logger = logging.getLogger(__name__)

@@ -1,19 +1,18 @@
 """The server's folder and a site's, as `deploy init` writes them."""
 
 import tomllib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, Self, TypeVar
 
-from filelock import FileLock, Timeout
 from pydantic import Field, ValidationError, model_validator
 
 from fedsim.deploy.formats import check_format
 from fedsim.errors import InputError, describe, suggestion
 from fedsim.experiment.problems import explain
 from fedsim.experiment.sections import Positive, Section
+from fedsim.results.folder import holding
 
 FORMAT = 1  # of the two files here, and of the layout of their folders
 AUTHORITY = "ca.crt"
@@ -84,19 +83,8 @@ class SiteFolder:
         return sites.index(name)
 
 
-@contextmanager
-def occupying(folder: Path) -> Iterator[None]:
-    lock = FileLock(folder / ".lock", blocking=False)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise InputError(f"{folder} is in use by another process. Stop that one first.") from None
-    except OSError as error:
-        raise InputError(f"{folder} cannot be written to: {error.strerror}.") from None
-    try:
-        yield
-    finally:
-        lock.release()
+def occupying(folder: Path) -> AbstractContextManager[None]:
+    return holding(folder, "Stop that one first.")
 
 
 _File = TypeVar("_File", bound=Section)

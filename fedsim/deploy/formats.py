@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fedsim.errors import InputError
+from fedsim.errors import InputError, refuse_newer
 
 
 def check_format(path: Path, content: object, newest: int) -> None:
@@ -10,8 +10,4 @@ def check_format(path: Path, content: object, newest: int) -> None:
     found = content.get("format") if isinstance(content, dict) else None
     if type(found) is not int or found < 1:
         raise InputError(f"{path} is damaged: it does not state its format.")
-    if found > newest:
-        raise InputError(
-            f"{path} has format {found}, and this fedsim reads up to format {newest}. "
-            "Upgrade fedsim."
-        )
+    refuse_newer(path, found, newest)

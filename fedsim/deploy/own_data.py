@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from fedsim.data.augment import augmented
+from fedsim.data.division.split import NATURAL, federate
 from fedsim.data.federation import ClientData, Federation
-from fedsim.data.split import NATURAL, federate
 from fedsim.deploy.outline import Outline
 from fedsim.errors import InputError
 from fedsim.experiment.data import DataSettings

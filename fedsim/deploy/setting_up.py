@@ -11,7 +11,7 @@ import tomli_w
 import torch
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
 
-from fedsim.data.sources import BUILT_IN
+from fedsim.data.builtin.sources import BUILT_IN
 from fedsim.data.tables import is_table
 from fedsim.deploy import keys
 from fedsim.deploy.bundle import write_app, write_experiment

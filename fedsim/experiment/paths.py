@@ -37,7 +37,7 @@ def anchored(key: str, value: Any, base: Path) -> Any:
 
 
 def _is_path(source: str, base: Path) -> bool:
-    from fedsim.data.sources import BUILT_IN  # imports torch
+    from fedsim.data.builtin.sources import BUILT_IN  # imports torch
 
     looks_so = any(mark in source for mark in "/.*?")
     return source not in BUILT_IN and (looks_so or (base / source).exists())

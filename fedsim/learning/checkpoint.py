@@ -10,6 +10,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from fedsim.errors import refuse_newer
 from fedsim.files import replacing
 from fedsim.learning.private import torch_optimizer
 
@@ -49,8 +50,7 @@ def load_states(path: Path, parts: dict[str, Any], optional: dict[str, Any]) -> 
             ) from error
     if missing := [key for key in parts if not isinstance(states, dict) or key not in states]:
         raise ValueError(f"{path} has no {' or '.join(missing)}.")
-    if states.get("format", FORMAT) > FORMAT:
-        raise ValueError(f"{path} was written by a newer fedsim. Upgrade to load it.")
+    refuse_newer(path, states.get("format", FORMAT), FORMAT)
     parts = parts | {key: part for key, part in optional.items() if key in states}
     before = {key: copy.deepcopy(part.state_dict()) for key, part in parts.items()}
     try:

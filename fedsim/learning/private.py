@@ -18,8 +18,7 @@ from fedsim.inputs import pick
 from fedsim.lanes.trace import trace
 from fedsim.learning.batches import Batch, Scores, map_tensors
 from fedsim.learning.state import trainable
-from fedsim.privacy.clipped_sum import ClippedSum
-from fedsim.privacy.clipping import PADDING, Clipping, without_padding
+from fedsim.privacy.clipping import PADDING, ClippedSum, Clipping, without_padding
 from fedsim.privacy.one_pass import Microbatches, OnePass
 from fedsim.privacy.optimizer import PrivateOptimizer, clipped_sum_of
 from fedsim.tensors import sent

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.errors import InputError, describe
-from fedsim.files import write_atomically
+from fedsim.errors import InputError, describe, refuse_newer
+from fedsim.files import create_durably
 
 FORMAT = 1
 
@@ -32,18 +32,14 @@ class Ledger:
         content = path.read_bytes() if path.exists() else b""
         lines = content.split(b"\n")[:-1]  # a torn last line is a round whose updates never left
         try:
-            stated = json.loads(lines[0])["format"] if lines else FORMAT
-            if stated <= FORMAT:
-                self._take_up(lines, rounds_done, at_least)
-                return
+            refuse_newer(path, json.loads(lines[0])["format"] if lines else FORMAT, FORMAT)
+            self._take_up(lines, rounds_done, at_least)
+        except InputError:
+            raise
         except (ValueError, LookupError, TypeError) as error:
             raise InputError(
                 f"{path} is damaged, so the spend is unknown: {describe(error)}"
             ) from error
-        raise InputError(
-            f"{path} has format {stated}, and this fedsim reads up to format {FORMAT}. "
-            "Upgrade fedsim."
-        )
 
     def _take_up(self, lines: list[bytes], rounds_done: int, at_least: np.ndarray) -> None:
         self._length = len(lines[0]) + 1 if lines else 0
@@ -67,7 +63,7 @@ class Ledger:
         if self._length:
             os.truncate(path, self._length)
         else:
-            write_atomically(path, json.dumps({"format": FORMAT, **header}) + "\n")
+            create_durably(path, json.dumps({"format": FORMAT, **header}) + "\n")
 
     def charge(self, round: int, accounts: Sequence[int], steps: Sequence[int]) -> None:
         if self._path:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import numpy as np
 from torch import Tensor
@@ -29,6 +30,31 @@ class PrivateRound:
 
     def expected_noise(self, parameters: int) -> Tally:
         return Tally(noise=len(self.batches) * self._deviation * math.sqrt(parameters))
+
+
+class Planner(Protocol):
+    """What a client needs of the mechanism."""
+
+    @property
+    def tally(self) -> Tally: ...
+
+    def plan(self, round: int, client: int, rows: np.ndarray) -> PrivateRound: ...
+
+
+@dataclass(frozen=True)
+class KeptBatches:
+    """For second tries at one training. Drawn again, batches would be those that do not fail."""
+
+    mechanism: Planner
+    _batches: dict[int, list[np.ndarray]] = field(default_factory=dict)
+
+    @property
+    def tally(self) -> Tally:
+        return self.mechanism.tally
+
+    def plan(self, round: int, client: int, rows: np.ndarray) -> PrivateRound:
+        plan = self.mechanism.plan(round, client, rows)
+        return replace(plan, batches=self._batches.setdefault(client, plan.batches))
 
 
 class SampleLevel(PerClientMechanism):

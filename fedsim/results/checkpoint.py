@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fedsim.cohort.states import ClientStates
 from fedsim.data.federation import Indices
-from fedsim.errors import InputError, describe
+from fedsim.errors import InputError, describe, refuse_newer
 from fedsim.files import write_atomically
 from fedsim.learning.state import ModelState
 from fedsim.server.strategy_state import SavedStrategy
@@ -72,8 +72,7 @@ class Checkpoint:
             with safe_open(path, "pt") as file:
                 header = json.loads(file.metadata()["fedsim"])
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-            if header["format"] > FORMAT:
-                raise InputError(f"{path} was written by a newer fedsim. Upgrade to resume it.")
+            refuse_newer(path, header["format"], FORMAT)
             arrays = {name: t.numpy() for name, t in _under("privacy/", tensors).items()}
             return cls(
                 header["identity"],

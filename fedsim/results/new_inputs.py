@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from fedsim.data import checks, images
-from fedsim.data.parts import as_inputs
+from fedsim.data import checks
+from fedsim.data.files import images
+from fedsim.data.files.parts import as_inputs
 from fedsim.data.tables import is_table
 from fedsim.errors import InputError, describe
 from fedsim.experiment.tables import TableSettings

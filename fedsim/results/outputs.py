@@ -14,8 +14,8 @@ from torch import nn
 import fedsim
 from fedsim.data.federation import Federation
 from fedsim.files import write_atomically
+from fedsim.learning.csv_text import as_text, csv_bytes
 from fedsim.results.run import FORMAT
-from fedsim.results.tables import as_text, csv_bytes
 from fedsim.server.evaluation import Scores
 
 

@@ -13,9 +13,9 @@ from fedsim import models
 from fedsim.data.federation import Target
 from fedsim.errors import InputError
 from fedsim.experiment.sections import FROM_PYTHON
+from fedsim.learning.csv_text import as_text
 from fedsim.results.new_inputs import read_inputs
 from fedsim.results.run import Run
-from fedsim.results.tables import as_text
 from fedsim.terminal import printable
 from fedsim.user_code import describe_located
 

@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 from safetensors import SafetensorError, safe_open
 
-from fedsim.errors import InputError, describe, suggestion
+from fedsim.errors import InputError, describe, refuse_newer, suggestion
+from fedsim.learning.csv_text import from_text
 from fedsim.results.metrics import METRICS, main_metric
-from fedsim.results.tables import from_text
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -178,11 +178,7 @@ def _reading(file: Path) -> Iterator[None]:
 def _check_summary(summary: Any, file: Path) -> None:
     if not isinstance(summary, dict) or not isinstance(summary.get("format"), int):
         raise InputError(f"{file} is not the summary of a run: it has no format number.")
-    if summary["format"] > FORMAT:
-        raise InputError(
-            f"{file} has format {summary['format']}, and this fedsim reads up to format {FORMAT}. "
-            "Upgrade fedsim."
-        )
+    refuse_newer(file, summary["format"], FORMAT)
     kinds: dict[str, Any] = dict.fromkeys(_SUMMARY_NUMBERS, int | float | None)
     kinds |= dict.fromkeys(["versions", "class_accuracy", "privacy", "tied"], dict | None)
     kinds |= {"status": str, "target": dict, "input_shape": list | dict, "has_local_layers": bool}

@@ -111,7 +111,8 @@ class PrivateGrid(SimulatedGrid):
         attendance = self.attendance
         spoilt = {c: NOT_FINITE for c, loss in attendance.losses.items() if not math.isfinite(loss)}
         if failures := attendance.failures | spoilt:
-            logger.warning("Round %d had trouble with %s.", round, describe_failures(failures))
+            trouble = describe_failures(failures, self._nodes.names)
+            logger.warning("Round %d had trouble with %s.", round, trouble)
 
 
 class SampleLevelGrid(PrivateGrid):

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, Protocol
@@ -40,6 +40,7 @@ class Nodes:
     recipe: Recipe
     merge: bool  # whether one reply may hold the clients' mean
     dropouts: Dropouts = field(default_factory=Dropouts)
+    names: Sequence[str] | None = None  # else, clients go by their numbers
     team: Team | None = None
 
 

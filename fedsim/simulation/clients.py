@@ -28,6 +28,7 @@ from fedsim.experiment.optimizing import options_of
 from fedsim.experiment.sections import FROM_PYTHON
 from fedsim.learning.batches import Criterion
 from fedsim.learning.callbacks.clipping import GradientClipping
+from fedsim.learning.optimizers.configs import by_parameter
 from fedsim.learning.state import ModelState, copy_trainable
 from fedsim.privacy.sample_level import SampleLevel
 from fedsim.randomness import seeded_globals, stream
@@ -123,7 +124,7 @@ def build_models(
 ) -> Models:
     """`first` is the experiment's model, and `build(seed)` gives another."""
     try:
-        plan.recipe.optimizer.by_parameter(first)
+        by_parameter(plan.recipe.optimizer, first)
     except InputError as error:
         raise InputError(f"client.optimizer.params: {error}") from None
     if plan.method is None:

@@ -7,17 +7,18 @@ from typing import Any
 
 import torch
 
-from fedsim.data import functions, synthetic
 from fedsim.data.augment import augmented
-from fedsim.data.datasets import from_datasets
+from fedsim.data.builtin import synthetic
+from fedsim.data.builtin.sources import BUILT_IN, is_idx_folder, load_source
 from fedsim.data.description import describe_source
+from fedsim.data.division.flower_partitions import partitioned, require_flower_datasets
+from fedsim.data.division.split import NATURAL, federate
 from fedsim.data.federation import Federation
-from fedsim.data.flower_partitions import partitioned, require_flower_datasets
-from fedsim.data.layouts import load_files
+from fedsim.data.files.layouts import load_files
 from fedsim.data.source import Source
-from fedsim.data.sources import BUILT_IN, is_idx_folder, load_source
-from fedsim.data.split import NATURAL, federate
 from fedsim.data.tables import is_table, load_table
+from fedsim.data.torch_sets import functions
+from fedsim.data.torch_sets.datasets import from_datasets
 from fedsim.errors import InputError
 from fedsim.experiment.data import DataSettings, SyntheticSettings
 from fedsim.experiment.paths import anchored
@@ -44,7 +45,7 @@ def load_federation(
     paths = anchored("data", data.model_dump(include=_PATHS, exclude_none=True), Path.cwd())
     data, clients = data.model_copy(update=paths), data.clients or DEFAULT_CLIENTS
     partitioner = _partitioner(data.partition, clients, seed)
-    source = load_whole_source(data, objects, seed)
+    source = load_whole_source(data, objects, seed, is_stand_in=objects.clients is not None)
     if objects.clients is None and len(source.target.classes) == 1:
         raise InputError(
             f"data.source: every row is of the class {source.target.classes[0]!r}, so there is "
@@ -99,9 +100,15 @@ def _partitioner(partition: str | None, clients: int, seed: int) -> Any:
     return functions.call(partition, "data.partition", seed, num_partitions=clients, seed=own_seed)
 
 
-def load_whole_source(data: DataSettings, objects: Objects, seed: int) -> Source:
+def load_whole_source(
+    data: DataSettings, objects: Objects, seed: int, is_stand_in: bool = True
+) -> Source:
+    """A site's own data, or objects, stand in for the source that the keys were written for."""
     source, keys_read = _read(data, objects, seed)
-    _warn_of_idle(data, [key for key in _SOURCE_KEYS if key not in keys_read])
+    idle = [key for key in _SOURCE_KEYS if key not in keys_read and getattr(data, key) is not None]
+    if idle and not is_stand_in:
+        raise InputError(f"data.{idle[0]}: it does not apply to {data.source}. Remove the key.")
+    _warn_of_idle(data, idle)
     return source
 
 

@@ -149,11 +149,11 @@ def prepare(
         experiment, plan, both, federation, objective.criterion, active, in_clients
     )
     dropouts = Dropouts(seed, experiment.faults.dropout if experiment.faults else 0.0)
-    merge = needs_only_mean(strategy)
-    nodes = Nodes(clients.engine, sizes, like, seed, plan.recipe, merge, dropouts)
+    merge, names = needs_only_mean(strategy), federation.client_names
+    nodes = Nodes(clients.engine, sizes, like, seed, plan.recipe, merge, dropouts, names)
     grid = connect(nodes, mechanism)
     learner = Learner(model, objective.criterion, None, device, None)
-    server = Server(learner, strategy, grid, cohort_size, seed, side, federation.client_names)
+    server = Server(learner, strategy, grid, cohort_size, seed, side, names)
     # Scores of clients' own models depend on their rows, whatever the test set.
     public = frozenset() if clients.personal else federation.public
     hooks = RoundHooks(callbacks, server, public if mechanism else None)

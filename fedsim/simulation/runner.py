@@ -22,11 +22,11 @@ from fedsim.results.checkpoint import write_tensors
 from fedsim.results.folder import how_to_resume
 from fedsim.results.run import COMPLETE, load_run
 from fedsim.server.evaluation import Scores
-from fedsim.server.flower_internals import standalone_flower
 from fedsim.server.private_grids import ClientLevelGrid, LocalLevelGrid, PrivateGrid
 from fedsim.server.records import NOT_FINITE
 from fedsim.server.screening import describe_failures
 from fedsim.server.server import Diverged, Outcome
+from fedsim.server.standalone import standalone_flower
 from fedsim.simulation.journal import Journal, Progress
 from fedsim.simulation.preparation import Setup
 from fedsim.simulation.scoring import personal_models, score_splits

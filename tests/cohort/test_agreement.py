@@ -11,8 +11,8 @@ from torch import nn
 
 from fedsim.cohort.batched import low_rank
 from fedsim.cohort.task import Recipe, Task
-from fedsim.data.sources import load_source
-from fedsim.data.split import federate
+from fedsim.data.builtin.sources import load_source
+from fedsim.data.division.split import federate
 from fedsim.learning.state import ModelState
 from fedsim.models import BUILT_IN
 from fedsim.optim import AdamConfig, LambConfig, SGDConfig

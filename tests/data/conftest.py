@@ -31,7 +31,9 @@ def server(tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, args=[0.005]).start()
         host.url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr("fedsim.data.download.user_cache_path", lambda _: tmp_path / "cache")
+        monkeypatch.setattr(
+            "fedsim.data.builtin.download.user_cache_path", lambda _: tmp_path / "cache"
+        )
         yield host
         host.answering.set()
         server.shutdown()
@@ -40,4 +42,4 @@ def server(tmp_path, monkeypatch):
 @pytest.fixture
 def all_large(monkeypatch):
     """Any file is then too large to hold in memory."""
-    monkeypatch.setattr("fedsim.data.parts.LARGE_BYTES", 0)
+    monkeypatch.setattr("fedsim.data.files.parts.LARGE_BYTES", 0)

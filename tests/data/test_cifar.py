@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fedsim.data.cifar import CIFAR10, CIFAR100, load_cifar
+from fedsim.data.builtin.cifar import CIFAR10, CIFAR100, load_cifar
 from fedsim.errors import InputError
 from tests.data.loading import load
 

@@ -64,3 +64,17 @@ def test_a_second_test_set_is_refused(kind, keys, tmp_path):
     folder_of(tmp_path, f"own/a.{kind} own/test.{kind} other.{kind}")
     with pytest.raises(InputError, match="the source has a test set already"):
         load(tmp_path / "own", test=tmp_path / f"other.{kind}", **keys)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("a.npz", {"label": "b"}),
+        ("a.npz", {"folder": "/data"}),
+        ("a.csv", {"num_classes": 2, "label": "b"}),
+        ("a.csv", {"image_size": 8, "label": "b"}),
+    ],
+)
+def test_a_key_of_another_kind_of_source_is_refused(name, keys, tmp_path):
+    with pytest.raises(InputError, match=f"data.{next(iter(keys))}: it does not apply"):
+        load(folder_of(tmp_path, name) / name, **keys)

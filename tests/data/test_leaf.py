@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fedsim.data.federation import Target
-from fedsim.data.leaf import ALPHABET
+from fedsim.data.files.leaf import ALPHABET
 from fedsim.errors import InputError
 from tests.data.loading import load, own_rows
 

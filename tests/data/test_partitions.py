@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedsim.data.partitions import PARTITIONS, Division, deal
+from fedsim.data.division.partitions import PARTITIONS, Division, deal
 
 LABELS = np.arange(6000) % 10
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from fedsim.data import download, mnist, sources
-from fedsim.data.sources import load_source
+from fedsim.data.builtin import download, mnist, sources
+from fedsim.data.builtin.sources import load_source
 from fedsim.errors import InputError
 
 PIXELS = np.random.default_rng(0).integers(256, size=(9, 4, 5), dtype=np.uint8)

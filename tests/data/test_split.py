@@ -6,11 +6,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedsim.data.division.partitions import PARTITIONS
+from fedsim.data.division.split import federate
 from fedsim.data.examples import Resident
 from fedsim.data.federation import Target
-from fedsim.data.partitions import PARTITIONS
 from fedsim.data.source import Source
-from fedsim.data.split import federate
 from fedsim.errors import InputError
 
 DEFAULTS = {

@@ -6,7 +6,7 @@ import torch
 from scipy.stats import kstest
 from sklearn.linear_model import LogisticRegression
 
-from fedsim.data import population
+from fedsim.data.division import population
 from fedsim.data.federation import Runs
 from fedsim.errors import InputError
 from tests.data.loading import load, own_rows

@@ -5,11 +5,6 @@ from tests.deploy.post import Post, experiment
 
 
 @pytest.fixture
-def no_report(monkeypatch):
-    monkeypatch.setattr("fedsim.results.report.write_report", lambda run: None)
-
-
-@pytest.fixture
 def post(tmp_path, monkeypatch, no_report):
     """Makes a federation in this process. Settings are dotted keys."""
     monkeypatch.setattr("fedsim.deploy.apps.print_notices", lambda: None)

@@ -9,8 +9,8 @@ import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message
 
 from fedsim.deploy import protocol
+from fedsim.deploy.flower_internals import NODE_UNAVAILABLE
 from fedsim.errors import InputError, RunError
-from fedsim.server.flower_internals import NODE_UNAVAILABLE
 from tests.deploy.post import CODE, experiment
 from tests.deploy.test_agreement import assert_same_model
 

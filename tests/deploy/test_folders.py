@@ -17,13 +17,13 @@ import fedsim
 from fedsim.cli import main
 from fedsim.deploy import keys
 from fedsim.deploy.bundle import write_experiment
+from fedsim.deploy.flower_internals import NODE_ROUTES
 from fedsim.deploy.folders import SiteFolder
 from fedsim.deploy.outline import Outline
 from fedsim.deploy.processes import environment, free_ports
 from fedsim.deploy.server import proxy
 from fedsim.deploy.setting_up import set_up
 from fedsim.deploy.site import supernode
-from fedsim.server.flower_internals import NODE_ROUTES
 from tests.deploy.commands import wait_until, working_in
 
 TABLE = "x,kind,label\n" + "".join(f"{n},{'ab'[n % 2]},{'ny'[n > 9]}\n" for n in range(20))

@@ -14,12 +14,12 @@ import pytest
 
 import fedsim
 from fedsim.deploy import keys
+from fedsim.deploy.flower_internals import Control
 from fedsim.deploy.processes import environment, free_ports, is_listening, running
 from fedsim.deploy.server import proxy
 from fedsim.deploy.setting_up import set_up
 from fedsim.deploy.site.ledger import SiteLedger
 from fedsim.errors import InputError
-from fedsim.server.flower_internals import Control
 from tests.deploy.commands import PATIENCE, Command, wait_until, working_in
 from tests.deploy.post import CODE, experiment
 from tests.deploy.test_agreement import HEART, assert_same_model

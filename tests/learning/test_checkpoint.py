@@ -125,7 +125,7 @@ def test_a_private_optimizer_takes_only_the_state_of_its_own_kind(path):
 def test_a_newer_format_is_refused(path):
     build().save_checkpoint(path)
     torch.save(torch.load(path) | {"format": 2}, path)
-    with pytest.raises(ValueError, match="newer fedsim"):
+    with pytest.raises(ValueError, match="Upgrade fedsim"):
         build().load_checkpoint(path)
 
 

@@ -132,6 +132,12 @@ def test_a_configuration_shows_itself_and_cannot_change():
         config.params[0]["beta"] = 0.1
 
 
+@pytest.mark.parametrize("config", [SGDConfig(), AdamConfig(), LambConfig()])
+def test_a_configuration_promises_no_more_than_the_manual(config):
+    public = {name for name in dir(config) if name[0] != "_"} - {"DecayMode"}
+    assert public == {"name", "defaults", "build", "params", *config.defaults}
+
+
 def group(*names, **settings):
     return {"params": list(names), **settings}
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedsim
-from fedsim.data.cifar import CIFAR10
+from fedsim.data.builtin.cifar import CIFAR10
 from fedsim.errors import InputError
 from fedsim.models import resnet20, top_classes
 from tests.data.test_cifar import files_of

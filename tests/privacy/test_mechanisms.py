@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedsim
-from fedsim.server.flower_internals import standalone_flower
+from fedsim.server.standalone import standalone_flower
 from fedsim.simulation.preparation import Objects, prepare
 from tests.cohort.zoo import IMAGE, Reused, Tutorial
 from tests.support import CLASSES, datasets, small_mlp

@@ -10,9 +10,9 @@ from fedsim.cohort.task import Recipe
 from fedsim.learning.state import ModelState
 from fedsim.optim import SGDConfig
 from fedsim.server import strategies
-from fedsim.server.flower_internals import standalone_flower
 from fedsim.server.server import Server
 from fedsim.server.simulated_grid import Nodes, SimulatedGrid
+from fedsim.server.standalone import standalone_flower
 from tests.support import CLASSES, CRITERION, client_data, make_engine, small_mlp, train_all
 
 

@@ -8,7 +8,7 @@ import torch
 from flwr.app import Array, ConfigRecord, Message, MessageType, RecordDict
 
 from fedsim.server import records
-from fedsim.server.flower_internals import standalone_flower
+from fedsim.server.standalone import standalone_flower
 from tests.server.rig import Rig, with_batch_norm
 from tests.support import small_mlp
 

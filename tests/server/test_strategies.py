@@ -9,7 +9,7 @@ from torch import nn
 
 from fedsim.errors import InputError, RunError
 from fedsim.server import strategies
-from fedsim.server.flower_internals import standalone_flower
+from fedsim.server.standalone import standalone_flower
 from tests.server.rig import Rig, with_batch_norm
 from tests.support import CLASSES
 

@@ -5,12 +5,6 @@ from tests.support import datasets, small_mlp
 
 
 @pytest.fixture
-def no_report(monkeypatch):
-    """Drawing takes longer than these runs do."""
-    monkeypatch.setattr("fedsim.results.report.write_report", lambda run: None)
-
-
-@pytest.fixture
 def quick(tmp_path, no_report):
     """Runs five small clients. Settings are dotted keys."""
 

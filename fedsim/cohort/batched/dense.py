@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fedsim.cohort.engine import Change, DenseChange
 from fedsim.cohort.task import Recipe, Task
+from fedsim.learning.optimizers import steps
 from fedsim.learning.optimizers.configs import OptimizerConfig, SGDConfig
 from fedsim.learning.state import Weights
 
@@ -82,7 +83,7 @@ class DenseParameter:
 
     def apply(self, completed: Tensor) -> None:
         values = self.values[: len(completed)]
-        type(self._optimizer).step(values, completed, self._state, self._settings)
+        steps.BY_NAME[self._optimizer.name](values, completed, self._state, self._settings)
 
     def finish(self) -> Change:
         return DenseChange(self.values.sub_(self._start).reshape(len(self.values), -1))

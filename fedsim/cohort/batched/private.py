@@ -1,7 +1,7 @@
 """The batched engine under sample-level privacy. Noise has full rank, so all weights are dense."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -15,10 +15,11 @@ from fedsim.cohort.loop import LoopEngine
 from fedsim.cohort.task import Recipe, Task
 from fedsim.data.federation import ClientData
 from fedsim.learning.batches import example_losses
+from fedsim.learning.optimizers.configs import by_parameter
 from fedsim.learning.state import trainable
 from fedsim.privacy.clipping import PADDING, without_padding
 from fedsim.privacy.one_pass import Microbatches, OnePass
-from fedsim.privacy.sample_level import PrivateRound, SampleLevel
+from fedsim.privacy.sample_level import KeptBatches, PrivateRound, SampleLevel
 from fedsim.privacy.tally import Tally
 from fedsim.randomness import seeded_torch, stream
 from fedsim.tensors import sent
@@ -29,16 +30,11 @@ _FILLS_CACHE = 2**24  # bytes
 @dataclass
 class PrivateBatchedEngine(BatchedEngine):
     privacy: SampleLevel = field(kw_only=True)
-    _batches: dict[int, list[np.ndarray]] = field(default_factory=dict, init=False)
+    _planner: KeptBatches = field(init=False)
 
     def train(self, task: Task, clients: Sequence[int]) -> Iterator[Updates | Failure]:
-        self._batches = {}
+        self._planner = KeptBatches(self.privacy)
         return super().train(task, clients)
-
-    def _plan(self, round: int, client: int) -> PrivateRound:
-        """A second try keeps its batches. Drawn again, they would be those that fit in memory."""
-        plan = self.privacy.plan(round, client, self.data.rows_of(client))
-        return replace(plan, batches=self._batches.setdefault(client, plan.batches))
 
     def one_pass(self) -> OnePass:
         losses = partial(example_losses, self.criterion)
@@ -58,17 +54,19 @@ class PrivateBatchedEngine(BatchedEngine):
 
     def _last_resort(self, task: Task, client: int, reason: str) -> Iterator[Updates | Failure]:
         """The loop can leave out just the examples that raise."""
-        return LoopEngine(self.model, self.criterion, self.data, self.privacy).train(task, [client])
+        return LoopEngine(self.model, self.criterion, self.data, self._planner).train(
+            task, [client]
+        )
 
     def _train_chunk(self, task: Task, chunk: list[int]) -> Updates:
         start, own, one_pass = task.start.parameters, trainable(self.model), self.one_pass()
-        plans = [self._plan(task.round, client) for client in chunk]
+        plans = [self._planner.plan(task.round, c, self.data.rows_of(c)) for c in chunk]
         clipping = plans[0].clipping  # but for the divisor, it is the same for all
         divisors = start.new_tensor([[plan.clipping.divisor] for plan in plans])
         starts = task.start.named(self.model)
         stores = {
             name: DenseParameter(name, starts[name], task, chunk, optimizer)
-            for name, optimizer in task.recipe.optimizer.by_parameter(self.model).items()
+            for name, optimizer in by_parameter(task.recipe.optimizer, self.model).items()
         }
         losses, tally = start.new_zeros(len(chunk)), Tally()
         with seeded_torch(stream(task.seed, "model", task.round, chunk[0]), start.device):

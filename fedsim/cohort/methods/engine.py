@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fedsim.cohort.engine import DenseChange, Failure, Updates
 from fedsim.cohort.frozen import holding_frozen
-from fedsim.cohort.methods.lockstep import Lockstep, Program, Result, require_shapes
+from fedsim.cohort.methods.lockstep import Lockstep, Result, Routine, require_shapes
 from fedsim.cohort.methods.method import ClientView, Method
 from fedsim.cohort.methods.server_side import as_buffers, server_state_in
 from fedsim.cohort.schedule import batch_sizes, needs_two_rows
@@ -17,6 +17,7 @@ from fedsim.cohort.task import Task
 from fedsim.errors import describe
 from fedsim.lanes.swapping import swapped
 from fedsim.learning.batches import Criterion, example_losses
+from fedsim.learning.optimizers.configs import by_parameter
 from fedsim.learning.state import ModelState, Weights
 
 _KEEPER = "method"
@@ -63,11 +64,11 @@ class MethodEngine:
                 yield client.id, {n: t for n, t in weights if t is not client.received[n]}
 
     def _run(
-        self, program: Program, task: Task, clients: Sequence[int]
+        self, routine: Routine, task: Task, clients: Sequence[int]
     ) -> Iterator[tuple[ClientView, Result | Failure]]:
         data, model = self._lockstep.data, self._lockstep.model
         received, fold = task.start.named(self._layout), needs_two_rows(model)
-        optimizers = task.recipe.optimizer.by_parameter(model)
+        optimizers = by_parameter(task.recipe.optimizer, model)
         by_size = sorted(clients, key=lambda client: (-data.sizes[client], client))
         for first in range(0, len(by_size), self._room):
             views = {
@@ -86,7 +87,7 @@ class MethodEngine:
                 for id in by_size[first : first + self._room]
             }
             with holding_frozen("client.method", *self._within_reach):
-                results = self._lockstep.run(program, task, views)
+                results = self._lockstep.run(routine, task, views)
             for id, result in results.items():
                 views[id].received = received  # in case the method changed its dict
                 yield views[id], self._checked(id, result)

@@ -15,12 +15,12 @@ from fedsim.data.federation import ClientData
 from fedsim.learning.state import ModelState, Weights, trainable
 from fedsim.user_code import describe_located
 
-Program = Callable[[ClientView], Steps | Weights]
+Routine = Callable[[ClientView], Steps | Weights]
 
 
 @dataclass
 class Result:
-    weights: Weights = field(default_factory=dict)  # what the program returned
+    weights: Weights = field(default_factory=dict)  # what the routine returned
     loss_sum: Tensor | float = 0.0
     weight_sum: Tensor | float = 0.0  # of each training's mean sample weight
 
@@ -38,11 +38,11 @@ class Lockstep:
 
     @torch.enable_grad()  # scoring, which turns it off, may ask for fine-tuning
     def run(
-        self, program: Program, task: Task, clients: Mapping[int, ClientView]
+        self, routine: Routine, task: Task, clients: Mapping[int, ClientView]
     ) -> dict[int, Result | Failure]:
         results = {id: Result() for id in clients}
         failures: dict[int, Failure] = {}
-        running = {id: _as_generator(program, client) for id, client in clients.items()}
+        running = {id: _as_generator(routine, client) for id, client in clients.items()}
         answers: dict[int, Any] = dict.fromkeys(clients)
         while answers:
             alike: dict[object, dict[int, Training]] = defaultdict(dict)
@@ -133,6 +133,6 @@ def require_shapes(what: str, given: Any, like: Mapping[str, Tensor]) -> None:
             raise ValueError(f"{what}[{name!r}] should be a tensor of shape {tuple(tensor.shape)}")
 
 
-def _as_generator(program: Program, client: ClientView) -> Steps:
-    steps = program(client)
+def _as_generator(routine: Routine, client: ClientView) -> Steps:
+    steps = routine(client)
     return (yield from steps) if isinstance(steps, Generator) else steps

@@ -8,8 +8,8 @@ import pandas as pd
 from fedsim.comparison.report import sections
 from fedsim.comparison.results import FullComparison
 from fedsim.files import write_atomically
+from fedsim.learning.csv_text import as_text, csv_bytes
 from fedsim.results.report.page import write_page
-from fedsim.results.tables import as_text, csv_bytes
 
 __all__ = ["write_outputs"]
 

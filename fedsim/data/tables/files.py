@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from fedsim.data.images import is_image
+from fedsim.data.files.images import is_image
 from fedsim.data.paths import entries, report_left_out, split_of
 from fedsim.data.tables import limits
 from fedsim.data.wording import listed

@@ -20,7 +20,7 @@ from pydantic import (
 
 from fedsim.data.federation import Target
 from fedsim.data.tables.spelling import MISSING, fold
-from fedsim.errors import InputError
+from fedsim.errors import InputError, refuse_newer
 
 FORMAT: Final = 1
 
@@ -115,11 +115,7 @@ def read_schema(path: Path) -> Schema:
     version = content.get("format") if isinstance(content, dict) else None
     if type(version) is not int:
         raise InputError(f'{path}: a schema starts with {{"format": {FORMAT}, and this does not.')
-    if version > FORMAT:
-        raise InputError(
-            f"{path} has format {version}, and this fedsim reads up to format {FORMAT}. "
-            "Upgrade fedsim."
-        )
+    refuse_newer(path, version, FORMAT)
     try:
         return Schema.model_validate(content)
     except ValidationError as error:

@@ -11,8 +11,8 @@ from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from fedsim.deploy import protocol
+from fedsim.deploy.flower_internals import NODE_UNAVAILABLE, RunStopped
 from fedsim.errors import describe
-from fedsim.server.flower_internals import NODE_UNAVAILABLE, RunStopped
 
 _POLL_SECONDS = 0.25
 _POLLS_PER_SECOND = 40

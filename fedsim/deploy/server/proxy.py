@@ -9,9 +9,9 @@ import os
 import shutil
 from pathlib import Path
 
+from fedsim.deploy.flower_internals import NODE_ROUTES
 from fedsim.deploy.keys import LOOPBACK
 from fedsim.errors import InputError
-from fedsim.server.flower_internals import NODE_ROUTES
 
 CONFIGURATION = "nginx.conf"
 

@@ -10,6 +10,7 @@ import httpx
 from filelock import FileLock, Timeout
 
 from fedsim.deploy.bundle import EXPERIMENT, write_app
+from fedsim.deploy.flower_internals import Control
 from fedsim.deploy.folders import ServerFolder
 from fedsim.deploy.notices import REFUSED, relay
 from fedsim.deploy.outline import Outline
@@ -18,7 +19,6 @@ from fedsim.deploy.server.superlink import control
 from fedsim.errors import InputError, RunError, describe
 from fedsim.experiment import Experiment
 from fedsim.experiment.data import DataSettings
-from fedsim.server.flower_internals import Control
 
 _STOP_SECONDS = 30
 

@@ -7,12 +7,12 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from fedsim.deploy import keys
+from fedsim.deploy.flower_internals import Control
 from fedsim.deploy.folders import AUTHORITY, ServerFolder, occupying
 from fedsim.deploy.keys import LOOPBACK
 from fedsim.deploy.processes import Process, is_listening, running
 from fedsim.deploy.server import proxy
 from fedsim.errors import InputError
-from fedsim.server.flower_internals import Control
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import fedsim
 from fedsim.deploy.formats import check_format
 from fedsim.errors import InputError, describe
-from fedsim.files import write_atomically
+from fedsim.files import create_durably, write_atomically
 from fedsim.privacy import accounting
 
 FORMAT = 1
@@ -63,7 +63,7 @@ class SiteLedger:
 
     @staticmethod
     def create(path: Path) -> None:
-        write_atomically(path, json.dumps({"format": FORMAT}) + "\n")
+        create_durably(path, json.dumps({"format": FORMAT}) + "\n")
 
     def charge(self, release: Release) -> None:
         line = self._missing_newline + json.dumps(asdict(release)).encode() + b"\n"

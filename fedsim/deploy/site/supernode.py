@@ -13,12 +13,12 @@ from threading import Event
 import httpx
 
 from fedsim.deploy import keys
+from fedsim.deploy.flower_internals import knock
 from fedsim.deploy.folders import AUTHORITY, SiteFolder
 from fedsim.deploy.notices import relay
 from fedsim.deploy.processes import free_ports, running
 from fedsim.errors import InputError, RunError, describe
 from fedsim.files import write_atomically
-from fedsim.server.flower_internals import knock
 
 logger = logging.getLogger(__name__)
 

@@ -68,22 +68,6 @@ class OptimizerConfig:
     def _optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         return steps.ClippingOptimizer(groups, self.defaults, steps.BY_NAME[self.name])
 
-    # The functions below, for callers that still use them as methods.
-
-    @classmethod
-    def from_options(cls, options: Mapping[str, Any]) -> "OptimizerConfig":
-        return from_options(cls.name, options)
-
-    @classmethod
-    def step(cls, *arguments: Any) -> None:
-        steps.BY_NAME[cls.name](*arguments)
-
-    def by_parameter(self, model: nn.Module) -> dict[str, "OptimizerConfig"]:
-        return by_parameter(self, model)
-
-    def scaled(self, factor: float) -> "OptimizerConfig":
-        return scaled(self, factor)
-
 
 @dataclass(frozen=True)
 class SGDConfig(OptimizerConfig):

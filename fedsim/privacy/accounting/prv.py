@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedsim.privacy.accounting import rdp
-from fedsim.privacy.accounting_opacus import prv_routines
+from fedsim.privacy.accounting.opacus_routines import prv_routines
 
 # The trapezoid rule against a normal density is exact to rounding for a smooth integrand.
 _NODES = np.linspace(-10, 10, 401)

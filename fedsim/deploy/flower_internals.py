@@ -1,11 +1,9 @@
-"""Every use of what Flower keeps private: its names and its habits."""
+"""A deployment's every use of what Flower keeps private: its names and its habits."""
 
-import gc
 import hashlib
-import logging
 import ssl
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +14,6 @@ from flwr.common.serde import user_config_to_proto
 from flwr.proto import control_pb2, fab_pb2, fleet_pb2
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.supercore.run import RunNotRunningException
-from flwr.supercore.task_identity import TaskIdentity
 
 # All that a SuperNode with a registered key asks of its SuperLink.
 NODE_ROUTES = tuple(
@@ -29,34 +26,6 @@ NODE_ROUTES = tuple(
 )
 NODE_UNAVAILABLE = ErrorCode.NODE_UNAVAILABLE
 RunStopped = RunNotRunningException  # what a Grid raises once its run has been stopped
-
-_FIELDS = ("_task_id", "_run_id", "_node_id")
-
-
-@contextmanager
-def standalone_flower() -> Iterator[None]:
-    """Let strategies make messages outside a Flower runtime, and without chatter.
-
-    The identity of a real ServerApp is left alone.
-    """
-    missing = [field for field in _FIELDS if getattr(TaskIdentity, field) is None]
-    logger = logging.getLogger("flwr")
-    level = logger.level
-    for field in missing:
-        setattr(TaskIdentity, field, 1)
-    logger.setLevel(max(level, logging.WARNING))
-    # QFedAvg and Bulyan collect garbage after each reply. With torch's objects in the heap that
-    # takes a fifth of a second, so hide all that exists by now from the collector.
-    was_frozen = gc.get_freeze_count() > 0
-    gc.freeze()
-    try:
-        yield
-    finally:
-        if not was_frozen:
-            gc.unfreeze()
-        logger.setLevel(level)
-        for field in missing:
-            setattr(TaskIdentity, field, None)
 
 
 class Control:

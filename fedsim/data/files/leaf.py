@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.data.parts import Part
+from fedsim.data.files.parts import Part
 from fedsim.data.wording import counted, listed
 from fedsim.errors import InputError, describe
 

@@ -11,8 +11,8 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 import torch
 
-from fedsim.data import idx
-from fedsim.data.download import DELETE, REPLACE, cache_of, fill_cache
+from fedsim.data.builtin import idx
+from fedsim.data.builtin.download import DELETE, REPLACE, cache_of, fill_cache
 from fedsim.data.examples import Resident
 from fedsim.data.federation import Target
 from fedsim.data.source import Source

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedsim.data import idx
-from fedsim.data.download import DELETE, REPLACE, cache_of, fill_cache
+from fedsim.data.builtin import idx
+from fedsim.data.builtin.download import DELETE, REPLACE, cache_of, fill_cache
 from fedsim.data.examples import Resident
 from fedsim.data.federation import Target
 from fedsim.data.source import Source

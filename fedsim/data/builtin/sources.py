@@ -6,11 +6,11 @@ from pathlib import Path
 
 import torch
 
-from fedsim.data import idx, synthetic
-from fedsim.data.cifar import CIFAR10, CIFAR100, load_cifar
+from fedsim.data.builtin import idx, synthetic
+from fedsim.data.builtin.cifar import CIFAR10, CIFAR100, load_cifar
+from fedsim.data.builtin.mnist import FASHION_MNIST, MNIST, load_folder, load_published
 from fedsim.data.examples import Resident
 from fedsim.data.federation import Target
-from fedsim.data.mnist import FASHION_MNIST, MNIST, load_folder, load_published
 from fedsim.data.source import Source
 from fedsim.errors import InputError, suggestion
 

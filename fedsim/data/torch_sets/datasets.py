@@ -13,10 +13,10 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDatas
 from fedsim.data.checks import checked_weights, float_type, infer_target, naming_rows, owner_numbers
 from fedsim.data.examples import Resident
 from fedsim.data.federation import Indices
-from fedsim.data.items import Collator
-from fedsim.data.lazy import LazyRows, Survey, survey
 from fedsim.data.on_demand import Block, concatenate, join_blocks
 from fedsim.data.source import UNDEALT, Source
+from fedsim.data.torch_sets.items import Collator
+from fedsim.data.torch_sets.lazy import LazyRows, Survey, survey
 from fedsim.errors import InputError, describe
 from fedsim.randomness import seeded_globals, stream
 

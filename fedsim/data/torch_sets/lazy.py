@@ -15,8 +15,8 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 from fedsim.data.checks import BadRow, checked_labels, naming_rows, refuse
 from fedsim.data.examples import Moment, Resident
 from fedsim.data.federation import Indices, Target
-from fedsim.data.items import Collator
 from fedsim.data.on_demand import Block, OnDemand
+from fedsim.data.torch_sets.items import Collator
 from fedsim.randomness import seeded_globals, stream
 
 logger = logging.getLogger(__name__)

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.data import parts as stored
 from fedsim.data.checks import BadRow, naming_rows
 from fedsim.data.federation import Indices
-from fedsim.data.parts import Part
+from fedsim.data.files import parts as stored
+from fedsim.data.files.parts import Part
 from fedsim.data.paths import is_hidden, natural_order, report_left_out
 from fedsim.errors import InputError, describe
 

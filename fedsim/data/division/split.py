@@ -10,10 +10,10 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from fedsim.data import population
+from fedsim.data.division import population
+from fedsim.data.division.partitions import PARTITIONS, Division, deal, rows_by_class
 from fedsim.data.examples import Resident
 from fedsim.data.federation import ClientData, Federation, Indices
-from fedsim.data.partitions import PARTITIONS, Division, deal, rows_by_class
 from fedsim.data.source import UNDEALT, Source
 from fedsim.errors import InputError, suggestion
 from fedsim.randomness import stream

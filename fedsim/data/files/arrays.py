@@ -15,8 +15,8 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from fedsim.data import parts
-from fedsim.data.parts import Part
+from fedsim.data.files import parts
+from fedsim.data.files.parts import Part
 from fedsim.data.paths import SPLIT_NAMES
 from fedsim.data.wording import listed
 from fedsim.errors import InputError, describe

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from fedsim.data import images
-from fedsim.data.arrays import read_npy_files, read_npz
-from fedsim.data.leaf import read_leaf
-from fedsim.data.parts import Part, assemble
+from fedsim.data.files import images
+from fedsim.data.files.arrays import read_npy_files, read_npz
+from fedsim.data.files.leaf import read_leaf
+from fedsim.data.files.parts import Part, assemble
 from fedsim.data.paths import (
     SPLITS,
     client_names,

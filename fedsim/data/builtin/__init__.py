@@ -1,0 +1,1 @@
+"""The built-in sources. `sources` has them by name."""

@@ -1,0 +1,1 @@
+"""Dividing a source among clients. `split.federate` does it."""

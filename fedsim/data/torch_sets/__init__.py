@@ -1,0 +1,1 @@
+"""A user's torch data sets. `datasets` makes a source of them."""

@@ -1,3 +1,0 @@
-from fedsim.deploy.server.superlink import control
-
-__all__ = ["control"]

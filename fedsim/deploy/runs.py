@@ -1,3 +1,0 @@
-from fedsim.deploy.server.submitting import start
-
-__all__ = ["start"]

@@ -1,3 +1,0 @@
-from fedsim.privacy.clipping import ClippedSum
-
-__all__ = ["ClippedSum"]
