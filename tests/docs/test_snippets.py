@@ -4,12 +4,12 @@ import tomllib
 
 import pytest
 import torch
+from fedsim.server.flower_internals import standalone_flower
 from flwr.app import Context, RecordDict
 from torch import nn
 
 import fedsim
 from fedsim.deploy.folders import SiteFile
-from fedsim.server.flower_internals import standalone_flower
 from fedsim.server.grids import InProcessGrid
 from tests.docs.manual import BLOCKS, NOT_CODE, blocks
 

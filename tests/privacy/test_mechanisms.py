@@ -338,3 +338,19 @@ def test_an_example_that_raises_counts_as_zero_and_its_client_still_replies(engi
         raising, updates(lambda train, row: train.examples.x[row].fill_(torch.nan))
     )
     assert "client 0: 1 microbatches raised" in caplog.text
+
+
+def test_a_client_that_falls_back_to_the_loop_keeps_its_secure_batches(monkeypatch):
+    drawn = []
+
+    def fail(task, plans, data):
+        drawn.extend(row for plan in plans for batch in plan.batches for row in batch)
+        raise RuntimeError("this batch is at fault")
+
+    privacy, settings = {"level": "sample", "secure": True}, {"client.batch_size": 10}
+    setup = set_up(privacy, lambda: Counter(60), one_hot_clients(1, 60), "batched", settings)
+    monkeypatch.setattr("fedsim.cohort.batched.private._steps", fail)
+    moved = next(steps_of(setup)).nonzero().flatten().tolist()
+    x, _ = setup.federation.train.read(np.unique(drawn))
+    assert moved == sorted(x.argmax(dim=1).tolist())
+    assert 0 < len(moved) < 60
