@@ -12,7 +12,7 @@ from fedsim.cohort.methods import FedBN, FedPer, Method
 from fedsim.cohort.task import Recipe
 from fedsim.data.federation import ClientData, Federation
 from fedsim.errors import InputError
-from fedsim.experiment.schema import Experiment
+from fedsim.experiment import Experiment
 from fedsim.inputs import cloned
 from fedsim.lanes.probing import probe_copy
 from fedsim.privacy import refusals

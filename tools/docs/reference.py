@@ -9,7 +9,7 @@ from pydantic.fields import FieldInfo
 
 from fedsim import Experiment, models
 from fedsim.cohort import methods
-from fedsim.data import sources
+from fedsim.data.builtin import sources
 from fedsim.experiment.data import PARTITIONS
 from fedsim.experiment.keys import table_of
 from fedsim.experiment.paths import CODE_KEYS, PATH_KEYS
