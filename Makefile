@@ -1,10 +1,11 @@
 PYTHON ?= python3
 # Installed first, so that you can pick the build: make demo TORCH="torch --index-url ..."
-TORCH ?= torch==2.13.0
+# Python 3.15 has no torch 2.13, and gets the newest.
+TORCH ?= "torch==2.13.0; python_version < '3.15'"
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install extras demo test test-slow test-gpu lint format bench reproduce docs
+.PHONY: install extras demo test test-slow test-wheel test-gpu lint format bench reproduce docs
 
 install: $(READY)
 
@@ -21,10 +22,15 @@ demo: $(READY)
 	$(BIN)/fedsim compare experiments/digits.toml --epsilon 1,3,8 --seeds 3
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 -m "not deployment and not ranks and not slow"
+	$(BIN)/pytest --numprocesses 2 -m "not deployment and not ranks and not slow and not wheel"
 
 test-slow: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "deployment or ranks or slow"
+
+test-wheel: export FEDSIM_TEST_PYTHON = $(PYTHON)
+test-wheel: export FEDSIM_TEST_TORCH = $(TORCH)
+test-wheel: $(READY)
+	$(BIN)/pytest tests/test_wheel.py
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu
