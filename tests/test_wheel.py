@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 import zipfile
@@ -68,8 +67,7 @@ def scripts(wheel, tmp_path_factory):
     install = [folder / "bin" / "pip", "install", "--no-compile"]
     call(*install, *shlex.split(TORCH), cwd=ROOT)
     call(*install, wheel, cwd=folder)
-    yield folder / "bin"
-    shutil.rmtree(folder)  # gigabytes, and pytest would keep three
+    return folder / "bin"
 
 
 @pytest.fixture
