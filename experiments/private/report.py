@@ -40,7 +40,7 @@ def to_markdown(scores: pd.DataFrame) -> str:
     return "\n".join(lines)
 
 
-@matplotlib.rc_context({"font.size": 9, "svg.hashsalt": "fedsim", "svg.fonttype": "none"})
+@matplotlib.rc_context({"font.size": 9, "svg.hashsalt": "fedsim"})
 def draw(scores: pd.DataFrame, path: Path) -> None:
     """On a white ground of its own, so that it reads on a dark page too."""
     figure = Figure(figsize=(5.6, 2.7), layout="constrained", facecolor="white")
