@@ -1,5 +1,6 @@
 """The published results, and the experiment that repeats each."""
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,7 @@ _POOLED = {
     "baseline": "pooled",
     "rounds": 1,
     "client.epochs": 50,
-    "client.optimizer": {"name": "adam", "lr": 0.001 / 2},
+    "client.optimizer": {"name": "adam", "lr": 0.001 / 2, "max_norm_clip": math.inf},
 }
 
 RESULTS = (
