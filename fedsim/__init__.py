@@ -1,4 +1,4 @@
-"""Federated learning simulation on torch and Flower.
+"""Federated learning with differential privacy, on torch, Flower and Opacus.
 
 The names in `__all__` are the public API. Everything else may change.
 """
@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fedsim import callbacks, extend, models, monitor, optim
     from fedsim.comparison import compare
     from fedsim.experiment import Experiment
     from fedsim.learning.learner import Learner
@@ -42,12 +43,16 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(_HOMES[name]), name)
     if name in __all__:
         return import_module(f"fedsim.{name}")
     raise AttributeError(f"module 'fedsim' has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # or a misspelt name would pass as Any
+    __getattr__ = _load
 
 
 def __dir__() -> list[str]:

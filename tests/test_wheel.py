@@ -152,8 +152,7 @@ def test_mypy_sees_a_type_for_every_public_name(scripts, tmp_path):
     for name in fedsim.__all__:
         inner = getattr(getattr(fedsim, name), "__all__", None)
         names += [f"{name}.{each}" for each in inner] if inner else [name]
-    spaces = sorted({f"fedsim.{name.split('.')[0]}" for name in names if "." in name})
-    lines = [f"import {', '.join(spaces)}", *(f"reveal_type(fedsim.{name})" for name in names)]
+    lines = ["import fedsim", *(f"reveal_type(fedsim.{name})" for name in names)]
     (tmp_path / "script.py").write_text("\n".join([*lines, "fedsim.load_run(3)"]))
     (tmp_path / "mypy.ini").write_text(MYPY_SETTINGS)
     mypy = [sys.executable, "-m", "mypy", "--python-executable", scripts / "python"]

@@ -34,7 +34,7 @@ _TABLE_HINTS = {
 _TEMPLATE = """\
 # {about}
 # `fedsim run` trains it. `fedsim compare` with `--baselines pooled,alone` shows what federating
-# gains, and with `--epsilon 1,3,8` what privacy costs.
+# gains, and with `--epsilon 1,3,8 --set privacy.level=sample` what privacy costs.
 seed = 0
 rounds = 30
 

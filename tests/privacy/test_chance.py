@@ -16,7 +16,7 @@ def test_noise_is_gaussian_and_fresh(make):
     chance, like = make(), torch.empty(50_000)
     first, second = chance.normal(like, 3.0), chance.normal(like, 3.0)
     assert first.dtype == torch.float32
-    assert stats.kstest(first, "norm", (0, 3)).pvalue > UNLIKELY
+    assert stats.kstest(first, stats.norm(0, 3).cdf).pvalue > UNLIKELY
     assert stats.pearsonr(first, second).pvalue > UNLIKELY
 
 

@@ -272,7 +272,7 @@ def test_an_adaptive_clip_noises_both_the_sum_and_the_centred_count():
         clips.append(setup.mechanism.clip)
     assert_independent_noise(steps[:4], [(1 - 1.6**-2) ** -0.5 / 4] * 4)
     counts = np.diff(np.log(clips)) / -0.2 * 4  # all four are unclipped, and count 1/2 each
-    assert stats.kstest(counts, "norm", (2, 0.8)).pvalue > 1e-3
+    assert stats.kstest(counts, stats.norm(2, 0.8).cdf).pvalue > 1e-3
 
 
 def test_a_strategy_cannot_have_the_same_noise_drawn_twice():
