@@ -14,7 +14,7 @@ from .turns import Facts, Side, Tick
 
 EXPERIMENTS = Path(__file__).parents[1]
 SMALL_CLIENTS = EXPERIMENTS / "fashion_mnist.toml"
-SILOS = EXPERIMENTS / "private_silos.toml"
+SILOS = Path(__file__).with_name("silos.toml")
 
 Settings = dict[str, Any]  # by dotted key
 

@@ -14,6 +14,7 @@ from fedsim.cohort.faults import Dropouts
 from fedsim.cohort.methods.method import Method
 from fedsim.cohort.methods.server_side import ServerSide
 from fedsim.data.federation import Federation
+from fedsim.data.wording import counted
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.experiment.sections import FROM_PYTHON
@@ -83,10 +84,13 @@ class Setup:
         train, learner = self.federation.train, self.server.learner
         moving = sum(parameter.numel() for parameter in trainable(learner.model).values())
         some = f", {moving:,} of them trainable" if moving < learner.model_dim else ""
+        optimizer = self.experiment.server.optimizer
+        strategy = type(self.server.strategy).__name__
+        strategy = f"{optimizer.name} at the server" if optimizer else strategy
         return (
-            f"{train.num_clients:,} clients with {len(train.rows):,} rows, "
+            f"{counted(train.num_clients, 'client')} with {counted(len(train.rows), 'row')}, "
             f"{self.experiment.server.clients_per_round:,} a round; "
-            f"{learner.model_dim:,} parameters{some}; {type(self.server.strategy).__name__}; "
+            f"{learner.model_dim:,} parameters{some}; {strategy}; "
             f"{self.engine.name} engine on {learner.device}."
         )
 

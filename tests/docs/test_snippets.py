@@ -4,7 +4,7 @@ import tomllib
 
 import pytest
 import torch
-from fedsim.server.flower_internals import standalone_flower
+from fedsim.server.standalone import standalone_flower
 from flwr.app import Context, RecordDict
 from torch import nn
 
