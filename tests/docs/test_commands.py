@@ -25,7 +25,7 @@ NOT_RUN = {
     r"^(flwr|flower-supernode) ": "needs a federation that already runs",
     r"^fedsim .*experiments/lora/": "downloads a model; tests/simulation/test_lora.py may",
     r"^fedsim .*cifar10\.toml": "downloads CIFAR-10",
-    r"^python -m experiments\.private": "takes half an hour; test_private_defaults.py runs its parts",
+    r"^python -m experiments\.private": "takes half an hour; its parts have their own tests",
     r"^make ": "installs, tests or takes hours; the demo's own command is run below",
     r"^(pip|apt-get) install ": "downloads, and changes the machine",
 }

@@ -4,13 +4,13 @@ import tomllib
 
 import pytest
 import torch
-from fedsim.server.standalone import standalone_flower
 from flwr.app import Context, RecordDict
 from torch import nn
 
 import fedsim
 from fedsim.deploy.folders import SiteFile
 from fedsim.server.grids import InProcessGrid
+from fedsim.server.standalone import standalone_flower
 from tests.docs.manual import BLOCKS, NOT_CODE, blocks
 
 MIGRATING = "flower-and-opacus.md"
