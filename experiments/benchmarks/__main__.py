@@ -17,7 +17,7 @@ import torch
 
 from fedsim.simulation.preparation import find_device
 
-from . import cliffs, memory, peers, population, privacy, ranks
+from . import cliffs, memory, peers, population, privacy, ranks, shares
 from .common import Options
 
 
@@ -32,6 +32,7 @@ def script(name: str, *arguments: str) -> None:
 PARTS = {
     "peers": peers.compare,
     "silos": privacy.silos,
+    "shares": shares.split,
     "client-privacy": privacy.client_level,
     "calibration": privacy.calibration,
     "memory": memory.follow,

@@ -1,0 +1,76 @@
+"""Where a round's time goes, from sampling the call stack every millisecond. For a CPU."""
+
+import signal
+import time
+from collections import Counter
+from itertools import product
+from pathlib import Path
+from traceback import walk_stack
+from types import FrameType
+
+from .common import SILOS, SMALL_CLIENTS, Options, Settings, header, length, row, simulate
+from .peers import PARTITIONS
+
+_ROUNDS = {"linear": 150, "mlp": 30, "lenet": 8}
+_REST = "the server, Flower's messages and the run folder"
+# A sample goes to the first part for which all the names in one of its lines are on the stack.
+_PARTS = {
+    "statistics": ["learning.statistics"],
+    "drawing and reading batches": ["batched.steps", "cohort.schedule", "_steps"],
+    "products with weights that clients share": [
+        "batched.low_rank lanes.products",
+        "batched.low_rank weighted_sum",
+    ],
+    "each client's past rows: products, and storing": ["batched.low_rank"],
+    "each client's own weights: products, and steps": ["batched.linear", "batched.descent"],
+    "private clipping: products": ["privacy.one_pass lanes.products"],
+    "private clipping: patches and norms": ["privacy.patches", "privacy.gradients"],
+    "noise": ["privacy.chance"],
+    "convolution and pooling, forward": ["lanes.images"],
+    "the rest of the backward pass, with convolutions": ["_engine_run_backward"],
+    "the rest of a step: activations, loss, vmap": ["_train_chunk"],
+}
+
+
+def _names_on_stack(frame: FrameType | None) -> set[str]:
+    """Each function's name, and the last two parts of its module's."""
+    names = set()
+    for each, _ in walk_stack(frame):
+        module = each.f_globals.get("__name__", "")
+        names |= {each.f_code.co_name, ".".join(module.split(".")[-2:])}
+    return names
+
+
+def shares(file: Path, settings: Settings, rounds: int) -> Counter[str]:
+    seconds: Counter[str] = Counter()
+    last = 0.0
+
+    def sample(_: int, frame: FrameType | None) -> None:
+        nonlocal last
+        waited, names = time.perf_counter() - last, _names_on_stack(frame)
+        parts = (p for p, lines in _PARTS.items() if any(set(n.split()) <= names for n in lines))
+        seconds[next(parts, _REST)] += waited  # a signal waits for the end of a torch call
+        last = time.perf_counter()
+
+    def tick(facts: Settings) -> None:
+        nonlocal last
+        last, interval = time.perf_counter(), 0.001 * (facts["round"] <= rounds)
+        signal.setitimer(signal.ITIMER_REAL, interval, interval)
+
+    signal.signal(signal.SIGALRM, sample)
+    simulate(file, settings | length([rounds]) | {"device": "cpu"}, tick)
+    return seconds
+
+
+def split(options: Options) -> None:
+    columns = {
+        f"`{model}`, {PARTITIONS[partition]}": shares(
+            SMALL_CLIENTS, {"model.name": model, "data.partition": partition}, _ROUNDS[model]
+        )
+        for model, partition in product(options.chosen(_ROUNDS), options.partitions)
+    }
+    for model in options.chosen(["mlp", "tanh-cnn"]):
+        columns[f"`{model}`, private"] = shares(SILOS, {"model.name": model}, rounds=1)
+    header(["share of a round, %"], list(columns))
+    for part in (*_PARTS, _REST):
+        row(part, *(f"{100 * c[part] / c.total():.0f}" * (part in c) for c in columns.values()))
