@@ -14,6 +14,7 @@ from pathlib import Path
 
 import fedsim
 
+from ..benchmarks.common import row
 from .published import RESULTS, Result
 
 HERE = Path(__file__).parent
@@ -35,12 +36,9 @@ def reproduce(result: Result, out: Path, heart: Path) -> bool:
     mean = statistics.mean(accuracies)
     ours = f"{mean:.2f}" + (f" ± {statistics.stdev(accuracies):.2f}" if result.seeds > 1 else "")
     lands = result.is_matched_by(mean)
-    row(result.file, result.variant, result.accuracy, ours, result.seeds, f"{seconds:.0f}", lands)
+    figures = result.accuracy, ours, result.seeds, f"{seconds:.0f}", lands
+    row(result.file, result.variant, *map(str, figures))
     return lands
-
-
-def row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 def main() -> None:

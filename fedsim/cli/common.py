@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from fedsim.data.wording import counted
 from fedsim.errors import InputError
 from fedsim.terminal import console, printable
 
@@ -57,7 +58,7 @@ def say_guarantee(guarantee: dict[str, str]) -> None:
 def say_result(summary: dict[str, Any], folder: Path) -> None:
     from fedsim.results.metrics import measured
 
-    rounds = f"{summary['rounds']:,} round{'s' * (summary['rounds'] != 1)}"
+    rounds = counted(summary["rounds"], "round")
     verb = "Finished" if summary["status"] == "finished" else "Spent the privacy budget on"
     say(f"{verb} {rounds} in {summary['seconds']:.1f} s.")
     if summary["status"] == "budget spent":

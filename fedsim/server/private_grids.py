@@ -46,6 +46,12 @@ class Attendance:
         total = sum(self.sizes[client] for client in known)
         return sum(self.sizes[c] * self.losses[c] for c in known) / total if total else None
 
+    @property
+    def troubles(self) -> dict[int, str]:
+        """The reason for each client that failed, or whose loss is not finite."""
+        spoilt = {c: NOT_FINITE for c, loss in self.losses.items() if not math.isfinite(loss)}
+        return self.failures | spoilt
+
 
 class PrivateGrid(SimulatedGrid):
     def __init__(self, mechanism: Any, nodes: Nodes) -> None:
@@ -108,9 +114,7 @@ class PrivateGrid(SimulatedGrid):
             del outcome
 
     def _warn_of_zeros(self, round: int) -> None:
-        attendance = self.attendance
-        spoilt = {c: NOT_FINITE for c, loss in attendance.losses.items() if not math.isfinite(loss)}
-        if failures := attendance.failures | spoilt:
+        if failures := self.attendance.troubles:
             trouble = describe_failures(failures, self._nodes.names)
             logger.warning("Round %d had trouble with %s.", round, trouble)
 

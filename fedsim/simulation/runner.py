@@ -57,9 +57,8 @@ class Runner:
         self._folder = folder
         self._journal = Journal(setup, folder, resume)
         self._clock = 0.0
-        self._calls_end_hooks = (
-            True  # unless an error cuts the run short: a hook may have raised it
-        )
+        # Unless an error cuts the run short: a hook may have raised it.
+        self._calls_end_hooks = True
         frozen = (p for p in setup.server.learner.model.parameters() if not p.requires_grad)
         self._measures_frozen = sum(p.numel() for p in frozen) <= _MOST_FROZEN
 
@@ -211,7 +210,7 @@ class Runner:
         seen = grid.attendance
         if seen.train_loss is not None:
             return replace(before, noise_only=0, failures="", has_trained=True)
-        if failures := dict.fromkeys(seen.losses, NOT_FINITE) | seen.failures:
+        if failures := seen.troubles:
             who = describe_failures(failures, self._setup.federation.client_names)
             return replace(before, noise_only=before.noise_only + 1, failures=who)
         return before

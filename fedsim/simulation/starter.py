@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fedsim.data.federation import Federation
 from fedsim.data.tables import is_table
+from fedsim.data.wording import counted
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.experiment.paths import PATH_KEYS
@@ -90,7 +91,7 @@ def starter(overrides: Mapping[str, Any], folder: Path) -> tuple[str, dict[str, 
     rows, clients = len(federation.train.rows), federation.train.num_clients
     cohort = f"{'# ' * (clients <= 100)}clients_per_round = {min(clients, 100)}"
     text = _TEMPLATE.format(
-        about=f"{rows:,} training rows at {clients:,} client{'s' * (clients != 1)}.",
+        about=f"{rows:,} training rows at {counted(clients, 'client')}.",
         data="\n".join(lines),
         batch_size=16 if rows < 1000 * clients else 128,
         lr=_learning_rate(federation),

@@ -24,9 +24,8 @@ def join(path: Path, data: str | None) -> None:
     with occupying(site.path):
         experiment, outline = Experiment.load(site.path / EXPERIMENT), Outline.read(site.path)
         client, device = site.number_in(outline.sites), torch.device("cpu")
-        logging.getLogger("fedsim.data.division.split").setLevel(
-            logging.WARNING
-        )  # others have no rows here
+        # It would remark that the other clients have no rows here.
+        logging.getLogger("fedsim.data.division.split").setLevel(logging.WARNING)
         train = site_rows(experiment.data, outline, client, data, experiment.seed, device).train
         logger.info("Site %s has %s rows to train on.", site.settings.name, f"{len(train.rows):,}")
         del train
