@@ -54,9 +54,10 @@ class _Watched(PrivateGrid):
         mean = RunningMean(task.start)
         for reply in super()._train(task, clients):
             if not isinstance(reply, Failure):
+                reply = replace(reply, state=reply.state.to(task.start.parameters.device))
                 self._watch(task.start.parameters, reply.state.parameters, reply.clients[0])
             if self._may_merge and not isinstance(reply, Failure) and reply.is_finite(task.start):
-                mean.add_reply(reply)
+                mean.add(reply)
             else:
                 yield reply
         if merged := mean.result():

@@ -18,6 +18,7 @@ from fedsim.audit.slate import marked, on_own_inputs
 from fedsim.data.examples import Moment, at
 from fedsim.data.federation import ClientData, Indices, Runs
 from fedsim.inputs import Inputs
+from fedsim.tensors import sent
 
 _MOST_APART = 4  # rows, for each canary
 
@@ -95,7 +96,7 @@ class _Planted:
         cells = np.searchsorted(self.planting.rows, rows, side="right") - 1
         cells[self.planting.rows[cells] != rows] = -1
         sources = self.real.rows[np.where(cells < 0, rows % self.real.offsets[-1], 0)]
-        return torch.from_numpy(sources).to(self.device), torch.from_numpy(cells).to(self.device)
+        return self.real.placed(sources), sent(cells, self.device)
 
     def at(self, moment: Moment) -> "_Planted":
         return replace(self, real=replace(self.real, examples=at(self.real.examples, moment)))
@@ -103,7 +104,7 @@ class _Planted:
     def take(self, rows: Tensor) -> tuple[Inputs, Tensor]:
         sources, cells = self.look_up(rows.cpu().numpy())
         x, y = self.real.examples.take(sources)
-        signs = torch.from_numpy(self.planting.signs).to(self.dtype).to(self.device)
+        signs = sent(self.planting.signs, self.device, self.dtype)
         return marked(x, cells, self.push * signs[cells], len(signs)), y
 
     def to(self, device: torch.device) -> "_Planted":

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedsim.cohort.task import Task
 from fedsim.learning.state import Buffers
-from fedsim.privacy.norms import squared_norms
+from fedsim.privacy.norms import peaks, silenced, squared_norms
 
 
 class Change(Protocol):
@@ -19,7 +19,10 @@ class Change(Protocol):
         """One client's change, flat."""
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        """The flat sum of the clients' changes, by `weights` `[K]`."""
+        """The flat sum of the clients' changes, by `weights` `[K]`. Zero silences even a NaN."""
+
+    def peaks(self) -> Tensor:
+        """`[K]`: no value of a client's change is further from zero. NaN if any is."""
 
     def squared_norms(self) -> Tensor:
         """`[K]`. Privacy clips by them, so they must not come out too small."""
@@ -33,7 +36,10 @@ class DenseChange:
         return self.values[index]
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        return weights @ self.values
+        return weights @ silenced(self.values, weights)
+
+    def peaks(self) -> Tensor:
+        return peaks(self.values)
 
     def squared_norms(self) -> Tensor:
         return squared_norms(self.values)
@@ -53,6 +59,12 @@ class Updates:
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         return torch.cat([change.weighted_sum(weights) for change in self.changes])
+
+    def buffers_of(self, index: int) -> Buffers:
+        return {name: stack[index] for name, stack in self.buffers.items()}
+
+    def peaks(self) -> Tensor:
+        return torch.stack([change.peaks() for change in self.changes]).amax(dim=0)
 
     def norms(self) -> Tensor:
         return torch.stack([change.squared_norms() for change in self.changes]).sum(dim=0).sqrt()

@@ -12,7 +12,9 @@ from fedsim.cohort.task import Task
 from fedsim.data.examples import Examples, Moment, at
 from fedsim.data.federation import ClientData
 from fedsim.inputs import Inputs
+from fedsim.privacy.norms import silenced
 from fedsim.randomness import stream
+from fedsim.tensors import sent
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,8 @@ class _Flipped:
 
     def take(self, rows: Tensor) -> tuple[Inputs, Tensor]:
         x, y = self.honest.take(rows)
-        is_flipped = self.rows[torch.searchsorted(self.rows, rows.contiguous())] == rows
+        rows = sent(rows, self.device).contiguous()
+        is_flipped = self.rows[torch.searchsorted(self.rows, rows)] == rows
         return x, torch.where(is_flipped, self.classes - 1 - y, y)
 
     def to(self, device: torch.device) -> "_Flipped":
@@ -84,9 +87,10 @@ class ScalingEngine:
         return self.honest.name
 
     def train(self, task: Task, clients: Sequence[int]) -> Iterator[Updates | Failure]:
+        start = task.start.parameters
         for outcome in self.honest.train(task, clients):
             if isinstance(outcome, Updates):
-                factors = task.start.parameters.new_tensor(self.factors[outcome.clients])
+                factors = sent(self.factors[outcome.clients], start.device, start.dtype)
                 outcome = replace(outcome, changes=[_Scaled(c, factors) for c in outcome.changes])
             yield outcome
             del outcome  # frees this chunk before the next is trained
@@ -101,7 +105,10 @@ class _Scaled:
         return self.factors[index] * self.change.of(index)
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        return self.change.weighted_sum(weights * self.factors)
+        return self.change.weighted_sum(weights * silenced(self.factors, weights))
+
+    def peaks(self) -> Tensor:
+        return self.factors.abs() * self.change.peaks()
 
     def squared_norms(self) -> Tensor:
         return self.factors.square() * self.change.squared_norms()

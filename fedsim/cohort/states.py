@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 
 from fedsim.learning.state import Weights
+from fedsim.tensors import sent
+
+_CPU = torch.device("cpu")
 
 
 class ClientStates:
@@ -17,9 +20,9 @@ class ClientStates:
     def __init__(self) -> None:
         self._states: dict[int, dict[str, Weights]] = {}
 
-    def get(self, client: int, keeper: str, device: torch.device | str = "cpu") -> Weights:
+    def get(self, client: int, keeper: str, device: torch.device = _CPU) -> Weights:
         state = self._states.get(client, {}).get(keeper, {})
-        return {name: tensor.to(device, copy=True) for name, tensor in state.items()}
+        return {name: sent(tensor.clone(), device) for name, tensor in state.items()}
 
     def put(self, client: int, keeper: str, state: Mapping[str, Tensor]) -> None:
         copies = {n: t.detach().to("cpu", copy=True).contiguous() for n, t in state.items()}

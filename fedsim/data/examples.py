@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedsim.inputs import Inputs, each_input, input_tensors, pick
-from fedsim.tensors import raw_bytes
+from fedsim.tensors import raw_bytes, sent
 
 Moment = tuple[int, int, int]  # of a training step: the seed, the round and the step
 
@@ -20,14 +20,14 @@ class Examples(Protocol):
 
     @property
     def device(self) -> torch.device:
-        """Where `take` wants its rows, and puts its result."""
+        """Where `take` puts its result."""
 
     @property
     def labels(self) -> Tensor | None:
         """Every row's label, if that is known without reading the inputs."""
 
     def take(self, rows: Tensor) -> tuple[Inputs, Tensor]:
-        """New tensors with the inputs and labels of `rows`, a vector."""
+        """New tensors with the inputs and labels of `rows`, a vector on the host or `device`."""
 
     def to(self, device: torch.device) -> "Examples": ...
 
@@ -57,6 +57,7 @@ class Resident:
         return self.y
 
     def take(self, rows: Tensor) -> tuple[Inputs, Tensor]:
+        rows = sent(rows, self.device)
         return pick(self.x, rows), self.y.index_select(0, rows)
 
     def to(self, device: torch.device) -> "Resident":

@@ -10,8 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsim.data.examples import Examples, Moment, at
+from fedsim.data.examples import Examples, Moment, Resident, at
 from fedsim.inputs import Inputs, each_input
+from fedsim.tensors import sent
 
 Indices = NDArray[np.int64]
 # (inputs, their rows, (seed, round, step)) -> inputs. A row's result depends on nothing else, so
@@ -77,9 +78,14 @@ class ClientData:
     def rows_of(self, client: int) -> Indices:
         return self.rows[self.offsets[client] : self.offsets[client + 1]]
 
+    def placed(self, rows: Indices) -> Tensor:
+        """Where they are looked up: the host would have to wait to get them back from a device."""
+        is_resident = isinstance(self.examples, Resident)
+        return sent(rows, self.device) if is_resident else torch.from_numpy(rows)
+
     def read(self, rows: Indices) -> tuple[Inputs, Tensor]:
         """As they are stored."""
-        return self.examples.take(torch.from_numpy(rows).to(self.device))
+        return self.examples.take(self.placed(rows))
 
     def sample(self, count: int) -> tuple[Inputs, Tensor]:
         """The first rows, repeated if there are too few: enough to try a model on."""
@@ -89,7 +95,7 @@ class ClientData:
         """For training, with the shape of `rows` in front."""
         x, y = at(self.examples, moment).take(rows.flatten())
         if self.augment:
-            x = self.augment(x, rows.flatten(), moment)
+            x = self.augment(x, sent(rows.flatten(), self.device), moment)
         if rows.ndim == 1:
             return x, y
         return each_input(lambda t: t.unflatten(0, rows.shape), x), y.unflatten(0, rows.shape)

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from fedsim.data.examples import Examples, Moment, Resident, at, widen
 from fedsim.data.federation import Indices
-from fedsim.inputs import Inputs, each_input, pick
+from fedsim.inputs import Inputs, each_input
+from fedsim.tensors import sent
 
 Block = tuple[Inputs, Tensor]
 
@@ -34,7 +35,7 @@ class OnDemand:
     def take(self, rows: Tensor) -> Block:
         if not len(rows):  # a Poisson batch may be empty, and still needs its shape
             x, y = self.take(rows.new_zeros(1))
-            return pick(x, rows), y[:0]
+            return each_input(lambda tensor: tensor[:0], x), y[:0]
         x, y = self.read(rows.cpu().numpy(), self.moment)
         return each_input(self._placed, x), self._placed(y)
 
@@ -49,7 +50,7 @@ class OnDemand:
         return self.signature
 
     def _placed(self, tensor: Tensor) -> Tensor:
-        return (widen(tensor) if self.is_wide else tensor).to(self.device)
+        return sent(widen(tensor) if self.is_wide else tensor, self.device)
 
 
 def concatenate(parts: Sequence[Examples]) -> Examples:

@@ -1,6 +1,7 @@
 """The part of a model that travels between server and clients."""
 
 import copy
+import math
 from dataclasses import dataclass
 
 import torch
@@ -59,9 +60,16 @@ class ModelState:
         return cls(flatten(weights[name] for name in trainable(model)), buffers)
 
     def is_finite(self, start: "ModelState") -> bool:
-        """A buffer may keep an infinity that it had at the `start`, as an attention mask does."""
-        # An extreme is NaN or infinite if any value is, and is far quicker than testing each.
-        return all(extreme.isfinite() for extreme in self.parameters.aminmax()) and all(
-            (buffer.isfinite() | ~start.buffers[name].isfinite()).all()
-            for name, buffer in self.buffers.items()
+        return all_finite(self.parameters) and not any(
+            spoilt(buffer, start.buffers[name]).any() for name, buffer in self.buffers.items()
         )
+
+
+def all_finite(tensor: Tensor) -> bool:
+    """An extreme is NaN or infinite if any value is, and is far quicker than testing each."""
+    return all(math.isfinite(extreme) for extreme in tensor.aminmax())
+
+
+def spoilt(buffer: Tensor, start: Tensor) -> Tensor:
+    """Where it is no longer finite. An attention mask, for one, starts with infinities."""
+    return start.isfinite() & ~buffer.isfinite()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fedsim.randomness import torch_stream
+from fedsim.tensors import sent
 
 
 class Chance(ABC):
@@ -76,4 +77,4 @@ class SecureChance(Chance):
         for _ in range(self._DRAWS):
             uniform = torch.from_numpy(self.uniform(like.numel()))
             total += torch.special.ndtri(uniform).view_as(total)
-        return total.mul_(deviation / math.sqrt(self._DRAWS)).to(like.dtype).to(like.device)
+        return sent(total.mul_(deviation / math.sqrt(self._DRAWS)), like.device, like.dtype)

@@ -19,9 +19,8 @@ class UpdateGroup(Protocol):
 
     def norms(self) -> Tensor: ...
 
-    def of(self, index: int) -> Tensor: ...
-
-    def weighted_sum(self, weights: Tensor) -> Tensor: ...
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        """An update of weight zero adds nothing, even if it is not finite."""
 
 
 class ClientLevel(Mechanism):
@@ -54,13 +53,8 @@ class ClientLevel(Mechanism):
         total = torch.zeros_like(like)
         for group in groups:
             norms = group.norms()
-            scales = clip_scales(norms, self.clip)
             self.tally.count(norms, self.clip)
-            if norms.isfinite().all():
-                total += group.weighted_sum(scales)
-            else:  # a scale of zero does not silence a NaN
-                for index in norms.isfinite().nonzero().flatten().tolist():
-                    total += scales[index] * group.of(index)
+            total += group.weighted_sum(clip_scales(norms, self.clip))
             del group  # frees this chunk before the next is trained
         return total
 

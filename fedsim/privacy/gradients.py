@@ -1,6 +1,7 @@
 """A parameter's gradient in each lane, in the cheapest form that gives its norm and clipped sum.
 
 Lanes run client by client: `scales` is `[clients, lanes per client]`, and a sum is one per client.
+A lane with a value that is not finite has a scale of zero.
 """
 
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fedsim.lanes.products import summed_outer
-from fedsim.privacy.norms import finite, product_squared_norms, squared_norms
+from fedsim.privacy.norms import finite, product_squared_norms, silenced, squared_norms
 
 
 class LaneGradients(Protocol):
@@ -29,7 +30,7 @@ class Dense:
         return squared_norms(self.values)
 
     def weighted_sums(self, scales: Tensor) -> Tensor:
-        return scales[:, None] @ _sound(self.values, scales).reshape(*scales.shape, -1)
+        return scales[:, None] @ silenced(self.values, scales).reshape(*scales.shape, -1)
 
 
 @dataclass(frozen=True)
@@ -45,13 +46,8 @@ class Product:
     def weighted_sums(self, scales: Tensor) -> Tensor:
         factors = self.gradients * scales.view(-1, 1, 1), self.inputs
         return summed_outer(
-            *(_sound(t, scales).reshape(len(scales), -1, t.shape[2]) for t in factors)
+            *(silenced(t, scales).reshape(len(scales), -1, t.shape[2]) for t in factors)
         )
-
-
-def _sound(tensor: Tensor, scales: Tensor) -> Tensor:
-    """A lane with a value that is not finite has a scale of zero. A device cannot be asked."""
-    return tensor if scales.is_cpu and scales.all() else finite(tensor)
 
 
 def product(inputs: Tensor, gradients: Tensor) -> LaneGradients:

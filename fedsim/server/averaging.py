@@ -1,60 +1,72 @@
 """The weighted mean of clients' models, in memory that does not grow with their number."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from fedsim.learning.state import Buffers, ModelState
+from fedsim.privacy.norms import silenced
 from fedsim.server.records import Reply
+from fedsim.tensors import sent
 
 
-class RunningMean:
-    """Averages changes from the start, which keeps precision and leaves a constant buffer exact."""
+class StateMean:
+    """Averages changes from the start, which keeps precision and leaves a constant buffer exact.
+
+    Only `result` reads anything from the device.
+    """
 
     def __init__(self, start: ModelState) -> None:
         self._start = start
+        self._update = torch.zeros_like(start.parameters)
+        # Counts and buffers add up in float64, which MPS lacks.
+        self._place = torch.device("cpu") if self._update.is_mps else self._update.device
+        self._examples = torch.zeros((), dtype=torch.float64, device=self._place)
+        self._buffer_sums = {name: torch.zeros_like(self._examples) for name in start.buffers}
+
+    def add(self, mean_update: Tensor, buffers: Buffers, counts: Tensor) -> None:
+        """Add a group. `counts` and each of `buffers` have a row for each member."""
+        counts = sent(counts, self._place).double()
+        total = counts.sum()
+        self._examples += total
+        self._update.lerp_(mean_update, (total / self._examples.clamp(min=1)).to(self._update))
+        for name, stack in buffers.items():
+            ends, start = stack.to(self._place), self._start.buffers[name].to(self._place)
+            changes = torch.where(ends == start, 0, ends.double() - start.double())
+            weighted = torch.tensordot(counts, silenced(changes, counts), dims=1)
+            self._buffer_sums[name] = self._buffer_sums[name] + weighted
+
+    def result(self) -> ModelState:
+        """On the host."""
+        buffers = {
+            name: _shifted(self._start.buffers[name].to(self._place), total / self._examples)
+            for name, total in self._buffer_sums.items()
+        }
+        return ModelState(self._start.parameters + self._update, buffers).to(torch.device("cpu"))
+
+
+class RunningMean:
+    """Of replies."""
+
+    def __init__(self, start: ModelState) -> None:
+        self._start, self._mean = start, StateMean(start)
         self._clients: list[int] = []
         self._examples = 0
         self._losses: list[float] = []  # each times its examples
-        self._update = torch.zeros_like(start.parameters)
-        self._buffer_sums = {name: torch.zeros(()).double() for name in start.buffers}
 
-    def add(
-        self,
-        clients: list[int],
-        examples: Sequence[int],
-        mean_update: Tensor,
-        buffers: Buffers,
-        losses: Sequence[float | None],
-    ) -> None:
-        """Add a group. `examples`, `losses` and each of `buffers` have a row for each member."""
-        self._clients += clients
-        self._examples += sum(examples)
-        pairs = zip(examples, losses, strict=True)
-        self._losses += [count * loss for count, loss in pairs if loss is not None]
-        self._update.lerp_(mean_update, sum(examples) / self._examples)
-        for name, stack in buffers.items():
-            ends, start = stack.cpu(), self._start.buffers[name].cpu()
-            changes = torch.where(ends == start, 0, ends.double() - start.double())
-            weighted = torch.tensordot(torch.tensor(examples).double(), changes, dims=1)
-            self._buffer_sums[name] = self._buffer_sums[name] + weighted
-
-    def add_reply(self, reply: Reply) -> None:
+    def add(self, reply: Reply) -> None:
+        self._clients += reply.clients
+        self._examples += reply.examples
+        if reply.loss is not None:
+            self._losses.append(reply.examples * reply.loss)
         update = reply.state.parameters - self._start.parameters
         buffers = {name: buffer[None] for name, buffer in reply.state.buffers.items()}
-        self.add(reply.clients, [reply.examples], update, buffers, [reply.loss])
+        self._mean.add(update, buffers, torch.tensor([reply.examples]))
 
     def result(self) -> Reply | None:
         if not self._clients:
             return None
-        buffers = {
-            name: _shifted(self._start.buffers[name].cpu(), total / self._examples)
-            for name, total in self._buffer_sums.items()
-        }
-        state = ModelState((self._start.parameters + self._update).cpu(), buffers)
         loss = sum(self._losses) / self._examples if self._losses else None
-        return Reply(sorted(self._clients), state, self._examples, loss)
+        return Reply(sorted(self._clients), self._mean.result(), self._examples, loss)
 
 
 def _shifted(buffer: Tensor, change: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import math
 import secrets
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -24,10 +25,10 @@ from fedsim.privacy.local_level import LocalLevel
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.tally import Tally
 from fedsim.randomness import seeded_globals, stream
-from fedsim.server.averaging import RunningMean
 from fedsim.server.records import NOT_FINITE, Reply
 from fedsim.server.screening import describe_failures
 from fedsim.server.simulated_grid import Nodes, SimulatedGrid
+from fedsim.tensors import fetched
 
 logger = logging.getLogger(__name__)
 
@@ -100,18 +101,23 @@ class PrivateGrid(SimulatedGrid):
         return clients
 
     def _outcomes(self, task: Task, clients: list[int]) -> Iterator[Updates | Failure]:
+        trained: list[int] = []
+        losses = []
         for outcome in super()._outcomes(task, clients):
             if isinstance(outcome, Failure):
                 self.attendance.failures[outcome.client] = outcome.reason
             else:
-                self.attendance.losses |= zip(outcome.clients, outcome.losses.tolist(), strict=True)
-                self.attendance.sizes |= {c: int(self._sizes[c]) for c in outcome.clients}
+                trained += outcome.clients
+                losses.append(outcome.losses)
                 # Buffers are not covered, so they leave as they came. Nor is the loss.
                 count, buffers = len(outcome.clients), task.start.buffers
                 unchanged = {name: b.expand(count, *b.shape) for name, b in buffers.items()}
-                outcome = replace(outcome, buffers=unchanged, losses=torch.zeros(count))
+                outcome = replace(outcome, buffers=unchanged, losses=torch.zeros_like(losses[-1]))
             yield outcome
             del outcome
+        if trained:
+            self.attendance.losses |= zip(trained, torch.cat(losses).tolist(), strict=True)
+            self.attendance.sizes |= zip(trained, self._sizes[trained].tolist(), strict=True)
 
     def _warn_of_zeros(self, round: int) -> None:
         if failures := self.attendance.troubles:
@@ -135,16 +141,18 @@ class LocalLevelGrid(PrivateGrid):
         self._warn_of_zeros(task.round)
 
     def work(self, task: Task, clients: list[int]) -> Iterator[Reply]:
-        start, mean = task.start, RunningMean(task.start)
-        for client, update in self._updates(task, clients):
-            released = start.parameters + self._mechanism.release(task.round, client, update)
-            reply = Reply([client], ModelState(released, start.buffers), examples=1, loss=None)
-            if self._nodes.merge:
-                mean.add_reply(reply)
-            else:
-                yield reply
-        if merged := mean.result():
-            yield merged
+        start, release = task.start, partial(self._mechanism.release, task.round)
+        released = ((c, release(c, update)) for c, update in self._updates(task, clients))
+        if not self._nodes.merge:
+            ends = ((client, start.parameters + update) for client, update in released)
+            for client, end in fetched(ends, start.parameters):
+                yield Reply([client], ModelState(end, start.buffers), examples=1, loss=None)
+        elif clients:
+            mean = torch.zeros_like(start.parameters)
+            for count, (_, update) in enumerate(released, start=1):
+                mean.lerp_(update, 1 / count)
+            state = ModelState(start.parameters + mean, start.buffers)
+            yield Reply(sorted(clients), state, examples=len(clients), loss=None)
 
     def _updates(self, task: Task, clients: list[int]) -> Iterator[tuple[int, Tensor]]:
         """A client that is empty or fails has an update of zero. Its silence would tell."""

@@ -48,7 +48,7 @@ def screen(replies: Iterable[Message], asked: Iterable[int], start: ModelState) 
                 continue
             for client in reply.clients:
                 failures.pop(client, None)
-            mean.add_reply(reply)
+            mean.add(reply)
             message.content.pop(records.BUFFERS, None)
             usable.append(message)
     return Screened(usable, mean.result(), failures)

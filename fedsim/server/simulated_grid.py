@@ -14,9 +14,9 @@ from fedsim.cohort.faults import Dropouts
 from fedsim.cohort.task import Recipe, Task
 from fedsim.data.federation import Indices
 from fedsim.learning.state import ModelState
-from fedsim.server.averaging import RunningMean
 from fedsim.server.grids import InProcessGrid
-from fedsim.server.records import NOT_FINITE, Reply, pack_reply, unpack_state
+from fedsim.server.records import pack_reply, unpack_state
+from fedsim.server.replying import merged, one_each
 
 logger = logging.getLogger(__name__)
 
@@ -139,41 +139,12 @@ class SimulatedGrid(InProcessGrid):
 
     def work(self, task: Task, clients: list[int]) -> Iterator[Any]:
         """The part of a round that processes can share. It yields replies and failures."""
-        mean = RunningMean(task.start)
-        for outcome in self._outcomes(task, clients):
-            if isinstance(outcome, Failure):
-                yield outcome
-            elif self._nodes.merge:
-                yield from self._add(outcome, task.start, mean)
-            else:
-                yield from self._replies(outcome, task.start)
-            del outcome  # frees this chunk before the next is trained
-        if merged := mean.result():
-            yield merged
+        answer = merged if self._nodes.merge else one_each
+        return answer(self._outcomes(task, clients), task.start, self._sizes)
 
     def _outcomes(self, task: Task, clients: list[int]) -> Iterator[Updates | Failure]:
         holders = [client for client in clients if self._sizes[client]]
         return self._nodes.engine.train(task, holders)
-
-    def _replies(self, updates: Updates, start: ModelState) -> Iterator[Reply]:
-        for index, loss in enumerate(updates.losses.tolist()):
-            client = updates.clients[index]
-            buffers = {name: stack[index] for name, stack in updates.buffers.items()}
-            state = ModelState(start.parameters + updates.of(index), buffers)
-            yield Reply([client], state, int(self._sizes[client]), loss)
-
-    def _add(self, updates: Updates, start: ModelState, mean: RunningMean) -> Iterator[Failure]:
-        examples = self._sizes[updates.clients]
-        update = updates.weighted_sum(start.parameters.new_tensor(examples / examples.sum()))
-        losses = updates.losses.tolist()
-        if Reply([], ModelState(update, updates.buffers), 0, sum(losses)).is_finite(start):
-            mean.add(updates.clients, examples.tolist(), update, updates.buffers, losses)
-            return
-        for reply in self._replies(updates, start):  # find who spoilt the sum
-            if reply.is_finite(start):
-                mean.add_reply(reply)
-            else:
-                yield Failure(reply.clients[0], NOT_FINITE)
 
 
 def _identity(content: RecordDict) -> object:

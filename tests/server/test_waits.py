@@ -1,40 +1,153 @@
-"""How often the host needs a value from the device in a round. On a GPU, each is a wait."""
+"""Whole runs on a device: the host never waits while a cohort trains, and the result is a CPU's."""
 
+import math
+
+import numpy as np
+import pytest
 import torch
-from torch.overrides import TorchFunctionMode
+from torch import nn
 
-from fedsim.cohort.task import Task
-from fedsim.learning.state import ModelState
-from tests.server.rig import Rig
+import fedsim
+from tests.pretend_device import DEVICE, STEP, pretend_device
+from tests.support import CLASSES, datasets
+
+pytestmark = pytest.mark.usefixtures("no_report")
+
+SIZES = [12, 12, 9, 5, 2, 2]  # the last two never share a chunk with the first
+BASE = {"rounds": 2, "engine": "batched", "client": {"batch_size": 6}}
+LOOP = {"engine": "loop"}
 
 
-class Reads(TorchFunctionMode):
-    NAMES = frozenset(
-        ("item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__")
+def private(level, **more):
+    return {"privacy": {"level": level, "noise_multiplier": 0.5, "clip": 0.1, **more}}
+
+
+CASES = {
+    "mean": {},
+    "each": {"server.strategy": "FedMedian"},
+    "hostile": {"faults": {"hostile": 0.3, "attack": "scale", "scale": -2.0}},
+    "flipped": {"faults": {"hostile": 0.3, "attack": "flip"}},
+    "scaffold": {"client.method": "SCAFFOLD"},
+    "fedem": {"client.method": {"name": "FedEM", "components": 2}},
+    "sample": private("sample"),
+    "client": private("client", clip="adaptive", count_noise=1.0),
+    "local": private("local"),
+    "local each": private("local") | {"server.strategy": "FedMedian"},
+}
+
+
+def wide():
+    """Its middle weight is stored as factors, and the others whole."""
+    layers = nn.Linear(6, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, CLASSES)
+    return nn.Sequential(*layers)
+
+
+def with_batch_norm():
+    return nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Linear(8, CLASSES))
+
+
+def play(folder, settings, events=None, **objects):
+    """The run, and the steps and waits of its second round."""
+    ends = []
+    run = fedsim.simulate(
+        fedsim.Experiment(**BASE).updated(settings),
+        out=folder,
+        verbose=False,
+        on_round=lambda _: ends.append(len(events or ())),
+        **objects,
     )
+    return run, (events or [])[ends[0] : ends[1]]
+
+
+def on_device(folder, settings, **objects):
+    with pretend_device() as events:
+        return play(folder, settings, events, **objects)
+
+
+def waits_in_training(events):
+    steps = [place for place, event in enumerate(events) if event == STEP]
+    assert len(steps) > 1
+    return [event for event in events[steps[0] : steps[-1]] if event != STEP]
+
+
+def check(folder, settings, **objects):
+    run, events = on_device(folder / "device", settings, **objects)
+    assert waits_in_training(events) == []
+    expected, _ = play(folder / "host", settings, **objects)
+    assert (run.summary["device"], expected.summary["device"]) == ("meta", "cpu")
+    torch.testing.assert_close(run.state_dict(), expected.state_dict(), atol=1e-6, rtol=1e-5)
+    tables = (each.rounds.drop(columns="seconds") for each in (run, expected))
+    np.testing.assert_allclose(*tables, rtol=1e-4)
+    return run
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_no_wait_while_a_cohort_trains(case, tmp_path):
+    check(tmp_path, CASES[case], model=wide, clients=datasets(SIZES))
+
+
+@pytest.mark.parametrize("settings", [{}, CASES["each"], {"client.method": "FedBN"}])
+def test_nor_for_buffers(settings, tmp_path):
+    check(tmp_path, settings, model=with_batch_norm, clients=datasets(SIZES))
+
+
+def test_nor_for_rows_that_are_made_on_demand(tmp_path):
+    data = {"source": "synthetic", "clients": 1001, "synthetic": {"rows": 20}}
+    check(tmp_path, {"data": data, "model.name": "linear", "server.clients_per_round": 3})
+
+
+def test_nor_for_secure_noise(tmp_path):
+    settings = private("sample", secure=True)
+    _, events = on_device(tmp_path, settings, model=wide, clients=datasets(SIZES))
+    assert waits_in_training(events) == []
+
+
+class Fragile(nn.Module):
+    """An input of zero gives a finite loss, and a gradient that is not."""
 
     def __init__(self):
         super().__init__()
-        self.seen = []
+        self.body = wide()
 
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        name = getattr(func, "__name__", "")
-        if name in self.NAMES or func is torch.nn.functional.cross_entropy:
-            self.seen.append(name)
-        return func(*args, **(kwargs or {}))
+    def forward(self, x):
+        y = self.body(x)
+        return y + (y * x[:, :1]).square().sqrt()
 
 
-def reads_after_the_first_step(sizes):
-    rig = Rig(sizes=sizes)
-    with Reads() as reads:
-        task = Task(0, 1, ModelState.of(rig.model), rig.recipe)
-        (reply,) = rig.grid.work(task, list(range(len(sizes))))
-    assert len(reply.clients) == len(sizes)
-    return reads.seen[reads.seen.index("cross_entropy") :]
+@pytest.mark.parametrize("case", ["mean", "each", "hostile", "client"])
+def test_a_client_that_is_not_finite_is_left_out_with_no_wait(case, tmp_path, monkeypatch):
+    monkeypatch.setattr("fedsim.cohort.batched.trial._may_pad", lambda *_, **__: True)
+    clients = datasets([12, 12, 6, 6, 2, 2])
+    for spoilt in clients[0], clients[2]:  # with one step, the loss stays finite
+        spoilt.tensors[0].zero_()
+    run = check(tmp_path, CASES[case], model=Fragile, clients=clients)
+    assert all(math.isfinite(value.sum()) for value in run.state_dict().values())
+    if case != "client":  # where they count as zero
+        assert run.rounds["failed"].tolist() == [2, 2]
+        loop, _ = play(tmp_path / "loop", CASES[case] | LOOP, model=Fragile, clients=clients)
+        torch.testing.assert_close(run.state_dict(), loop.state_dict())
 
 
-def test_a_round_of_one_chunk_reads_only_its_result_however_many_clients_and_steps():
-    few, many = reads_after_the_first_step([8] * 2), reads_after_the_first_step([20] * 30)
-    assert few[:2] == ["cross_entropy"] * 2 and many[:5] == ["cross_entropy"] * 5
-    assert few[2:] == many[5:]
-    assert 0 < len(few[2:]) <= 4
+@pytest.mark.parametrize("case", ["mean", "each", "scaffold", "sample", "client", "local"])
+def test_a_rounds_waits_do_not_grow_with_its_clients_steps_or_chunks(case, tmp_path):
+    def counts(name, sizes):
+        settings = CASES[case] | {"rounds": 3, "data.test_fraction": 0}
+        _, events = on_device(tmp_path / name, settings, model=wide, clients=datasets(sizes))
+        return events.count(STEP), len(events) - events.count(STEP)
+
+    (few_steps, few), (more_steps, more) = counts("few", [6, 6]), counts("more", [*SIZES, 20])
+    assert more_steps > 2 * few_steps
+    assert 0 < more == few
+
+
+def test_the_pretend_device_notices_what_cuda_would():
+    with pretend_device() as events:
+        values = torch.arange(3.0).to(DEVICE, non_blocking=True) * 2
+        copy = values.to("cpu", non_blocking=True)
+        assert copy.isnan().all() and events == []
+        reads = values.sum().item(), values.tolist(), values.nonzero(), values[values > 1]
+        writes = values.new_tensor([1]), torch.ones(2).to(DEVICE), values[torch.tensor([0, 1])]
+        assert len(events) == len(reads) + len(writes)
+        assert reads[1] == copy.tolist() == [0, 2, 4]
+        with pytest.raises(RuntimeError, match="same device"):
+            values + torch.ones(3)

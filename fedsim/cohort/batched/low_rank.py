@@ -22,7 +22,14 @@ from fedsim.cohort.batched.scratch import Scratch
 from fedsim.cohort.engine import Change
 from fedsim.lanes.products import summed_outer, times
 from fedsim.learning.optimizers.configs import SGDConfig
-from fedsim.privacy.norms import joint_norm, product_squared_norms, rounding_allowance
+from fedsim.privacy.norms import (
+    joint_norm,
+    peaks,
+    product_squared_norms,
+    rounding_allowance,
+    silenced,
+)
+from fedsim.tensors import sent
 
 
 def pays(shape: torch.Size, rows: int) -> bool:
@@ -52,7 +59,7 @@ class LowRankWeight(LinearWeight):
         """`rows` is the most that any client will bring, and `table` is from `coefficients`."""
         self._start = start
         self._shrinkage: list[float] = table[:, 0].tolist()
-        self._table = table[:, 1:].to(start, non_blocking=start.is_cuda)
+        self._table = sent(table[:, 1:], start.device, start.dtype)
         self._inputs = scratch.empty(self, start, clients, rows, start.shape[1])  # A
         self._gradients = scratch.empty(self, start, clients, rows, start.shape[0])  # G
         self._scales = start.new_empty(len(table), rows)  # c, spread over the rows of each step
@@ -100,10 +107,20 @@ class LowRankWeight(LinearWeight):
         for clients in self._peers():
             shrinkage, inputs, gradients = self._terms(clients)
             gradients.mul_(weights[clients, None, None])
-            total += summed_outer(gradients.flatten(0, 1), inputs.flatten(0, 1))
+            factors = (silenced(each, weights[clients]) for each in (gradients, inputs))
+            total += summed_outer(*(factor.flatten(0, 1) for factor in factors))
             if shrinkage:
                 total.addcmul_(self._start, weights[clients].sum(), value=shrinkage)
         return total.flatten()
+
+    def peaks(self) -> Tensor:
+        base = peaks(self._start.flatten())
+        return torch.cat(
+            [
+                (peaks(inputs) * peaks(gradients)).sum(dim=1) + abs(shrinkage) * base
+                for shrinkage, inputs, gradients in map(self._terms, self._peers())
+            ]
+        )
 
     def squared_norms(self) -> Tensor:
         squares = []

@@ -62,7 +62,7 @@ class PrivateBatchedEngine(BatchedEngine):
         start, own, one_pass = task.start.parameters, trainable(self.model), self.one_pass()
         plans = [self._planner.plan(task.round, c, self.data.rows_of(c)) for c in chunk]
         clipping = plans[0].clipping  # but for the divisor, it is the same for all
-        divisors = start.new_tensor([[plan.clipping.divisor] for plan in plans])
+        divisors = sent([[plan.clipping.divisor] for plan in plans], start.device, start.dtype)
         starts = task.start.named(self.model)
         stores = {
             name: DenseParameter(name, starts[name], task, chunk, optimizer)
@@ -92,7 +92,7 @@ class PrivateBatchedEngine(BatchedEngine):
 
         for each in (tally, *(plan.expected_noise(len(start)) for plan in plans)):
             self.privacy.tally.add(each)
-        drawn = start.new_tensor([sum(map(len, plan.batches)) for plan in plans])
+        drawn = sent([sum(map(len, plan.batches)) for plan in plans], start.device, start.dtype)
         buffers = {n: b.expand(len(chunk), *b.shape) for n, b in task.start.buffers.items()}
         return Updates(
             chunk, [store.finish() for store in stores.values()], buffers, losses / drawn
@@ -116,12 +116,11 @@ def _steps(
         for step, table in enumerate(steps):
             layout[step, client, : table.shape[0], : table.shape[1]] = table
 
-    all_rows = sent(without_padding(layout), data.device)
+    all_rows = data.placed(without_padding(layout))
     all_weights = sent(layout != PADDING, data.device).to(dtype) / plans[0].clipping.microbatch_size
     if data.weights is not None:
-        all_weights = torch.where(all_weights != 0, all_weights * data.weights[all_rows], 0).to(
-            dtype
-        )
+        own = data.weights[sent(all_rows, data.device)]
+        all_weights = torch.where(all_weights != 0, all_weights * own, 0).to(dtype)
     for step, step_shapes in enumerate(shapes):
         active = sum(len(plan.batches) > step for plan in plans)
         count, width = step_shapes.max(axis=0).clip(1).tolist()

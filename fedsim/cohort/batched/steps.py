@@ -40,10 +40,10 @@ def steps(task: Task, schedules: Sequence[Schedule], data: ClientData) -> Iterat
     places = np.minimum((ends - sizes)[..., None] + slots, ends[..., None] - 1)
     rows = np.concatenate([schedule.rows for schedule in schedules])[places]
 
-    all_rows, all_sizes = sent(rows, data.device), sent(sizes, data.device).to(dtype)
+    all_rows, all_sizes = data.placed(rows), sent(sizes, data.device).to(dtype)
     all_weights = sent(slots < sizes[..., None], data.device).to(dtype)
     if (weights := data.weights if task.weights is None else task.weights) is not None:
-        all_weights *= weights[all_rows]
+        all_weights *= weights[sent(all_rows, data.device)]
 
     for step, step_sizes in enumerate(sizes):
         clients, width = int(np.count_nonzero(step_sizes)), int(step_sizes.max())

@@ -19,6 +19,7 @@ from fedsim.lanes.swapping import swapped
 from fedsim.learning.batches import Criterion, example_losses
 from fedsim.learning.optimizers.configs import by_parameter
 from fedsim.learning.state import ModelState, Weights
+from fedsim.tensors import after_fetching
 
 _KEEPER = "method"
 _COPIES = 6  # of the model, that a method and the engine are taken to hold for a client
@@ -49,8 +50,14 @@ class MethodEngine:
         self._room = max(1, chunk_bytes // (_COPIES * initial.parameters.nbytes))
 
     def train(self, task: Task, clients: Sequence[int]) -> Iterator[Updates | Failure]:
-        for client, result in self._run(self._method.fit, task, clients):
-            yield result if isinstance(result, Failure) else self._finish(task, client, result)
+        with after_fetching(self._keep, task.start.parameters) as keep:
+            for client, result in self._run(self._method.fit, task, clients):
+                outcome = (
+                    result if isinstance(result, Failure) else self._finish(task, client, result)
+                )
+                if isinstance(outcome, Updates):
+                    keep(client.id, client.state)
+                yield outcome
 
     def personalize(
         self, task: Task, clients: Sequence[int]
@@ -108,14 +115,16 @@ class MethodEngine:
                 raise TypeError("client.state may hold only named tensors")
         except (TypeError, ValueError) as error:
             return Failure(client.id, describe(error))
-        # The server sets aside an update that is not finite, and such a state would never recover.
-        if not any(tensor.sum().isnan() for tensor in client.state.values()):
-            self._states.put(client.id, _KEEPER, client.state)
         end = ModelState.from_named(self._layout, result.weights)
         update = end.parameters - task.start.parameters
         buffers = {n: b[None] for n, b in (end.buffers | as_buffers(client.report)).items()}
         losses = update.new_zeros(1) + result.loss
         return Updates([client.id], [DenseChange(update[None])], buffers, losses)
+
+    def _keep(self, client: int, state: Weights) -> None:
+        # The server sets aside an update that is not finite, and such a state would never recover.
+        if not any(tensor.sum().isnan() for tensor in state.values()):
+            self._states.put(client, _KEEPER, state)
 
     @torch.no_grad()
     def _losses(self, client: int, weights: Weights) -> Tensor:

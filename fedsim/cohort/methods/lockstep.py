@@ -13,6 +13,7 @@ from fedsim.cohort.methods.method import ClientView, Steps, Training
 from fedsim.cohort.task import Task
 from fedsim.data.federation import ClientData
 from fedsim.learning.state import ModelState, Weights, trainable
+from fedsim.tensors import sent
 from fedsim.user_code import describe_located
 
 Routine = Callable[[ClientView], Steps | Weights]
@@ -86,7 +87,7 @@ class Lockstep:
                 continue
             for index, id in enumerate(outcome.clients):
                 request, result = requests[id], results[id]
-                buffers = {name: stack[index] for name, stack in outcome.buffers.items()}
+                buffers = outcome.buffers_of(index)
                 change = ModelState(outcome.of(index), buffers).named(self.model)
                 trained = {n: change[n] + request.start[n] for n in trainable(self.model)}
                 result.loss_sum += outcome.losses[index]
@@ -119,7 +120,7 @@ class Lockstep:
         own = self.data.weights
         weights = like.new_ones(len(self.data.examples)) if own is None else own.to(like, copy=True)
         for id, values in given.items():
-            weights[torch.from_numpy(self.data.rows_of(id)).to(like.device)] *= values.detach()
+            weights[sent(self.data.rows_of(id), like.device)] *= values.detach()
         return weights
 
 

@@ -1,0 +1,114 @@
+"""An accelerator for machines with none: meta tensors, whose values a CPU works out in secret.
+
+It is as strict as CUDA. Operands must share a device, a queued copy to the host holds rubbish until
+the next wait, and every wait is noted. It says nothing about CUDA's own kernels, or about speed.
+"""
+
+import traceback
+from contextlib import contextmanager
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from fedsim.randomness import torch_stream
+
+aten = torch.ops.aten
+DEVICE, HOST = torch.device("meta"), torch.device("cpu")
+STEP = "step"
+
+_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_INDEXING = {aten.index.Tensor, aten.index_put.default, aten.index_put_.default}
+
+
+def _over(storage, like):
+    empty = torch.empty(0, dtype=like.dtype, device=storage.device)
+    return empty.set_(storage, like.storage_offset(), like.shape, like.stride())
+
+
+def _values(argument):
+    if isinstance(argument, torch.Tensor) and argument.is_meta:
+        return _over(argument.untyped_storage().values, argument)
+    return HOST if isinstance(argument, torch.device) else argument
+
+
+def _hidden(tensor):
+    storage = torch.UntypedStorage(tensor.untyped_storage().nbytes(), device=DEVICE)
+    storage.values = tensor.untyped_storage()
+    return _over(storage, tensor)
+
+
+class _Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.events = []  # STEP for a training step, and for a wait the line that caused it
+        self._queued = []
+
+    def wait(self, *_):
+        ours = [frame for frame in traceback.extract_stack() if "/fedsim/" in frame.filename]
+        self.events.append(f"{ours[-1].filename}:{ours[-1].lineno}" if ours else "a wait")
+        with _disable_current_modes():
+            while self._queued:
+                torch.Tensor.copy_(*self._queued.pop())
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
+        source = DEVICE if any(tensor.is_meta for tensor in tensors) else HOST
+        target = args[0].device if func is aten.copy_.default else kwargs.get("device") or source
+        if DEVICE not in (source, target) or func.is_view or torch.Tag.inplace_view in func.tags:
+            return func(*args, **kwargs)
+
+        is_copy = func in (aten._to_copy.default, aten.copy_.default)
+        is_queued = is_copy and (kwargs.get("non_blocking") or args[2:] == (True,))
+        if self._waits(func, args, tensors, target, is_copy) and not is_queued:
+            self.wait()
+        if func is aten._log_softmax_backward_data.default:
+            self.events.append(STEP)
+        result = func(*tree_map(_values, args), **tree_map(_values, kwargs))
+        if func._schema.is_mutable and func.__name__.split(".")[0].endswith("_"):
+            return result if result is None else args[0]
+        if "out" in kwargs:
+            return kwargs["out"]
+        if target == HOST and is_queued:
+            self._queued.append((result, result.clone()))
+            result.fill_(float("nan") if result.is_floating_point() else 99)
+        return result if target == HOST else tree_map_only(torch.Tensor, _hidden, result)
+
+    @staticmethod
+    def _waits(func, args, tensors, target, is_copy):
+        if is_copy:
+            return any(tensor.device != target for tensor in tensors)
+        is_mixed = len({t.device for t in tensors if t.ndim or t.is_meta}) > 1
+        if func in _INDEXING and args[0].is_meta:  # indices may come from the host
+            return is_mixed or any(t is not None and t.dtype == torch.bool for t in args[1])
+        if is_mixed:
+            raise RuntimeError(f"{func} expected all tensors to be on the same device")
+        return bool(_READS & set(func.tags))
+
+
+class _Constructors(TorchFunctionMode):
+    """These make an empty meta tensor without dispatching anything."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if func is torch.Tensor.new_tensor:
+            like, func, args = args[0], torch.tensor, args[1:]
+            kwargs = {"dtype": like.dtype, "device": like.device} | kwargs
+        is_sent = kwargs.get("device") in (DEVICE, "meta") and not any(map(torch.is_tensor, args))
+        if func in (torch.tensor, torch.as_tensor) and is_sent:
+            return func(*args, **kwargs | {"device": HOST}).to(DEVICE)
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def pretend_device():
+    """Every run in the block is on `DEVICE`. Yields the list of its steps and waits."""
+    operations = _Operations()
+    with pytest.MonkeyPatch.context() as patch, operations, _Constructors():
+        patch.setattr("fedsim.simulation.preparation.find_device", lambda name: DEVICE)
+        patch.setattr("fedsim.privacy.chance.torch_stream", lambda s, _: torch_stream(s, HOST))
+        patch.setattr("torch.accelerator.synchronize", operations.wait)
+        yield operations.events
