@@ -1,8 +1,9 @@
 """Matrix products over many rows, by oneDNN where that pays.
 
-On a CPU, `torch.mm` uses MKL, which runs at half oneDNN's speed on recent AMD cores. But oneDNN
-compiles and keeps a kernel for each shape, so it gets only row counts from a short list, and
-`torch.mm` gets the few rows that are left over. The choice follows from the shapes alone.
+On a CPU, `torch.mm` uses MKL, which runs at half oneDNN's speed on AMD's Zen 5. Without AVX-512
+they are level, and oneDNN's copies only cost time. It compiles and keeps a kernel for each shape,
+so it gets only row counts from a short list, and `torch.mm` gets the few rows that are left over.
+The choice follows from the processor and the shapes alone.
 """
 
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 _HAS_ONEDNN = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+_USES_ONEDNN = _HAS_ONEDNN and torch.backends.cpu.get_cpu_capability() == "AVX512"
 _LEAST_ROWS, _LEAST_WORK = 64, 2**22  # multiplications; below, a call costs more than it saves
 
 
@@ -50,7 +52,7 @@ class _Times(torch.autograd.Function):
 def _fast_rows(rows: Tensor, other_width: int) -> int:
     """Their number, cut to its three leading bits. Zero if oneDNN is not to be used."""
     count, width = rows.shape[-2:]
-    applies = _HAS_ONEDNN and rows.is_cpu and rows.dtype == torch.float32
+    applies = _USES_ONEDNN and rows.is_cpu and rows.dtype == torch.float32
     if not applies or count < _LEAST_ROWS or count * width * other_width < _LEAST_WORK:
         return 0
     spare = count.bit_length() - 3

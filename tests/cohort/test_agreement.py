@@ -13,6 +13,7 @@ from fedsim.cohort.batched import low_rank
 from fedsim.cohort.task import Recipe, Task
 from fedsim.data.builtin.sources import load_source
 from fedsim.data.division.split import federate
+from fedsim.lanes import products
 from fedsim.learning.state import ModelState
 from fedsim.models import BUILT_IN
 from fedsim.optim import AdamConfig, LambConfig, SGDConfig
@@ -154,7 +155,7 @@ def source(fashion_mnist):
 
 @pytest.mark.parametrize("partition", ["iid", "dirichlet"])
 @pytest.mark.parametrize("name", ["linear", "mlp", "lenet", "tanh-cnn"])
-def test_a_round_of_many_small_clients_in_float32(source, name, partition):
+def test_a_round_of_many_small_clients_in_float32(source, name, partition, monkeypatch):
     data = federate(
         source,
         **{"clients": 1000, "partition": partition, "alpha": 0.5, "shards_per_client": 2},
@@ -170,4 +171,7 @@ def test_a_round_of_many_small_clients_in_float32(source, name, partition):
 
     expected = mean_update("loop")
     assert expected.abs().max() > 1e-3
-    torch.testing.assert_close(mean_update("batched"), expected, atol=1e-5, rtol=0)
+    # Either library for the products, whichever this processor would get.
+    for uses_onednn in {False, products._HAS_ONEDNN}:
+        monkeypatch.setattr(products, "_USES_ONEDNN", uses_onednn)
+        torch.testing.assert_close(mean_update("batched"), expected, atol=1e-5, rtol=0)

@@ -12,6 +12,11 @@ from fedsim.lanes import products
 from fedsim.privacy.patches import Window
 
 
+@pytest.fixture(autouse=True)
+def _on_any_processor(monkeypatch):
+    monkeypatch.setattr(products, "_USES_ONEDNN", products._HAS_ONEDNN)
+
+
 @pytest.mark.parametrize("stack", [(), (1,), (3,)])
 @pytest.mark.parametrize("rows", [5, 128, 333])
 def test_products_and_their_gradient(stack, rows):
