@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -36,8 +37,10 @@ def convolve(
     x: Tensor, weight: Tensor, bias: Tensor | None, geometry: tuple[Any, Any, Any], groups: int
 ) -> Tensor:
     """Each lane's own convolution, as one grouped one. `geometry` is stride, padding, dilation."""
-    weight, bias = weight.flatten(0, 1), None if bias is None else bias.flatten()
-    return _apart(F.conv2d(_side_by_side(x), weight, bias, *geometry, groups * len(x)), len(x))
+    y = F.conv2d(_side_by_side(x), weight.flatten(0, 1), None, *geometry, groups * len(x))
+    if bias is not None:  # oneDNN takes longer over its gradient than over the weight's
+        y += bias.reshape(-1, 1, 1)
+    return _apart(y, len(x))
 
 
 def _pool(
@@ -45,7 +48,14 @@ def _pool(
 ) -> Tensor:
     if input.ndim != 4:
         return NotImplemented
-    return lanes.stacked(lambda x: _apart(pool(_side_by_side(x), *args, **kw), len(x)), input)
+
+    def all_lanes(x: Tensor) -> Tensor:
+        y = pool(_side_by_side(x), *args, **kw)
+        if y.requires_grad:  # or a gradient from `flatten` has the larger tensors reordered
+            y.register_hook(lambda grad: grad.contiguous(memory_format=torch.channels_last))
+        return _apart(y, len(x))
+
+    return lanes.stacked(all_lanes, input)
 
 
 def group_norm(lanes: Lanes, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -62,7 +62,7 @@ class Launches(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize(("name", "most"), [("linear", 25), ("mlp", 55), ("lenet", 85)])
+@pytest.mark.parametrize(("name", "most"), [("linear", 25), ("mlp", 55), ("lenet", 90)])
 def test_a_step_takes_few_launches_however_many_clients_there_are(name, most):
     model, recipe = BUILT_IN[name]((1, 28, 28), 10), Recipe(SGDConfig(0.05), batch_size=10)
     data = client_data([60] * 40, (1, 28, 28), dtype=torch.float32, weighted=True)
