@@ -119,6 +119,6 @@ class BatchedEngine:
         losses = start.new_zeros(len(chunk))
         examples = sent(sizes.sum(axis=0), start.device)
         with seeded_torch(stream(task.seed, "model", task.round, chunk[0]), start.device):
-            for step in steps(task, schedules, self.data):
+            for step in steps(task, schedules, sizes, self.data):
                 losses[: len(step.y)] += stack.train_step(step, self.criterion)
         return Updates(chunk, stack.finish(), stack.buffers, losses / examples)

@@ -31,9 +31,13 @@ def batch_size_table(schedules: Sequence[Schedule]) -> np.ndarray:
     return table
 
 
-def steps(task: Task, schedules: Sequence[Schedule], data: ClientData) -> Iterator[Step]:
-    """`schedules` come longest first. All that the host knows is sent before the first step."""
-    sizes, dtype = batch_size_table(schedules), task.start.parameters.dtype
+def steps(
+    task: Task, schedules: Sequence[Schedule], sizes: np.ndarray, data: ClientData
+) -> Iterator[Step]:
+    """`schedules` come longest first, with their `batch_size_table`. Only rows that are read on
+    demand are sent after the first step.
+    """
+    dtype = task.start.parameters.dtype
     ends = sizes.T.cumsum().reshape(sizes.T.shape).T  # of each batch, among all the chunk's rows
     slots = np.arange(sizes.max())
     # Padding repeats the batch's last row, so it is as valid an input as the client's own data.
