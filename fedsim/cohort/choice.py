@@ -10,6 +10,7 @@ from fedsim.cohort.batched.engine import BatchedEngine
 from fedsim.cohort.batched.private import PrivateBatchedEngine
 from fedsim.cohort.batched.trial import CannotBatch, try_clipping, verified
 from fedsim.cohort.engine import MACHINE_ERRORS, Engine
+from fedsim.cohort.heap import keep_freed_memory
 from fedsim.cohort.loop import LoopEngine
 from fedsim.cohort.task import Recipe
 from fedsim.data.federation import ClientData
@@ -33,6 +34,8 @@ def choose_engine(
     privacy: SampleLevel | None = None,
 ) -> Engine:
     """`setting` is auto, batched or loop. The engine takes `model` as its own scratch copy."""
+    if data.device.type == "cpu":
+        keep_freed_memory()
     if setting == "loop":
         return LoopEngine(model, criterion, data, privacy)
     try:

@@ -1,7 +1,6 @@
 """Memory that one chunk hands on to the next.
 
-The C library gives a large block back to the system when it is freed, and touching its pages again
-costs more than filling them. A GPU's allocator keeps its blocks by itself.
+It serves the blocks that are too large for the C library to keep. A GPU's allocator keeps them all.
 """
 
 import math
@@ -10,7 +9,7 @@ import weakref
 import torch
 from torch import Tensor
 
-_KEPT_BY_MALLOC = 2**25  # bytes, in glibc
+from fedsim.cohort.heap import LARGEST_KEPT_BLOCK
 
 
 class Scratch:
@@ -20,7 +19,7 @@ class Scratch:
     def empty(self, owner: object, like: Tensor, *shape: int) -> Tensor:
         """`like.new_empty(shape)`, to be used only while `owner` lives."""
         size = math.prod(shape) * like.element_size()
-        if not like.is_cpu or size < _KEPT_BY_MALLOC:
+        if not like.is_cpu or size < LARGEST_KEPT_BLOCK:
             return like.new_empty(shape)
         block = self._spare.pop() if self._spare else None
         if block is None or not size <= len(block) <= 2 * size:
