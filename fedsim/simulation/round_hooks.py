@@ -33,6 +33,10 @@ class RoundHooks:
         self._public_splits = public_splits
 
     @property
+    def is_empty(self) -> bool:
+        return not self._hooks.callbacks
+
+    @property
     def is_stopping(self) -> bool:
         return self._hooks.context.is_stopping
 
@@ -70,7 +74,7 @@ class RoundHooks:
         self._call("on_fit_end", rounds_done, context.metrics, context.statistics)
 
     def state(self) -> Tensor | None:
-        return packed_state(self._hooks) if self._hooks.callbacks else None
+        return None if self.is_empty else packed_state(self._hooks)
 
     def load(self, state: Tensor | None) -> None:
         if state is not None:

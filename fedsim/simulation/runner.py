@@ -57,6 +57,7 @@ class Runner:
         self._folder = folder
         self._journal = Journal(setup, folder, resume)
         self._clock = 0.0
+        self._final_scores: dict[str, Scores] | None = None
         # Unless an error cuts the run short: a hook may have raised it.
         self._calls_end_hooks = True
         frozen = (p for p in setup.server.learner.model.parameters() if not p.requires_grad)
@@ -186,6 +187,8 @@ class Runner:
             setbacks=setbacks,
         )
         self._journal.commit(progress, outcome.clients, metrics, {"round": number, **statistics})
+        if is_last and self._setup.hooks.is_empty:  # a callback may still change the model
+            self._final_scores = scores
         return Round(number, metrics, statistics, learner)
 
     def _count_setbacks(self, number: int, outcome: Outcome, before: int) -> int:
@@ -225,7 +228,7 @@ class Runner:
         # After the last checkpoint, so that a resumed run goes on as an unbroken one would.
         if self._calls_end_hooks:
             self._setup.hooks.end_fit(self.rounds_done)
-        scores = self._score(self.rounds_done)
+        scores = self._final_scores or self._score(self.rounds_done)
         outputs.write_model(self._folder, self._server.learner.model)
         self._write_clients(scores.get("test"))
         self._write_summary(status, message, scores)

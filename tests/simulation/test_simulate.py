@@ -183,3 +183,15 @@ def test_many_small_clients_learn_fashion_mnist(tmp_path, fashion_mnist, no_repo
 def test_a_run_on_cuda_ends_near_the_cpus(quick):
     cpu, cuda = (quick({"device": device}, out=device) for device in ("cpu", "cuda"))
     torch.testing.assert_close(cuda.state_dict(), cpu.state_dict(), atol=1e-4, rtol=0)
+
+
+def test_the_last_model_is_scored_once(quick):
+    seen = []
+
+    def counting(prediction, y):
+        seen.append(len(y))
+        return prediction.argmax(dim=1) == y
+
+    *clients, test = datasets([20, 20, 77])
+    quick({"server.evaluate_every": 100}, clients=clients, test=test, metric=counting)
+    assert seen.count(77) == 1
