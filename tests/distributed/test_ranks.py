@@ -60,9 +60,9 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def torchrun(ranks, *arguments, cwd):
+def torchrun(ranks, *arguments, cwd, port=None):
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", *arguments]
+    command += ["--master-addr=127.0.0.1", f"--master-port={port or free_port()}", *arguments]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.Popen(command, cwd=cwd, env=environment, **pipes)
@@ -76,19 +76,29 @@ def alone(settings, folder, **arguments):
 
 @pytest.fixture(scope="module")
 def played(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    for name, settings in (CASES | {"bad": {"client.callbacks": ["CSVLog"]}}).items():
-        (folder / f"{name}.toml").write_text(experiment(settings).to_toml())
-    (folder / "play.py").write_text(EVERY_CASE)
-    process = torchrun(2, "play.py", cwd=folder)
-    output, _ = process.communicate(timeout=600)
-    assert process.returncode == 0, output
-    return folder, output
+    """In torchrun's form for several machines: two launchers, each with a folder of its own."""
+    folders, port = [tmp_path_factory.mktemp("node") for _ in range(2)], free_port()
+    for folder in folders:
+        for name, settings in (CASES | {"bad": {"client.callbacks": ["CSVLog"]}}).items():
+            (folder / f"{name}.toml").write_text(experiment(settings).to_toml())
+        (folder / "play.py").write_text(EVERY_CASE)
+    nodes = [
+        torchrun(1, "--nnodes=2", f"--node-rank={rank}", "play.py", cwd=folder, port=port)
+        for rank, folder in enumerate(folders)
+    ]
+    try:
+        output = "".join(node.communicate(timeout=300)[0] for node in nodes)
+    finally:
+        for node in nodes:
+            node.terminate()
+    assert [node.returncode for node in nodes] == [0, 0], output
+    return folders, output
 
 
 @pytest.mark.ranks
-def test_two_ranks_give_one_processs_run(played, tmp_path):
-    folder, output = played
+def test_two_nodes_give_one_processs_run_and_one_writes(played, tmp_path):
+    (folder, other), output = played
+    assert {path.suffix for path in other.iterdir()} <= {".toml", ".py", ".status"}
     for name, settings in CASES.items():
         shared, single = fedsim.load_run(folder / name), alone(settings, tmp_path / name)
         torch.testing.assert_close(shared.state_dict(), single.state_dict(), atol=1e-5, rtol=0)
