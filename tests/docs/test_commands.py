@@ -119,8 +119,10 @@ def run_fedsim(words):
         extra = ["--help"]
     elif command.name == "compare":
         extra = [*BRIEFLY, "--seeds", "1"]
+    elif command.name == "local":  # each site takes seconds for each message
+        extra = [*BRIEFLY, "--set", "rounds=1", "--set", "data.clients=1"]
     else:
-        extra = BRIEFLY if command.name in ("run", "audit", "local") else []
+        extra = BRIEFLY if command.name in ("run", "audit") else []
     succeed([*words[1:], *extra])
 
 
