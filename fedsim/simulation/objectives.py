@@ -1,5 +1,6 @@
 """Choosing the loss and the metric, and trying a user's own before any training."""
 
+import copy
 import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -27,8 +28,8 @@ _ROWS = 7  # unlikely to be the size of any other dimension
 
 def build_objective(experiment: Experiment, objects: Objects, federation: Federation) -> Objective:
     target, data = federation.target, federation.train
-    loss = _own(objects.loss, experiment.model.loss, "loss")
-    metric = _own(objects.metric, experiment.model.metric, "metric")
+    loss = _on_device(_own(objects.loss, experiment.model.loss, "loss"), data.device)
+    metric = _on_device(_own(objects.metric, experiment.model.metric, "metric"), data.device)
     objective = Objective(target, criterion_for(target, loss), metric, _has_auc(federation))
     _, y = data.sample(_ROWS)
     with seeded_globals(stream(0, "trial"), data.device):
@@ -66,6 +67,14 @@ def _own(given: Any, reference: str | None, what: str) -> Callable[..., Any] | N
         found = "a class" if isinstance(given, type) else f"a {type(given).__name__}"
         raise InputError(f"{key}: it should be a function {what}(prediction, y), not {found}.")
     return given
+
+
+def _on_device(function: Any, device: torch.device) -> Any:
+    """A module may hold tensors, such as the weights of classes. The user's own stay put."""
+    if not isinstance(function, nn.Module):
+        return function
+    is_there = all(t.device == device for t in (*function.parameters(), *function.buffers()))
+    return function if is_there else copy.deepcopy(function).to(device)
 
 
 def _has_auc(federation: Federation) -> bool:
