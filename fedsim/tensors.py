@@ -1,15 +1,16 @@
-"""Moving values between the host and a device, without making the host wait."""
+"""Tensors on the host and on a device: moving and masking them without making the host wait."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 Nest = TypeVar("Nest")  # tensors in tuples, lists and dicts, beside anything else
+
+_MOST_QUEUED = 2**30  # bytes; they are pinned, so the system cannot swap them
 
 
 def sent(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
@@ -20,36 +21,49 @@ def sent(values: Any, device: torch.device, dtype: torch.dtype | None = None) ->
     return tensor.to(device, non_blocking=device.type not in ("cpu", "mps"))
 
 
+class Downloads(Generic[Nest]):
+    """Copies from `like`'s device to the host, in a queue, so that one wait serves many."""
+
+    def __init__(self, like: Tensor) -> None:
+        self._like = like
+        self._queue: deque[Nest] = deque()
+        self._bytes = 0
+
+    def add(self, nest: Nest) -> Iterable[Nest]:
+        """Returns those that can be read now."""
+        if self._like.is_cpu or self._like.is_mps:  # MPS's queued copies are not known to be safe
+            return [nest]
+        self._queue.append(tree_map_only(Tensor, self._copy, nest))
+        return self.rest() if self._bytes > _MOST_QUEUED else []
+
+    def rest(self) -> Iterator[Nest]:
+        if self._queue:
+            torch.accelerator.synchronize(self._like.device)
+        self._bytes = 0
+        while self._queue:
+            yield self._queue.popleft()
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        self._bytes += tensor.nbytes
+        return tensor.detach().to("cpu", non_blocking=True)
+
+
 def fetched(nests: Iterable[Nest], like: Tensor) -> Iterator[Nest]:
-    """Ready for the host to read. From `like`'s device they come together, after one wait."""
-    if not _can_queue(like):
-        yield from nests
-        return
-    if copies := deque(map(_queued_copy, nests)):
-        torch.accelerator.synchronize(like.device)
-    while copies:
-        yield copies.popleft()
+    """Each of them, once the host can read it."""
+    downloads = Downloads[Nest](like)
+    for nest in nests:
+        yield from downloads.add(nest)
+    yield from downloads.rest()
 
 
-@contextmanager
-def after_fetching(function: Callable[..., None], like: Tensor) -> Iterator[Callable[..., None]]:
-    """`function`, for which the block never waits: its calls are put off until the block ends."""
-    if not _can_queue(like):
-        yield function
-        return
-    calls: list[Any] = []
-    yield lambda *arguments: calls.append(_queued_copy(arguments))
-    for arguments in fetched(calls, like):
-        function(*arguments)
+def silenced(rows: Tensor, scales: Tensor) -> Tensor:
+    """With zeros in each row whose scale is zero, since NaN times zero is NaN.
 
-
-def _can_queue(like: Tensor) -> bool:
-    """A CPU has no need to, and MPS's queued copies are not known to be safe."""
-    return not (like.is_cpu or like.is_mps)
-
-
-def _queued_copy(nest: Nest) -> Nest:
-    return tree_map_only(Tensor, lambda tensor: tensor.to("cpu", non_blocking=True), nest)
+    A CPU can be asked whether there is such a row. If not, this is `rows` itself.
+    """
+    if scales.is_cpu and scales.all():
+        return rows
+    return rows.where(scales.reshape(-1, *[1] * (rows.ndim - 1)) != 0, 0)
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:

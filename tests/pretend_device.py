@@ -2,6 +2,7 @@
 
 It is as strict as CUDA. Operands must share a device, a queued copy to the host holds rubbish until
 the next wait, and every wait is noted. It says nothing about CUDA's own kernels, or about speed.
+Unlike CUDA, moving a model to the meta device unties its weights.
 """
 
 import traceback
@@ -20,6 +21,7 @@ DEVICE, HOST = torch.device("meta"), torch.device("cpu")
 STEP = "step"
 
 _READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_JOINING = {aten.stack.default, aten.cat.default}
 _INDEXING = {aten.index.Tensor, aten.index_put.default, aten.index_put_.default}
 
 
@@ -81,7 +83,9 @@ class _Operations(TorchDispatchMode):
     def _waits(func, args, tensors, target, is_copy):
         if is_copy:
             return any(tensor.device != target for tensor in tensors)
-        is_mixed = len({t.device for t in tensors if t.ndim or t.is_meta}) > 1
+        # A scalar on the host may be an operand, but is never written to or joined.
+        strict = tensors if func in _JOINING else tensors[:1] * func._schema.is_mutable
+        is_mixed = any(not t.is_meta for t in (*strict, *(t for t in tensors if t.ndim)))
         if func in _INDEXING and args[0].is_meta:  # indices may come from the host
             return is_mixed or any(t is not None and t.dtype == torch.bool for t in args[1])
         if is_mixed:

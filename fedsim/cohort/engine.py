@@ -9,7 +9,8 @@ from torch import Tensor
 
 from fedsim.cohort.task import Task
 from fedsim.learning.state import Buffers
-from fedsim.privacy.norms import peaks, silenced, squared_norms
+from fedsim.privacy.norms import squared_norms
+from fedsim.tensors import silenced
 
 
 class Change(Protocol):
@@ -21,8 +22,8 @@ class Change(Protocol):
     def weighted_sum(self, weights: Tensor) -> Tensor:
         """The flat sum of the clients' changes, by `weights` `[K]`. Zero silences even a NaN."""
 
-    def peaks(self) -> Tensor:
-        """`[K]`: no value of a client's change is further from zero. NaN if any is."""
+    def magnitudes(self) -> Tensor:
+        """`[K]`: at least the 1-norm of each change, so finite only if all of that change is."""
 
     def squared_norms(self) -> Tensor:
         """`[K]`. Privacy clips by them, so they must not come out too small."""
@@ -38,8 +39,8 @@ class DenseChange:
     def weighted_sum(self, weights: Tensor) -> Tensor:
         return weights @ silenced(self.values, weights)
 
-    def peaks(self) -> Tensor:
-        return peaks(self.values)
+    def magnitudes(self) -> Tensor:
+        return self.values.norm(1, dim=1)
 
     def squared_norms(self) -> Tensor:
         return squared_norms(self.values)
@@ -63,8 +64,8 @@ class Updates:
     def buffers_of(self, index: int) -> Buffers:
         return {name: stack[index] for name, stack in self.buffers.items()}
 
-    def peaks(self) -> Tensor:
-        return torch.stack([change.peaks() for change in self.changes]).amax(dim=0)
+    def magnitudes(self) -> Tensor:
+        return torch.stack([change.magnitudes() for change in self.changes]).sum(dim=0)
 
     def norms(self) -> Tensor:
         return torch.stack([change.squared_norms() for change in self.changes]).sum(dim=0).sqrt()

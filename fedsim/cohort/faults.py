@@ -12,7 +12,6 @@ from fedsim.cohort.task import Task
 from fedsim.data.examples import Examples, Moment, at
 from fedsim.data.federation import ClientData
 from fedsim.inputs import Inputs
-from fedsim.privacy.norms import silenced
 from fedsim.randomness import stream
 from fedsim.tensors import sent
 
@@ -102,13 +101,18 @@ class _Scaled:
     factors: Tensor
 
     def of(self, index: int) -> Tensor:
-        return self.factors[index] * self.change.of(index)
+        return _times(self.factors[index], self.change.of(index))
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        return self.change.weighted_sum(weights * silenced(self.factors, weights))
+        return self.change.weighted_sum(_times(weights, self.factors))
 
-    def peaks(self) -> Tensor:
-        return self.factors.abs() * self.change.peaks()
+    def magnitudes(self) -> Tensor:
+        return _times(self.factors.abs(), self.change.magnitudes())
 
     def squared_norms(self) -> Tensor:
-        return self.factors.square() * self.change.squared_norms()
+        return _times(self.factors.square(), self.change.squared_norms())
+
+
+def _times(factors: Tensor, values: Tensor) -> Tensor:
+    """Zero silences even a NaN, as it does in a weighted sum."""
+    return factors * values.where(factors != 0, 0)

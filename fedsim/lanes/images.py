@@ -52,10 +52,14 @@ def _pool(
     def all_lanes(x: Tensor) -> Tensor:
         y = pool(_side_by_side(x), *args, **kw)
         if y.requires_grad:  # or a gradient from `flatten` has the larger tensors reordered
-            y.register_hook(lambda grad: grad.contiguous(memory_format=torch.channels_last))
+            y.register_hook(_channels_last)
         return _apart(y, len(x))
 
     return lanes.stacked(all_lanes, input)
+
+
+def _channels_last(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else gradient.contiguous(memory_format=torch.channels_last)
 
 
 def group_norm(lanes: Lanes, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from fedsim.lanes.products import summed_outer
-from fedsim.privacy.norms import finite, product_squared_norms, silenced, squared_norms
+from fedsim.privacy.norms import product_squared_norms, squared_norms
+from fedsim.tensors import silenced
 
 
 class LaneGradients(Protocol):
@@ -75,6 +76,7 @@ class Lookup:
 
     def weighted_sums(self, scales: Tensor) -> Tensor:
         clients, width = len(scales), self.gradients.shape[2]
-        scaled = finite(self.gradients * scales.view(-1, 1, 1)).reshape(clients, -1, width)
+        scaled = silenced(self.gradients, scales) * scales.view(-1, 1, 1)
+        scaled = scaled.reshape(clients, -1, width)
         places = self.ids.reshape(clients, -1, 1).expand_as(scaled)
         return scaled.new_zeros(clients, self.vocabulary, width).scatter_add_(1, places, scaled)

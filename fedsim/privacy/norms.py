@@ -1,6 +1,5 @@
 """Norms of gradients that are held as factors, and the scales that clip them."""
 
-import math
 from collections.abc import Iterable
 
 import torch
@@ -18,11 +17,6 @@ def squared_norms(rows: Tensor) -> Tensor:
         blocks = rows[:, :whole].unflatten(1, (-1, _BLOCK))
         squares += torch.linalg.vector_norm(blocks, dim=2).square_().sum(dim=1)
     return squares
-
-
-def peaks(rows: Tensor) -> Tensor:
-    """The largest magnitude along the last axis, which may be empty."""
-    return torch.linalg.vector_norm(rows, math.inf if rows.shape[-1] else 1, dim=-1)
 
 
 def joint_norm(tensors: Iterable[Tensor]) -> Tensor:
@@ -51,10 +45,3 @@ def clip_scales(norms: Tensor, clip: float) -> Tensor:
 def finite(tensor: Tensor) -> Tensor:
     """A scale of zero does not silence a NaN, so they are taken out before any sum."""
     return tensor.nan_to_num(0, 0, 0)
-
-
-def silenced(rows: Tensor, scales: Tensor) -> Tensor:
-    """With zeros in each row whose scale is zero. Only a CPU can be asked whether there is one."""
-    if scales.is_cpu and scales.all():
-        return rows
-    return rows.where(scales.reshape(-1, *[1] * (rows.ndim - 1)) != 0, 0)

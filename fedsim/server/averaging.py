@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from fedsim.learning.state import Buffers, ModelState
-from fedsim.privacy.norms import silenced
 from fedsim.server.records import Reply
-from fedsim.tensors import sent
+from fedsim.tensors import sent, silenced
 
 
 class StateMean:
@@ -36,7 +35,6 @@ class StateMean:
             self._buffer_sums[name] = self._buffer_sums[name] + weighted
 
     def result(self) -> ModelState:
-        """On the host."""
         buffers = {
             name: _shifted(self._start.buffers[name].to(self._place), total / self._examples)
             for name, total in self._buffer_sums.items()
@@ -45,7 +43,7 @@ class StateMean:
 
 
 class RunningMean:
-    """Of replies."""
+    """One reply in place of many: their models and losses, averaged by their examples."""
 
     def __init__(self, start: ModelState) -> None:
         self._start, self._mean = start, StateMean(start)
@@ -60,7 +58,7 @@ class RunningMean:
             self._losses.append(reply.examples * reply.loss)
         update = reply.state.parameters - self._start.parameters
         buffers = {name: buffer[None] for name, buffer in reply.state.buffers.items()}
-        self._mean.add(update, buffers, torch.tensor([reply.examples]))
+        self._mean.add(update, buffers, torch.tensor([reply.examples], dtype=torch.float64))
 
     def result(self) -> Reply | None:
         if not self._clients:

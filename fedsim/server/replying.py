@@ -1,4 +1,4 @@
-"""An engine's outcomes as replies. The host reads nothing until the last client has trained."""
+"""An engine's outcomes as replies. Nothing here makes the host wait between chunks."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -23,7 +23,6 @@ def one_each(outcomes: Outcomes, start: ModelState, sizes: Indices) -> Iterator[
         else:
             client, parameters, buffers, loss = end
             yield Reply([client], ModelState(parameters, buffers), int(sizes[client]), float(loss))
-        del end  # its buffers would keep a chunk's alive
 
 
 def _ends(
@@ -64,14 +63,15 @@ def _add_sound(mean: StateMean, updates: Updates, sizes: Indices, start: ModelSt
     like, is_sound = start.parameters, updates.losses.isfinite()
     for name, stack in updates.buffers.items():
         is_sound &= ~spoilt(stack, start.buffers[name]).reshape(len(stack), -1).any(dim=1)
-    counts = sent(sizes, like.device, torch.promote_types(like.dtype, torch.float32))
+    counts = sent(sizes, like.device, like.dtype)
 
     def mean_update(counts: Tensor) -> Tensor:
-        return updates.weighted_sum((counts / counts.sum().clamp(min=1)).to(like.dtype))
+        return updates.weighted_sum(counts / counts.sum().clamp(min=1))
 
     # A CPU can look at the sum for free, and a finite one spares it a pass over every update.
-    if not (like.is_cpu and all_finite(update := mean_update(counts * is_sound))):
-        is_sound &= updates.peaks().isfinite()
+    update = mean_update(counts * is_sound) if like.is_cpu else None
+    if update is None or not all_finite(update):
+        is_sound &= updates.magnitudes().isfinite()
         update = mean_update(counts * is_sound)
     mean.add(update, updates.buffers, counts * is_sound)
     return is_sound

@@ -138,6 +138,20 @@ def test_parameter_groups(kind):
     assert_engines_agree(small_mlp().double(), client_data([6, 5, 3]), recipe, 1e-10)
 
 
+class _Blocking(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda x: x.clone())
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+    backward = staticmethod(lambda ctx, gradient: None)
+
+
+def test_a_pooling_layer_that_gets_no_gradient():
+    model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(8, CLASSES))
+    model[1].register_forward_hook(lambda _, __, y: _Blocking.apply(y))
+    recipe = Recipe(SGDConfig(0.1), batch_size=3)
+    assert_engines_agree(model.double(), client_data([6, 5], (1, 6, 6)), recipe, 1e-10)
+
+
 def test_low_rank_storage_grows_when_the_trace_foresaw_too_few_rows():
     model = nn.Sequential(nn.Linear(6, 64), nn.Linear(64, 64), nn.Linear(64, CLASSES)).double()
     data, recipe = client_data([12, 8]), Recipe(SGDConfig(0.05), batch_size=4)

@@ -1,4 +1,4 @@
-"""Whole runs on a device: the host never waits while a cohort trains, and the result is a CPU's."""
+"""Whole batched runs on a device: no wait while a cohort trains, and the result is a CPU's."""
 
 import math
 
@@ -26,6 +26,7 @@ CASES = {
     "mean": {},
     "each": {"server.strategy": "FedMedian"},
     "hostile": {"faults": {"hostile": 0.3, "attack": "scale", "scale": -2.0}},
+    "idle": {"faults": {"hostile": 0.9, "attack": "scale", "scale": 0.0}},
     "flipped": {"faults": {"hostile": 0.3, "attack": "flip"}},
     "scaffold": {"client.method": "SCAFFOLD"},
     "fedem": {"client.method": {"name": "FedEM", "components": 2}},
@@ -44,6 +45,11 @@ def wide():
 
 def with_batch_norm():
     return nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Linear(8, CLASSES))
+
+
+def convolutional():
+    layers = nn.Conv2d(1, 4, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(36, 10)
+    return nn.Sequential(*layers)
 
 
 def play(folder, settings, events=None, **objects):
@@ -96,6 +102,27 @@ def test_nor_for_rows_that_are_made_on_demand(tmp_path):
     check(tmp_path, {"data": data, "model.name": "linear", "server.clients_per_round": 3})
 
 
+def test_nor_for_convolutions_on_augmented_images(tmp_path):
+    data = {"source": "digits", "clients": 100, "augment": ["crop", "flip"]}
+    check(tmp_path, {"data": data, "server.clients_per_round": 3}, model=convolutional)
+
+
+def test_a_loss_takes_its_tensors_to_the_device(tmp_path):
+    loss = nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 3.0]), reduction="none")
+    check(tmp_path, {}, model=wide, clients=datasets(SIZES), loss=loss)
+    assert loss.weight.is_cpu
+
+
+@pytest.mark.parametrize("case", ["each", "scaffold"])
+def test_a_full_queue_of_copies_costs_a_wait_and_changes_nothing(case, tmp_path, monkeypatch):
+    objects = {"model": wide, "clients": datasets(SIZES)}
+    expected, fewer = on_device(tmp_path / "roomy", CASES[case], **objects)
+    monkeypatch.setattr("fedsim.tensors._MOST_QUEUED", 12_000)  # a model takes 5,516 bytes
+    run, events = on_device(tmp_path / "tight", CASES[case], **objects)
+    assert len(events) == len(fewer) + 1  # after the third client and the sixth
+    torch.testing.assert_close(run.state_dict(), expected.state_dict(), atol=0, rtol=0)
+
+
 def test_nor_for_secure_noise(tmp_path):
     settings = private("sample", secure=True)
     _, events = on_device(tmp_path, settings, model=wide, clients=datasets(SIZES))
@@ -114,7 +141,7 @@ class Fragile(nn.Module):
         return y + (y * x[:, :1]).square().sqrt()
 
 
-@pytest.mark.parametrize("case", ["mean", "each", "hostile", "client"])
+@pytest.mark.parametrize("case", ["mean", "each", "hostile", "idle", "client"])
 def test_a_client_that_is_not_finite_is_left_out_with_no_wait(case, tmp_path, monkeypatch):
     monkeypatch.setattr("fedsim.cohort.batched.trial._may_pad", lambda *_, **__: True)
     clients = datasets([12, 12, 6, 6, 2, 2])
@@ -123,7 +150,7 @@ def test_a_client_that_is_not_finite_is_left_out_with_no_wait(case, tmp_path, mo
     run = check(tmp_path, CASES[case], model=Fragile, clients=clients)
     assert all(math.isfinite(value.sum()) for value in run.state_dict().values())
     if case != "client":  # where they count as zero
-        assert run.rounds["failed"].tolist() == [2, 2]
+        assert run.rounds["failed"].tolist() == [1 if case == "idle" else 2] * 2
         loop, _ = play(tmp_path / "loop", CASES[case] | LOOP, model=Fragile, clients=clients)
         torch.testing.assert_close(run.state_dict(), loop.state_dict())
 
@@ -151,3 +178,5 @@ def test_the_pretend_device_notices_what_cuda_would():
         assert reads[1] == copy.tolist() == [0, 2, 4]
         with pytest.raises(RuntimeError, match="same device"):
             values + torch.ones(3)
+        with pytest.raises(RuntimeError, match="same device"):
+            torch.tensor(1.0).add_(values.sum())

@@ -22,14 +22,8 @@ from fedsim.cohort.batched.scratch import Scratch
 from fedsim.cohort.engine import Change
 from fedsim.lanes.products import summed_outer, times
 from fedsim.learning.optimizers.configs import SGDConfig
-from fedsim.privacy.norms import (
-    joint_norm,
-    peaks,
-    product_squared_norms,
-    rounding_allowance,
-    silenced,
-)
-from fedsim.tensors import sent
+from fedsim.privacy.norms import joint_norm, product_squared_norms, rounding_allowance
+from fedsim.tensors import sent, silenced
 
 
 def pays(shape: torch.Size, rows: int) -> bool:
@@ -113,14 +107,12 @@ class LowRankWeight(LinearWeight):
                 total.addcmul_(self._start, weights[clients].sum(), value=shrinkage)
         return total.flatten()
 
-    def peaks(self) -> Tensor:
-        base = peaks(self._start.flatten())
-        return torch.cat(
-            [
-                (peaks(inputs) * peaks(gradients)).sum(dim=1) + abs(shrinkage) * base
-                for shrinkage, inputs, gradients in map(self._terms, self._peers())
-            ]
-        )
+    def magnitudes(self) -> Tensor:
+        bounds, base = [], self._start.norm(1)
+        for shrinkage, inputs, gradients in map(self._terms, self._peers()):
+            by_row = inputs.norm(1, dim=2) * gradients.norm(1, dim=2)
+            bounds.append(by_row.sum(dim=1) + abs(shrinkage) * base)
+        return torch.cat(bounds)
 
     def squared_norms(self) -> Tensor:
         squares = []

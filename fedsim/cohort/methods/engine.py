@@ -1,6 +1,6 @@
 """An engine that runs a client method on top of another engine."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -19,7 +19,7 @@ from fedsim.lanes.swapping import swapped
 from fedsim.learning.batches import Criterion, example_losses
 from fedsim.learning.optimizers.configs import by_parameter
 from fedsim.learning.state import ModelState, Weights
-from fedsim.tensors import after_fetching
+from fedsim.tensors import Downloads
 
 _KEEPER = "method"
 _COPIES = 6  # of the model, that a method and the engine are taken to hold for a client
@@ -50,14 +50,13 @@ class MethodEngine:
         self._room = max(1, chunk_bytes // (_COPIES * initial.parameters.nbytes))
 
     def train(self, task: Task, clients: Sequence[int]) -> Iterator[Updates | Failure]:
-        with after_fetching(self._keep, task.start.parameters) as keep:
-            for client, result in self._run(self._method.fit, task, clients):
-                outcome = (
-                    result if isinstance(result, Failure) else self._finish(task, client, result)
-                )
-                if isinstance(outcome, Updates):
-                    keep(client.id, client.state)
-                yield outcome
+        states = Downloads[tuple[int, Weights]](task.start.parameters)
+        for client, result in self._run(self._method.fit, task, clients):
+            outcome = result if isinstance(result, Failure) else self._finish(task, client, result)
+            if isinstance(outcome, Updates):
+                self._keep(states.add((client.id, client.state)))
+            yield outcome
+        self._keep(states.rest())
 
     def personalize(
         self, task: Task, clients: Sequence[int]
@@ -121,10 +120,11 @@ class MethodEngine:
         losses = update.new_zeros(1) + result.loss
         return Updates([client.id], [DenseChange(update[None])], buffers, losses)
 
-    def _keep(self, client: int, state: Weights) -> None:
+    def _keep(self, states: Iterable[tuple[int, Weights]]) -> None:
         # The server sets aside an update that is not finite, and such a state would never recover.
-        if not any(tensor.sum().isnan() for tensor in state.values()):
-            self._states.put(client, _KEEPER, state)
+        for client, state in states:
+            if not any(tensor.sum().isnan() for tensor in state.values()):
+                self._states.put(client, _KEEPER, state)
 
     @torch.no_grad()
     def _losses(self, client: int, weights: Weights) -> Tensor:
