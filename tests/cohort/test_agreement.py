@@ -113,6 +113,8 @@ def test_each_form_of_linear_weight_and_its_weighted_sum(use_low_rank, sizes, re
             weights = torch.rand(len(updates.clients), dtype=torch.float64)
             expected = sum(weight * updates.of(index) for index, weight in enumerate(weights))
             torch.testing.assert_close(updates.weighted_sum(weights), expected, atol=1e-12, rtol=0)
+            lengths = torch.stack([updates.of(index).norm(1) for index in range(len(weights))])
+            assert (lengths <= updates.magnitudes() * (1 + 1e-12)).all()
 
 
 @pytest.mark.parametrize(("factory", "shape", "tokens", "may_pad"), ZOO)
