@@ -9,6 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+# torch's optimisers import this later, when its default arguments would keep the group alive for
+# good. gloo's threads would then outlive Python, and now and then abort a run that has finished.
+import torch.distributed.nn
+
 from fedsim.errors import InputError, describe
 
 # The others wait while rank 0 scores and reports. A rank that dies is noticed at once regardless.

@@ -46,6 +46,8 @@ with group.joined("cpu"):
             main(["run", str(file), "--out", file.stem])
         except SystemExit as end:
             pathlib.Path(f"{file.stem}.{group.dist.get_rank()}.status").write_text(str(end.code))
+threads = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+assert not any("gloo" in name for name in threads), "they could abort the process as it exits"
 """
 
 
