@@ -1,6 +1,7 @@
 """Where a round's time goes, from sampling the call stack every millisecond. For a CPU."""
 
-import signal
+import sys
+import threading
 import time
 from collections import Counter
 from itertools import product
@@ -42,23 +43,28 @@ def _names_on_stack(frame: FrameType | None) -> set[str]:
 
 
 def shares(file: Path, settings: Settings, rounds: int) -> Counter[str]:
+    """From a thread. A signal would wait for the end of a torch call, and miss who made it."""
     seconds: Counter[str] = Counter()
-    last = 0.0
+    main, is_over = threading.get_ident(), threading.Event()
 
-    def sample(_: int, frame: FrameType | None) -> None:
-        nonlocal last
-        waited, names = time.perf_counter() - last, _names_on_stack(frame)
-        parts = (p for p, lines in _PARTS.items() if any(set(n.split()) <= names for n in lines))
-        seconds[next(parts, _REST)] += waited  # a signal waits for the end of a torch call
+    def sample() -> None:
         last = time.perf_counter()
+        while not is_over.wait(0.001):
+            names, now = _names_on_stack(sys._current_frames()[main]), time.perf_counter()
+            parts = (p for p, each in _PARTS.items() if any(set(n.split()) <= names for n in each))
+            seconds[next(parts, _REST)] += now - last
+            last = now
 
     def tick(facts: Settings) -> None:
-        nonlocal last
-        last, interval = time.perf_counter(), 0.001 * (facts["round"] <= rounds)
-        signal.setitimer(signal.ITIMER_REAL, interval, interval)
+        if facts["round"] == 1:
+            sampler.start()
+        elif facts["round"] > rounds:
+            is_over.set()
 
-    signal.signal(signal.SIGALRM, sample)
+    sampler, usual = threading.Thread(target=sample, daemon=True), sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)  # or Python's own time would go to the next torch call
     simulate(file, settings | length([rounds]) | {"device": "cpu"}, tick)
+    sys.setswitchinterval(usual)
     return seconds
 
 
