@@ -7,6 +7,7 @@ from itertools import product
 from pathlib import Path
 
 import fedsim
+from fedsim.cohort.heap import keep_freed_memory
 
 from .common import SMALL_CLIENTS, Options, fedsim_side, header, length, ms, own_model, row, scratch
 from .replay import Replay, plain_loop, play, pooled
@@ -88,6 +89,7 @@ def measure(model: str, partition: str, turns: list[int], options: Options) -> d
 
 def best_batch_size(replay: Replay) -> int:
     """Found here, so that the search costs the pooled side neither time nor memory."""
+    keep_freed_memory()  # as each side does
     one_round = replace(replay, cohorts=replay.cohorts[:1])
 
     def seconds(batch_size: int) -> float:

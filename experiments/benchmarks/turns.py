@@ -15,6 +15,8 @@ from typing import Any
 
 import torch
 
+from fedsim.cohort.heap import keep_freed_memory
+
 Facts = dict[str, Any]
 Tick = Callable[[Facts], None]
 
@@ -84,6 +86,7 @@ def process(python: str) -> Iterator[Connection]:
 
 def serve(connection: Connection) -> None:
     """The other end of `take_turns`."""
+    keep_freed_memory()  # fedsim does, so its peers get the same gain
     side = connection.recv()
     rounds, done, started = 1, 0, time.perf_counter()
 
