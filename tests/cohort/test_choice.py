@@ -137,6 +137,11 @@ def test_chunks_cover_the_cohort_within_their_memory():
     assert list(engine.chunks(RECIPE, range(10))) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
 
 
+def test_a_large_cohort_is_cut_on_a_cpu_however_small_its_clients():
+    engine = make_engine("batched", small_mlp().double(), client_data([2] * 2100), RECIPE)
+    assert [len(chunk) for chunk in engine.chunks(RECIPE, range(2100))] == [1024, 1024, 52]
+
+
 def test_the_engines_and_the_learner_import_with_torch_alone():
     code = (
         "import sys; sys.modules.update(dict.fromkeys(['flwr', 'opacus', 'pydantic', 'pandas']));"

@@ -24,6 +24,7 @@ from fedsim.tensors import sent
 logger = logging.getLogger(__name__)
 
 _LAYOUT_BYTES = 48  # of the indices and weights that are laid out for each row of each step
+_MOST_ON_A_CPU = 1024  # clients in a chunk; more would take memory, and save no time
 
 
 def default_chunk_bytes(device: torch.device) -> int:
@@ -60,6 +61,7 @@ class BatchedEngine:
                 chunk = []
             if not chunk:
                 room = max(1, self.chunk_bytes // self._bytes_for(recipe, client, sizes[client]))
+                room = min(room, _MOST_ON_A_CPU) if self.data.device.type == "cpu" else room
             chunk.append(client)
         if chunk:
             yield chunk
