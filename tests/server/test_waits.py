@@ -14,7 +14,7 @@ from tests.support import CLASSES, datasets
 pytestmark = pytest.mark.usefixtures("no_report")
 
 SIZES = [12, 12, 9, 5, 2, 2]  # the last two never share a chunk with the first
-BASE = {"rounds": 2, "engine": "batched", "client": {"batch_size": 6}}
+BASE = {"rounds": 2, "device": "cpu", "engine": "batched", "client": {"batch_size": 6}}
 LOOP = {"engine": "loop"}
 
 
@@ -165,6 +165,17 @@ def test_a_rounds_waits_do_not_grow_with_its_clients_steps_or_chunks(case, tmp_p
     (few_steps, few), (more_steps, more) = counts("few", [6, 6]), counts("more", [*SIZES, 20])
     assert more_steps > 2 * few_steps
     assert 0 < more == few
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES)
+def test_real_cuda_gives_the_cpus_run(case, tmp_path):
+    """Without noise, since each device draws its own."""
+    settings = CASES[case] | ({"privacy.noise_multiplier": 0.0} if "privacy" in CASES[case] else {})
+    objects = {"model": wide, "clients": datasets(SIZES)}
+    on_cuda, _ = play(tmp_path / "cuda", settings | {"device": "cuda"}, **objects)
+    on_cpu, _ = play(tmp_path / "cpu", settings, **objects)
+    torch.testing.assert_close(on_cuda.state_dict(), on_cpu.state_dict(), atol=1e-5, rtol=0)
 
 
 def test_the_pretend_device_notices_what_cuda_would():
