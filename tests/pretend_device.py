@@ -1,6 +1,6 @@
 """An accelerator for machines with none: meta tensors, whose values a CPU works out in secret.
 
-It is as strict as CUDA. Operands must share a device, a queued copy to the host holds rubbish until
+As under CUDA, operands must share a device, a queued copy to the host holds rubbish until
 the next wait, and every wait is noted. It says nothing about CUDA's own kernels, or about speed.
 Unlike CUDA, moving a model to the meta device unties its weights.
 """

@@ -94,7 +94,7 @@ class Client:
     def _steps(
         self, task: Task, rows: Indices, sizes: Sequence[int]
     ) -> Iterator[tuple[Tensor, Moment]]:
-        batches = torch.from_numpy(rows).to(self.learner.device).split(list(sizes))
+        batches = self.data.placed(rows).split(list(sizes))
         return ((batch, (task.seed, task.round, step)) for step, batch in enumerate(batches))
 
     def _read(self, rows: Tensor, moment: Moment) -> RawBatch:

@@ -13,7 +13,7 @@ from fedsim.data.examples import Examples, Moment, at
 from fedsim.data.federation import ClientData
 from fedsim.inputs import Inputs
 from fedsim.randomness import stream
-from fedsim.tensors import sent
+from fedsim.tensors import sent, silenced
 
 
 @dataclass(frozen=True)
@@ -114,5 +114,4 @@ class _Scaled:
 
 
 def _times(factors: Tensor, values: Tensor) -> Tensor:
-    """Zero silences even a NaN, as it does in a weighted sum."""
-    return factors * values.where(factors != 0, 0)
+    return factors * silenced(values, factors)

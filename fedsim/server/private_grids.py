@@ -25,6 +25,7 @@ from fedsim.privacy.local_level import LocalLevel
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.tally import Tally
 from fedsim.randomness import seeded_globals, stream
+from fedsim.server.averaging import StateMean
 from fedsim.server.records import NOT_FINITE, Reply
 from fedsim.server.screening import describe_failures
 from fedsim.server.simulated_grid import Nodes, SimulatedGrid
@@ -148,11 +149,10 @@ class LocalLevelGrid(PrivateGrid):
             for client, end in fetched(ends, start.parameters):
                 yield Reply([client], ModelState(end, start.buffers), examples=1, loss=None)
         elif clients:
-            mean = torch.zeros_like(start.parameters)
-            for count, (_, update) in enumerate(released, start=1):
-                mean.lerp_(update, 1 / count)
-            state = ModelState(start.parameters + mean, start.buffers)
-            yield Reply(sorted(clients), state, examples=len(clients), loss=None)
+            mean, one = StateMean(start), torch.ones(1)
+            for _, update in released:
+                mean.add(update, {}, one)
+            yield Reply(sorted(clients), mean.result(), examples=len(clients), loss=None)
 
     def _updates(self, task: Task, clients: list[int]) -> Iterator[tuple[int, Tensor]]:
         """A client that is empty or fails has an update of zero. Its silence would tell."""

@@ -9,6 +9,7 @@ from torch import nn
 
 import fedsim
 from tests.pretend_device import DEVICE, STEP, pretend_device
+from tests.server.rig import with_batch_norm
 from tests.support import CLASSES, datasets
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -41,10 +42,6 @@ def wide():
     """Its middle weight is stored as factors, and the others whole."""
     layers = nn.Linear(6, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, CLASSES)
     return nn.Sequential(*layers)
-
-
-def with_batch_norm():
-    return nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Linear(8, CLASSES))
 
 
 def convolutional():
