@@ -58,3 +58,9 @@ def pytest_runtest_makereport(item):
 def no_report(monkeypatch):
     """Drawing takes longer than most runs do."""
     monkeypatch.setattr("fedsim.results.report.write_report", lambda run: None)
+
+
+@pytest.fixture
+def no_notices(monkeypatch):
+    """A deployment's apps would go on printing them for the rest of the process."""
+    monkeypatch.setattr("fedsim.deploy.apps.print_notices", lambda: None)
