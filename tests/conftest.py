@@ -1,9 +1,12 @@
+import gc
 import os
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
+
+from tests.support import GPU
 
 settings.register_profile(
     "seeded",
@@ -40,16 +43,23 @@ def shared_data():
     return Path(folder).resolve()
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks through all that torch and the rest have imported
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if item.get_closest_marker("gpu") and GPU == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("cuda_build") and not torch.backends.cuda.is_built():
+        pytest.skip("needs a CUDA build of torch")
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     """Under .ci/run, which installs everything, only GPU tests may skip."""
     report = yield
-    if report.skipped and os.environ.get("FEDSIM_NO_SKIPS") and not item.get_closest_marker("gpu"):
+    needs_cuda = any(map(item.get_closest_marker, ("gpu", "cuda_build")))
+    if report.skipped and os.environ.get("FEDSIM_NO_SKIPS") and not needs_cuda:
         report.outcome, report.longrepr = "failed", f"Skipped in CI: {report.longrepr[2]}"
     return report
 

@@ -1,6 +1,7 @@
 """Small federations and models that several test modules use."""
 
 import copy
+import os
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from fedsim.data.examples import Resident
 from fedsim.data.federation import ClientData
 from fedsim.learning.state import ModelState
 
+GPU = os.environ.get("FEDSIM_TEST_DEVICE", "cuda")  # "cpu" rehearses the GPU tests
 CLASSES = 3
 CRITERION = nn.CrossEntropyLoss(reduction="none")
 

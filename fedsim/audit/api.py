@@ -74,7 +74,7 @@ def _train(setup: Setup, adversary: Adversary, on_round: Callable[[], object]) -
     """Returns the number of rounds that the budget paid for."""
     server, mechanism, rounds = setup.server, setup.mechanism, 0
     assert mechanism is not None
-    with standalone_flower(), TemporaryDirectory() as scratch:
+    with setup.kernels(), standalone_flower(), TemporaryDirectory() as scratch:
         if callbacks := setup.clients.recipe.callbacks:
             callbacks.folder = Path(scratch)
         while rounds < setup.experiment.rounds and not mechanism.is_spent:

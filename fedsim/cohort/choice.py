@@ -9,11 +9,12 @@ from torch import nn
 from fedsim.cohort.batched.engine import BatchedEngine
 from fedsim.cohort.batched.private import PrivateBatchedEngine
 from fedsim.cohort.batched.trial import CannotBatch, try_clipping, verified
-from fedsim.cohort.engine import MACHINE_ERRORS, Engine
+from fedsim.cohort.engine import Engine
 from fedsim.cohort.heap import keep_freed_memory
 from fedsim.cohort.loop import LoopEngine
 from fedsim.cohort.task import Recipe
 from fedsim.data.federation import ClientData
+from fedsim.device_errors import raise_device_error
 from fedsim.errors import InputError, describe
 from fedsim.lanes.trace import trace
 from fedsim.learning.batches import Criterion
@@ -74,9 +75,10 @@ def _batched(
             )
             try_clipping(engine)
         return engine
-    except (CannotBatch, *MACHINE_ERRORS):
+    except CannotBatch:
         raise
     except Exception as error:
+        raise_device_error(error)
         raise CannotBatch(f"in a trial, it raised {describe(error)}") from error
 
 

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fedsim.cohort.engine import is_out_of_memory
 from fedsim.cohort.schedule import batch_sizes, draw_schedule, needs_two_rows
 from fedsim.cohort.task import Recipe, Task
 from fedsim.data.examples import Moment
 from fedsim.data.federation import ClientData, Indices
 from fedsim.data.on_demand import join_blocks
+from fedsim.device_errors import raise_device_error
 from fedsim.errors import describe
 from fedsim.learning.callbacks.fitting import fit_client
 from fedsim.learning.learner import Learner, RawBatch
@@ -107,8 +107,7 @@ class Client:
         try:
             return self._read(rows, moment)
         except Exception as error:
-            if is_out_of_memory(error):
-                raise
+            raise_device_error(error)
             if len(rows) == 1:
                 errors.append(describe(error))
                 return rows[:0], rows[:0], rows[:0]

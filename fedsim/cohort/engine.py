@@ -83,14 +83,3 @@ class Engine(Protocol):
 
     def train(self, task: Task, clients: Sequence[int]) -> Iterator[Updates | Failure]:
         """Train `clients`, which all hold rows, a few at a time and in any repeatable order."""
-
-
-# These say nothing about a client, so they end the run instead of setting the client aside.
-MACHINE_ERRORS = (MemoryError, torch.OutOfMemoryError)
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    """The CPU's allocator and MPS's raise a plain RuntimeError."""
-    signs = "can't allocate memory", "out of memory"
-    is_plain = type(error) is RuntimeError and any(sign in str(error) for sign in signs)
-    return is_plain or isinstance(error, MACHINE_ERRORS)

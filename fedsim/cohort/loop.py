@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from torch import nn
 
 from fedsim.cohort.client import Client
-from fedsim.cohort.engine import DenseChange, Failure, Updates, is_out_of_memory
+from fedsim.cohort.engine import DenseChange, Failure, Updates
 from fedsim.cohort.frozen import holding_frozen
 from fedsim.cohort.task import Task
 from fedsim.data.federation import ClientData
+from fedsim.device_errors import raise_device_error
 from fedsim.errors import describe
 from fedsim.learning.batches import Criterion
 from fedsim.learning.learner import Learner
@@ -40,8 +41,7 @@ class LoopEngine:
         try:
             update, buffers, loss = Client(id, self._learner, self._data, self._privacy).fit(task)
         except Exception as error:
-            if is_out_of_memory(error):
-                raise MemoryError(describe(error)) from error
+            raise_device_error(error)
             return Failure(id, describe(error))
         buffers = {name: buffer[None] for name, buffer in buffers.items()}
         return Updates([id], [DenseChange(update[None])], buffers, update.new_tensor([loss]))

@@ -142,6 +142,8 @@ class Federation:
         return {key: tuple(tensor.shape[1:]) for key, tensor in x.items()}
 
     def widened(self) -> "Federation":
-        examples = self.train.examples.widened()
+        return self.with_examples(self.train.examples.widened())
+
+    def with_examples(self, examples: Examples) -> "Federation":
         parts = {name: getattr(self, name) for name in ("train", "test", "validation")}
         return replace(self, **{n: replace(p, examples=examples) for n, p in parts.items() if p})

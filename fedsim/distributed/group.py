@@ -33,7 +33,9 @@ def joined(device_name: str) -> Iterator[None]:
                 f'and torch finds {present}. Use "cuda", and choose with CUDA_VISIBLE_DEVICES.'
             )
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-    dist.init_process_group("nccl" if is_cuda else "gloo", timeout=_PATIENCE)
+    # Ranks exchange objects on the host. NCCL would copy those to the devices and back, and does
+    # not notice that a rank has died.
+    dist.init_process_group("gloo", timeout=_PATIENCE)
     try:
         yield
     finally:

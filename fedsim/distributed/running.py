@@ -23,9 +23,6 @@ from fedsim.terminal import showing_notices
 
 logger = logging.getLogger(__name__)
 
-# Its default follows the size of a rank's own device, and it changes a result by rounding only.
-_MAY_DIFFER = {"chunk_megabytes"}
-
 
 def run_on_ranks(experiment: Experiment, folder: Path, resume: bool) -> Run | None:
     """Only rank 0 gets the run, and only it says anything."""
@@ -85,10 +82,11 @@ def _follow(experiment: Experiment) -> None:
             group.scatter(None)
         else:
             group.gather(_shared_facts(setup))
-            follow(setup)
+            with setup.kernels():
+                follow(setup)
 
 
 def _shared_facts(setup: Setup) -> dict[str, object]:
     identity = identify(setup)
     facts = identity["settings"] | identity["contents"]
-    return {what: value for what, value in facts.items() if what not in _MAY_DIFFER}
+    return facts | {"chunk_megabytes": None}  # it follows each rank's device, and only rounds

@@ -27,6 +27,8 @@ class TopLevelSettings(Section):
     """`auto` takes `batched` where it is valid and faster, and otherwise says why not."""
     chunk_megabytes: Count | None = None
     """The batched engine's working memory in MiB. By default 128, or a quarter of a CUDA device."""
+    kernels: Literal["repeatable", "fastest"] = "repeatable"
+    """On CUDA, `fastest` allows TF32, and kernels whose rounding varies from run to run."""
     baseline: Annotated[Literal["pooled", "alone"] | None, OR_NONE] = None
     """No federation: `pooled` trains one model on all rows, and `alone` a model at each client."""
     data: DataSettings = DataSettings()

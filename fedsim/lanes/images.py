@@ -1,4 +1,4 @@
-"""Convolution and pooling, with the lanes side by side in the channels of one image.
+"""Convolution, pooling and normalisation, with the lanes side by side in an image's channels.
 
 Activations stay channels-last from one rule to the next, so nothing is copied between layers.
 """
@@ -62,6 +62,31 @@ def _channels_last(gradient: Tensor | None) -> Tensor | None:
     return None if gradient is None else gradient.contiguous(memory_format=torch.channels_last)
 
 
+def batch_norm(
+    lanes: Lanes,
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """One call for all lanes. Under vmap, cuDNN's fails on channels-last input."""
+    if input.ndim != 4:
+        return NotImplemented
+
+    def all_lanes(x: Tensor, *stacks: Tensor | None) -> Tensor:
+        join = Tensor.view if training else Tensor.reshape  # training updates these in place
+        mean, var = (t if t is None else join(t, [-1]) for t in stacks[:2])
+        weight, bias = (t if t is None else t.flatten() for t in stacks[2:])
+        y = F.batch_norm(_side_by_side(x), mean, var, weight, bias, training, momentum, eps)
+        return _apart(y, len(x))
+
+    return lanes.stacked(all_lanes, input, running_mean, running_var, weight, bias)
+
+
 def group_norm(lanes: Lanes, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """vmap's own rule fails on channels-last input."""
     return F.group_norm(lanes.stacked(Tensor.contiguous, input), *args, **kwargs)
@@ -90,6 +115,7 @@ POOLS = (F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d)
 
 RULES: Rules = {
     F.conv2d: conv2d,
+    F.batch_norm: batch_norm,
     F.group_norm: group_norm,
     Tensor.view: view,
     **{pool: partial(_pool, pool) for pool in POOLS},

@@ -39,7 +39,7 @@ def forward(
     with _inside_vmap(lanes.count) as level:
         given = {n: _add_batch_dim(t, 0, level) for n, t in {**parameters, **buffers}.items()}
         state, x = dict(given), each_input(lambda t: _add_batch_dim(t, 0, level), x)
-        with swapped(model, state), lanes:
+        with swapped(model, state), _without_flattening(model), lanes:
             output = model(x)
         if not isinstance(output, Tensor):
             raise TypeError(f"the model returns a {type(output).__name__}, and not a tensor")
@@ -60,9 +60,22 @@ def _inside_vmap(count: int) -> Iterator[int]:
     lazy_load_decompositions()
     # vmap has no rule for the fused attention kernels, and warns of each such function.
     with sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "There is a performance drop")
+        warnings.filterwarnings("ignore", "There is a performance drop|RNN module weights are not")
         with vmap_increment_nesting(count, "different") as level:
             yield level
+
+
+@contextmanager
+def _without_flattening(model: nn.Module) -> Iterator[None]:
+    """For cuDNN, a recurrent layer moves its weights into one block. A lane's have no storage."""
+    layers = [vars(module) for module in model.modules() if isinstance(module, nn.RNNBase)]
+    for layer in layers:
+        layer["flatten_parameters"] = lambda: None
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer["flatten_parameters"]
 
 
 def refuse_strays(names: Iterable[str], gradients: Iterable[Tensor | None]) -> None:

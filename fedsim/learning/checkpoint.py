@@ -66,7 +66,7 @@ def _load_state(part: Any, state: Any) -> None:
     """torch takes Adam's state for SGD, and any scheduler's for any other."""
     if isinstance(part, LRScheduler):
         settings = inspect.signature(type(part)).parameters.keys() & part.state_dict().keys()
-        _refuse_missing("scheduler", part, settings - set(state))
+        _refuse_missing("scheduler", part, settings - {*state, "verbose"})  # only torch 2.6 has it
     part.load_state_dict(state)
     if isinstance(inner := torch_optimizer(part), Optimizer):
         # Loading adds `differentiable` to the defaults even of an optimiser that has no use for it.

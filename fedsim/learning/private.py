@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from fedsim.device_errors import raise_device_error
 from fedsim.errors import describe
 from fedsim.inputs import pick
 from fedsim.lanes.trace import trace
@@ -104,9 +105,8 @@ class PrivateBackward:
             return self._one_by_one(batch, table)
         try:
             return self._in_one_pass(batch, table)
-        except (MemoryError, torch.OutOfMemoryError):
-            raise
         except Exception as error:
+            raise_device_error(error)
             cause = describe(error)
         result = self._one_by_one(batch, table)
         if not self._sum.errors:  # so the fault lay with vmap, and not with the batch
@@ -128,10 +128,9 @@ class PrivateBackward:
                 loss = (losses if batch.weights is None else losses * batch.weights[rows]).sum()
                 (loss / self._optimizer.microbatch_size).backward()
             except Exception as error:
-                if self._sum.errors is None or isinstance(
-                    error, MemoryError | torch.OutOfMemoryError
-                ):
+                if self._sum.errors is None:
                     raise
+                raise_device_error(error)
                 self._sum.errors.append(describe(error))
                 continue
             self._optimizer.microbatch_step()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fedsim.errors import InputError
+from fedsim.kernels import float32_products
 from fedsim.privacy.mechanism import Mechanism, Terms
 from fedsim.privacy.norms import clip_scales
 from fedsim.privacy.tally import Tally
@@ -52,9 +53,10 @@ class ClientLevel(Mechanism):
     def clipped_sum(self, groups: Iterable[UpdateGroup], like: Tensor) -> Tensor:
         total = torch.zeros_like(like)
         for group in groups:
-            norms = group.norms()
+            with float32_products():  # or the norms would not be those of what is summed
+                norms = group.norms()
+                total += group.weighted_sum(clip_scales(norms, self.clip))
             self.tally.count(norms, self.clip)
-            total += group.weighted_sum(clip_scales(norms, self.clip))
             del group  # frees this chunk before the next is trained
         return total
 

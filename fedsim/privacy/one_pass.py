@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.func import vmap
 
 from fedsim.inputs import Inputs, each_input
+from fedsim.kernels import float32_products
 from fedsim.lanes import images, program
 from fedsim.lanes.rules import RULES
 from fedsim.lanes.trace import Trace
@@ -67,6 +68,7 @@ class OnePass:
             and all(kind.takes(*use.args, **use.kwargs) for use in uses)
         }
 
+    @float32_products()  # or a norm would be that of another vector than the one that is summed
     def clip(self, values: Mapping[str, Tensor], batch: Microbatches, clip: float) -> Clipped:
         """`values` has each client's trainable parameters, `[clients, ...]`."""
         sums: dict[str, Tensor] = {}

@@ -12,8 +12,8 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 from torch import Tensor
 
-from fedsim.cohort.engine import MACHINE_ERRORS
 from fedsim.cohort.methods.server_side import ServerSide
+from fedsim.device_errors import raise_device_error
 from fedsim.errors import RunError
 from fedsim.learning.learner import Learner
 from fedsim.learning.state import ModelState, copy_trainable
@@ -166,8 +166,7 @@ class Server:
     def _blaming_strategy(self, round: int, kind: type[Exception] = Exception) -> Iterator[None]:
         try:
             yield
-        except MACHINE_ERRORS:
-            raise
         except kind as error:
+            raise_device_error(error)
             name = type(self.strategy).__name__
             raise RunError(f"{name} failed in round {round}: {describe_located(error)}") from error

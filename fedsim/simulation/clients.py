@@ -10,7 +10,7 @@ import numpy as np
 from torch import nn
 
 from fedsim.cohort import methods
-from fedsim.cohort.batched.engine import BatchedEngine
+from fedsim.cohort.batched.engine import BatchedEngine, default_chunk_megabytes
 from fedsim.cohort.callbacks import ClientCallbacks
 from fedsim.cohort.choice import choose_engine
 from fedsim.cohort.engine import Engine
@@ -66,6 +66,7 @@ class Clients:
     has_local_layers: bool  # so that only a client's own model is a whole one
     hostile: np.ndarray | None
     batched: BatchedEngine | None  # what trains beneath any method or fault
+    chunk_megabytes: int
 
 
 def plan_clients(experiment: Experiment, objects: Objects) -> ClientPlan:
@@ -157,10 +158,9 @@ def build_clients(
     cohort_size: int,
     privacy: SampleLevel | None,
 ) -> Clients:
-    """`experiment` has its `chunk_megabytes` filled in."""
-    assert experiment.chunk_megabytes is not None
-    train, faults, room = federation.train, experiment.faults, experiment.chunk_megabytes * 2**20
-    hostile = None
+    train, faults, hostile = federation.train, experiment.faults, None
+    megabytes = experiment.chunk_megabytes or default_chunk_megabytes(train.device)
+    room = megabytes * 2**20
     if faults and faults.hostile:
         hostile = draw_hostile(experiment.seed, train.num_clients, faults.hostile)
         if not hostile.any():
@@ -184,4 +184,6 @@ def build_clients(
     if faults and hostile is not None and faults.attack == "scale":
         engine = ScalingEngine(engine, np.where(hostile, faults.scale, 1.0))
     has_local_layers = isinstance(plan.method, LocalLayers)
-    return Clients(engine, plan.recipe, states, personal, has_local_layers, hostile, batched)
+    return Clients(
+        engine, plan.recipe, states, personal, has_local_layers, hostile, batched, megabytes
+    )

@@ -21,7 +21,10 @@ from fedsim.user_code import code_digest, split_reference
 
 logger = logging.getLogger(__name__)
 
+CHUNK = "chunk size in MiB"
+
 _MAY_RISE = ("rounds", "privacy.epsilon")
+_MAY_CHANGE = ("device", "chunk_megabytes", "kernels")  # they are part of the arithmetic
 _NOT_IDENTITY: Any = {"compare": True, "deploy": True, "privacy": {"calibrated_for"}}
 
 
@@ -50,12 +53,19 @@ def identify(setup: Setup) -> dict[str, Any]:
         "arithmetic": {
             "device": str(learner.device),
             "engine": setup.engine.name,
+            "choice of kernels": setup.experiment.kernels,
+            CHUNK: setup.clients.chunk_megabytes,
             "number of threads": torch.get_num_threads(),
             "number of ranks": setup.grid.ranks,
             "torch version": str(torch.__version__),
         },
     }
     return json.loads(json.dumps(identity))  # as a checkpoint will give it back
+
+
+def arithmetic(identity: dict[str, Any]) -> dict[str, Any]:
+    """Some checkpoints have the chunk's size only among their settings."""
+    return {CHUNK: identity["settings"].get("chunk_megabytes"), **identity["arithmetic"]}
 
 
 def check_same_run(
@@ -67,13 +77,13 @@ def check_same_run(
     if changes:
         raise InputError(
             f"{folder} cannot resume: {'; '.join(changes)}. Only rounds and privacy.epsilon may "
-            "change, upwards. Put it back, or choose another --out."
+            "rise, and the device's settings change. Put it back, or choose another --out."
         )
-    for what, before in old["arithmetic"].items():
+    for what, before in arithmetic(old).items():
         if (after := new["arithmetic"][what]) != before:
             logger.warning(
-                "The %s was %s and is now %s, so the result will differ by rounding from an "
-                "unbroken run's.",
+                "The %s was %s and is now %s, so the result will differ from an unbroken run's: "
+                "by rounding, and in what a device draws at random.",
                 *(what, before, after),
             )
 
@@ -96,6 +106,7 @@ def changed_settings(
         f"{key} was {was.get(key)!r} and is now {now.get(key)!r}"
         for key in sorted(was.keys() | now.keys())
         if was.get(key) != now.get(key)
+        and key not in _MAY_CHANGE
         and not is_new_default(key)
         and not (key in may_rise and _rose(was.get(key), now.get(key)))
     ]

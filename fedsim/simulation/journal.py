@@ -18,7 +18,7 @@ from fedsim.results.checkpoint import Checkpoint, SavedPrivacy
 from fedsim.results.folder import CHECKPOINT
 from fedsim.results.tables import GrowingTable
 from fedsim.server.strategy_state import CannotRestore, SavedStrategy
-from fedsim.simulation.identity import check_same_run, identify
+from fedsim.simulation.identity import CHUNK, arithmetic, check_same_run, identify
 from fedsim.simulation.preparation import Setup
 
 logger = logging.getLogger(__name__)
@@ -108,11 +108,13 @@ class Journal:
 
     def settle(self) -> None:
         """Make the model, the tables and the saved checkpoint all stand at the last commit."""
-        self._server.load(self.latest.model)
-        self._states.load(self.latest.clients)
-        self.save()
-        for name, table in self._tables.items():
-            table.cut_to(self.latest.tables[name])
+        try:
+            self.save()
+            for name, table in self._tables.items():
+                table.cut_to(self.latest.tables[name])
+        finally:  # last, since the device may be what failed
+            self._states.load(self.latest.clients)
+            self._server.load(self.latest.model)
 
     def _checkpoint(self, progress: Progress, rounds_trained: np.ndarray) -> Checkpoint:
         strategy = SavedStrategy.of(self._server.strategy)
@@ -147,7 +149,8 @@ class Journal:
         self._server.load(saved.model)
         self._states.load(saved.clients)
         self._hooks.load(saved.callbacks)
-        if self._batched:
+        # A chunk that had to shrink stays so, unless the run now has other room.
+        if self._batched and arithmetic(saved.identity)[CHUNK] == arithmetic(self._identity)[CHUNK]:
             self._batched.chunk_bytes = saved.progress["chunk_bytes"] or self._batched.chunk_bytes
         if self._mechanism and saved.privacy:
             done = saved.progress["round"]

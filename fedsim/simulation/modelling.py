@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fedsim.data import token_ids
 from fedsim.data.examples import widen
 from fedsim.data.federation import Federation, Target
 from fedsim.errors import InputError
@@ -50,6 +51,20 @@ def is_double(model: nn.Module) -> bool:
     return next(iter(trainable(model).values())).dtype == torch.float64
 
 
+def with_checked_ids(federation: Federation, model: nn.Module) -> Federation:
+    x, _ = federation.train.sample(3)
+    if not token_ids.needs_checks(model, x):
+        return federation
+    trial = scratch_copy(model).eval()
+    with (
+        seeded_globals(stream(0, "trial"), federation.train.device),
+        torch.no_grad(),
+        token_ids.Lookups(x) as lookups,
+    ):
+        trial(x)
+    return federation.with_examples(token_ids.checked(federation.train.examples, lookups.limits))
+
+
 def _check_types(model: nn.Module) -> None:
     dtypes = {parameter.dtype for parameter in trainable(model).values()}
     if not dtypes:
@@ -66,7 +81,8 @@ def _check_fit(model: nn.Module, x: Inputs, y: Tensor, target: Target) -> None:
     unfit = f"model: it does not fit the data, whose inputs are {_described(x)}"
     try:
         for is_training in (False, True):
-            with watching_backbone(trial := _trial_copy(model, x)):
+            lookups = token_ids.Lookups(x) if token_ids.needs_checks(model, x) else nullcontext()
+            with watching_backbone(trial := _trial_copy(model, x)), lookups:
                 output = trial.train(is_training)(cloned(x))
             _check_output(output, y, target, unfit)
     except InputError:

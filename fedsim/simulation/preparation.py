@@ -1,6 +1,7 @@
 """Turning an experiment into data, a model, an engine and a server. All bad input ends here."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import nn
 
 from fedsim import models
-from fedsim.cohort.batched.engine import default_chunk_bytes
+from fedsim.cohort.batched.engine import default_chunk_megabytes
 from fedsim.cohort.engine import Engine
 from fedsim.cohort.faults import Dropouts
 from fedsim.cohort.methods.method import Method
@@ -18,6 +19,7 @@ from fedsim.data.wording import counted
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.experiment.sections import FROM_PYTHON
+from fedsim.kernels import using_kernels
 from fedsim.learning.learner import Learner
 from fedsim.learning.state import trainable
 from fedsim.privacy.mechanism import Mechanism
@@ -39,7 +41,7 @@ from fedsim.simulation.clients import (
 )
 from fedsim.simulation.combinations import check_combination
 from fedsim.simulation.loading import load_federation
-from fedsim.simulation.modelling import build_model, is_double
+from fedsim.simulation.modelling import build_model, is_double, with_checked_ids
 from fedsim.simulation.naming import factory
 from fedsim.simulation.objectives import build_objective
 from fedsim.simulation.objects import Objects
@@ -53,6 +55,9 @@ from fedsim.simulation.protection import (
 from fedsim.simulation.round_hooks import RoundHooks
 from fedsim.simulation.serving import build_strategy, cohort_size_of, strategy_factory
 from fedsim.simulation.weighting import with_sample_weights
+
+Load = Callable[..., tuple[Federation, dict[str, Any]]]
+Connect = Callable[[Nodes, Mechanism | None], SimulatedGrid]
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,10 @@ class Setup:
     @property
     def engine(self) -> Engine:
         return self.clients.engine
+
+    def kernels(self) -> AbstractContextManager[None]:
+        """Whatever trains or scores does so inside this."""
+        return using_kernels(self.experiment.kernels, self.server.learner.device)
 
     def experiment_file(self) -> str:
         """The settings that repeat this run, even if it was extended with its noise unchanged."""
@@ -103,16 +112,28 @@ def prepare(
     experiment: Experiment,
     objects: Objects,
     is_resumed: bool = False,
-    load: Callable[..., tuple[Federation, dict[str, Any]]] | None = None,
-    connect: Callable[[Nodes, Mechanism | None], SimulatedGrid] = simulated_grid,
+    load: Load | None = None,
+    connect: Connect = simulated_grid,
 ) -> Setup:
     """In deployment, `load` gives only what one party holds, and `connect` reaches the sites."""
-    asked = experiment
+    device = find_device(experiment.device)
+    with using_kernels(experiment.kernels, device):
+        return _prepare(experiment, objects, is_resumed, load or load_federation, connect, device)
+
+
+def _prepare(
+    asked: Experiment,
+    objects: Objects,
+    is_resumed: bool,
+    load: Load,
+    connect: Connect,
+    device: torch.device,
+) -> Setup:
+    experiment, seed = asked, asked.seed
     if experiment.baseline:
         experiment, objects = baselines.without_federation(experiment, objects)
-    device, seed = find_device(experiment.device), experiment.seed
-    megabytes = experiment.chunk_megabytes or default_chunk_bytes(device) // 2**20
-    experiment = experiment.updated({"chunk_megabytes": megabytes})
+    if device.type != "cuda" and not experiment.chunk_megabytes:  # a card's share is no setting
+        experiment = experiment.updated({"chunk_megabytes": default_chunk_megabytes(device)})
 
     # The quick checks come first, so that a slip does not wait for the data.
     plan = plan_clients(experiment, objects)
@@ -120,7 +141,7 @@ def prepare(
     make_strategy = strategy_factory(experiment, objects)
     callbacks, callback_tables = make_callbacks("server", experiment.server, objects.callbacks)
 
-    federation, data_settings = (load or load_federation)(experiment.data, objects, seed, device)
+    federation, data_settings = load(experiment.data, objects, seed, device)
     per_round = cohort_size = cohort_size_of(experiment, federation.train.num_clients)
     if experiment.baseline == "pooled":
         train, recipe = baselines.pooled(federation.train, plan.recipe, cohort_size)
@@ -133,6 +154,7 @@ def prepare(
     side = ServerSide(plan.method or Method(), int(federation.train.sizes.sum()))
     like = side.first_state(model)
     federation = federation.widened() if is_double(model) else federation
+    federation = with_checked_ids(federation, both.trained)
     objective = build_objective(experiment, objects, federation)
     strategy, server_settings = build_strategy(
         experiment, objects, make_strategy, model, cohort_size, plan.recipe.optimizer.lr

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.cohort.engine import MACHINE_ERRORS
+from fedsim.device_errors import is_device_error
 from fedsim.errors import RunError, describe
 from fedsim.files import write_atomically
 from fedsim.learning.learner import Learner
@@ -68,6 +68,10 @@ class Runner:
         return self._journal.progress.round
 
     def run(self, observers: Sequence[Callable[[Round], object]]) -> None:
+        with self._setup.kernels():
+            self._run(observers)
+
+    def _run(self, observers: Sequence[Callable[[Round], object]]) -> None:
         advice = how_to_resume(self._folder)
         try:
             self._begin()
@@ -84,13 +88,13 @@ class Runner:
                 self._conclude("diverged" if isinstance(error, Diverged) else "failed", str(error))
                 error.add_note(f"{self._folder} keeps the last sound model.")
             raise
-        except (OSError, *MACHINE_ERRORS) as error:
+        except Exception as error:
+            if not _is_the_machines(error):
+                self._salvage("failed", describe(error))
+                raise
             message = f"Stopped after round {self.rounds_done}: {describe(error)}."
             self._salvage("failed", message)
             raise RunError(f"{message} {advice}") from error
-        except Exception as error:
-            self._salvage("failed", describe(error))
-            raise
         if status not in COMPLETE:
             raise RunError(message)
 
@@ -256,11 +260,19 @@ class Runner:
 
     def _salvage(self, status: str, message: str | None = None) -> None:
         """Keep what can be kept at once. The disk may be full, and the last checkpoint will do."""
-        with suppress(OSError, *MACHINE_ERRORS):
+        try:
             self._journal.settle()
             outputs.write_model(self._folder, self._server.learner.model)
+        except Exception as error:
+            if not _is_the_machines(error):
+                raise
+        with suppress(OSError, MemoryError):
             self._write_summary(status, message, {})
 
     def _write_summary(self, status: str, message: str | None, scores: dict[str, Scores]) -> None:
         facts = summarise(self._setup, self._journal.progress, status, message, scores)
         outputs.write_summary(self._folder, facts)
+
+
+def _is_the_machines(error: Exception) -> bool:
+    return isinstance(error, OSError) or is_device_error(error)

@@ -135,6 +135,14 @@ def signals():
     )
 
 
+def normalised():
+    """Norms that have no rule, on the channels-last output of one that has."""
+    return nn.Sequential(
+        *(nn.Conv2d(2, 4, 3, 3), nn.InstanceNorm2d(4, affine=True), nn.Tanh(), nn.Flatten(2)),
+        *(nn.Conv1d(4, 2, 3, 3), nn.BatchNorm1d(2), nn.Flatten(), nn.Linear(10, CLASSES)),
+    )
+
+
 def parametrised():
     layer = nn.utils.parametrizations.weight_norm(nn.Linear(6, 32))
     return nn.Sequential(layer, nn.BatchNorm1d(32), nn.GELU(), nn.Linear(32, CLASSES))
@@ -152,5 +160,6 @@ ZOO = [
     (Attention, (5,), True, True),
     (Recurrent, (5,), True, True),
     (signals, (2, 8), False, True),
+    (normalised, IMAGE, False, False),
     (parametrised, (6,), False, False),
 ]

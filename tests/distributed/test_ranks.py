@@ -15,6 +15,7 @@ import torch
 
 import fedsim
 from fedsim.cohort.task import Recipe
+from fedsim.distributed import group
 from fedsim.distributed.rounds import split_by_work
 from fedsim.optim import SGDConfig
 
@@ -141,3 +142,14 @@ def test_a_cohort_is_split_by_work():
     by_steps = split_by_work(range(6), sizes, Recipe(SGDConfig(), batch_size=10, steps=3), 2)
     assert [len(share) for share in by_steps] == [3, 3]
     assert sorted(by_steps[0] + by_steps[1]) == list(range(6))
+
+
+def test_ranks_with_cards_take_their_own_and_talk_through_gloo(monkeypatch):
+    taken = []
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "set_device", taken.append)
+    place = {"RANK": 0, "WORLD_SIZE": 1, "LOCAL_RANK": 1, "GLOO_SOCKET_IFNAME": "lo"}
+    for name, value in (place | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}).items():
+        monkeypatch.setenv(name, str(value))
+    with group.joined("cuda"):
+        assert (taken, group.dist.get_backend()) == ([1], "gloo")

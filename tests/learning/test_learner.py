@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fedsim import Learner
 from fedsim.optim import PrivateOptimizer, SGDConfig
+from tests.support import GPU
 
 
 def correct(prediction, y):
@@ -171,7 +172,7 @@ def test_a_step_never_waits_for_the_host():
 @pytest.mark.gpu
 def test_the_gpu_trains_as_the_cpu_does():
     model, loader, weights = network(), batches(), torch.rand(10)
-    on_gpu, on_cpu = classifier(copy.deepcopy(model), device="cuda"), classifier(model)
+    on_gpu, on_cpu = classifier(copy.deepcopy(model), device=GPU), classifier(model)
     assert on_gpu.fit_epoch(loader, weights) == pytest.approx(on_cpu.fit_epoch(loader, weights))
     assert_close(on_gpu.get_param_tensor().cpu(), on_cpu.get_param_tensor())
 

@@ -10,6 +10,7 @@ from torch.nn.utils import parametrize
 
 from fedsim import Learner, monitor
 from fedsim.learning.statistics import round_statistics
+from tests.support import GPU
 
 LEVELS = [0.13, 2.28, 15.87, 50, 84.13, 97.72, 99.87]
 NAMES = ["min", "max", "mean", "std", *(f"percentile/{index}" for index in range(7))]
@@ -282,4 +283,4 @@ def test_measuring_leaves_the_values_in_their_order():
 def test_a_model_on_the_gpu_gives_the_same_row():
     model = with_gradients(awkward())
     expected = round_statistics(model)
-    np.testing.assert_equal(round_statistics(model.cuda()), expected)
+    np.testing.assert_equal(round_statistics(model.to(GPU)), expected)

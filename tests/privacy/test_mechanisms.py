@@ -14,7 +14,7 @@ import fedsim
 from fedsim.server.standalone import standalone_flower
 from fedsim.simulation.preparation import Objects, prepare
 from tests.cohort.zoo import IMAGE, Reused, Tutorial
-from tests.support import CLASSES, datasets, small_mlp
+from tests.support import CLASSES, GPU, datasets, small_mlp
 
 LEVELS = ["sample", "client", "local"]
 engines = pytest.mark.parametrize("engine", ["loop", "batched"])
@@ -291,7 +291,7 @@ def test_a_strategy_cannot_have_the_same_noise_drawn_twice():
 def test_clipping_on_cuda_equals_the_cpus(engine, level):
     cpu, cuda = (
         [*steps_of(set_up({"level": level}, small_mlp, datasets([40] * 3), engine, {"device": d}))]
-        for d in ("cpu", "cuda")
+        for d in ("cpu", GPU)
     )
     torch.testing.assert_close(cuda, cpu, atol=1e-4, rtol=0)
 

@@ -205,8 +205,45 @@ def test_default_folders_count_up_and_resume_takes_the_latest(tmp_path, monkeypa
         assert folder.name == default_folder("a.b", resume=True).name == expected
 
 
+def test_a_run_resumes_on_a_card_of_another_size(quick, monkeypatch, caplog):
+    rooms, train = [], BatchedEngine.train
+
+    def on_a_card(megabytes, rounds):
+        monkeypatch.setattr(
+            "fedsim.simulation.clients.default_chunk_megabytes", lambda _: megabytes
+        )
+        monkeypatch.setattr("fedsim.simulation.preparation.default_chunk_megabytes", lambda _: None)
+        return quick({"rounds": rounds}, resume=True)
+
+    def noting(self, task, clients):
+        rooms.extend([self.chunk_bytes // 2**20] * bool(task.round))
+        return train(self, task, clients)
+
+    monkeypatch.setattr(BatchedEngine, "train", noting)
+    assert "chunk_megabytes" not in on_a_card(20_000, rounds=1).settings
+    on_a_card(4000, rounds=2)
+    assert rooms == [20_000, 4000]
+    assert "chunk size in MiB was 20000 and is now 4000" in caplog.text
+
+
 @pytest.mark.parametrize(
-    "error", [torch.OutOfMemoryError("CUDA"), RuntimeError("can't allocate memory: you tried to")]
+    "change", [{"device": "auto"}, {"kernels": "fastest"}, {"chunk_megabytes": 7}]
+)
+def test_the_devices_settings_may_change(quick, change):
+    quick({"rounds": 3})
+    resumed = quick(change, resume=True)
+    torch.testing.assert_close(
+        resumed.state_dict(), quick(out="whole").state_dict(), atol=1e-3, rtol=0
+    )
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("CUDA"),
+        RuntimeError("can't allocate memory: you tried to"),
+        RuntimeError("cuDNN error: CUDNN_STATUS_ALLOC_FAILED"),
+    ],
 )
 def test_running_out_of_memory_shrinks_the_chunk_for_good(quick, monkeypatch, caplog, error):
     expected, sizes, train = quick(out="roomy"), [], BatchedEngine._train_chunk

@@ -13,7 +13,7 @@ from torch import nn
 import fedsim
 from fedsim.errors import InputError, RunError
 from tests.cohort.zoo import Counting, Reused
-from tests.support import CLASSES, datasets, small_mlp
+from tests.support import CLASSES, GPU, datasets, small_mlp
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 
@@ -181,7 +181,7 @@ def test_many_small_clients_learn_fashion_mnist(tmp_path, fashion_mnist, no_repo
 
 @pytest.mark.gpu
 def test_a_run_on_cuda_ends_near_the_cpus(quick):
-    cpu, cuda = (quick({"device": device}, out=device) for device in ("cpu", "cuda"))
+    cpu, cuda = (quick({"device": d}, out=f"{n}") for n, d in enumerate(["cpu", GPU]))
     torch.testing.assert_close(cuda.state_dict(), cpu.state_dict(), atol=1e-4, rtol=0)
 
 

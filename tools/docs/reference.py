@@ -41,6 +41,7 @@ _GUIDES = {
     "deploy": "[deployment](deployment.md)",
     "compare": "[comparing](comparing.md)",
     "engine": "[engines](engines.md)",
+    "kernels": "[GPUs](gpu.md#repeatable-or-fastest)",
 }
 # Keys whose choices the schema cannot list, since they may also name a file.
 _CHOICES: dict[str, Iterable[str]] = {"data.source": sources.BUILT_IN, "data.partition": PARTITIONS}

@@ -10,11 +10,12 @@ from torch import nn
 from fedsim.cohort.batched.scratch import Scratch
 from fedsim.cohort.batched.stack import ModelStack, client_bytes
 from fedsim.cohort.batched.steps import batch_size_table, steps
-from fedsim.cohort.engine import Failure, Updates, is_out_of_memory
+from fedsim.cohort.engine import Failure, Updates
 from fedsim.cohort.schedule import batch_sizes, draw_schedule, needs_two_rows
 from fedsim.cohort.task import Recipe, Task
 from fedsim.data.examples import Resident
 from fedsim.data.federation import ClientData
+from fedsim.device_errors import is_out_of_memory, raise_device_error
 from fedsim.errors import describe
 from fedsim.lanes.trace import Trace
 from fedsim.learning.batches import Criterion
@@ -27,11 +28,11 @@ _LAYOUT_BYTES = 48  # of the indices and weights that are laid out for each row 
 _MOST_ON_A_CPU = 1024  # clients in a chunk; more would take memory, and save no time
 
 
-def default_chunk_bytes(device: torch.device) -> int:
+def default_chunk_megabytes(device: torch.device) -> int:
     # From the device's size and not its free memory, so that a rerun cuts the same chunks.
     if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory // 4
-    return 128 * 2**20
+        return torch.cuda.get_device_properties(device).total_memory // 2**20 // 4
+    return 128
 
 
 @dataclass
@@ -89,9 +90,11 @@ class BatchedEngine:
             updates = self._train_chunk(task, chunk)
         except Exception as error:
             reason = describe(error)
-            if is_out_of_memory(error):
-                if len(chunk) == 1:
-                    raise MemoryError(f"not even one client fits ({reason})") from error
+            if not is_out_of_memory(error):
+                raise_device_error(error)
+            elif len(chunk) == 1:
+                raise MemoryError(f"not even one client fits ({reason})") from error
+            else:
                 self._shrink(task.recipe, chunk)
         else:
             yield updates

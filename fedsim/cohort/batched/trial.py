@@ -1,7 +1,8 @@
 """A short trial of both engines on the user's model, before the batched one is trusted with it.
 
 A model's layers do not tell what its `forward` does, so we try it: four tiny clients, two steps,
-in float64 where the model allows.
+in float64 where the model allows. A device has other kernels for the model's own type, so that is
+tried too.
 """
 
 import copy
@@ -19,6 +20,7 @@ from fedsim.cohort.task import Recipe, Task
 from fedsim.data.examples import Resident
 from fedsim.data.federation import ClientData
 from fedsim.inputs import floats_as
+from fedsim.kernels import float32_products
 from fedsim.lanes.probing import draws_random_numbers, probe_copy, without_dropout
 from fedsim.learning.flat import flatten
 from fedsim.learning.optimizers.configs import SGDConfig
@@ -35,12 +37,14 @@ class CannotBatch(Exception):
 
 def verified(engine: BatchedEngine) -> BatchedEngine:
     """`engine`, told whether it may pad. Raises CannotBatch if it cannot equal the loop."""
-    with without_dropout():
+    own = next(iter(trainable(engine.model).values())).dtype
+    with without_dropout(), float32_products():
         try:
             may_pad = _may_pad(engine, torch.float64, tolerance=1e-7)
         except (CannotBatch, RuntimeError, TypeError):  # the model or device insists on its type
-            dtype = next(iter(trainable(engine.model).values())).dtype
-            may_pad = _may_pad(engine, dtype, tolerance=5e-3)
+            return replace(engine, may_pad=_may_pad(engine, own, tolerance=5e-3))
+        if own != torch.float64:
+            _try_own_type(replace(engine, may_pad=may_pad), own)
     return replace(engine, may_pad=may_pad)
 
 
@@ -56,20 +60,42 @@ def try_clipping(engine: PrivateBatchedEngine) -> None:
 
 
 def _may_pad(engine: BatchedEngine, dtype: torch.dtype, tolerance: float) -> bool:
+    trial, task, expected = _small(engine, dtype, _RECIPE)
+    # Random results cannot be compared. Only padding could skew them, so go without.
+    for may_pad in (False,) if expected is None else (True, False):
+        found = _outcome(replace(trial, may_pad=may_pad), task)
+        if expected is None or _agree(found, expected, tolerance):
+            return may_pad
+    raise CannotBatch("in a trial, its result differed from the loop's")
+
+
+def _try_own_type(engine: BatchedEngine, dtype: torch.dtype) -> None:
+    """One step, since a deep model magnifies rounding with each. It finds gross faults only."""
+    trial, task, expected = _small(engine, dtype, replace(_RECIPE, steps=1))
+    found = _outcome(trial, task)
+    rounding = torch.finfo(dtype).eps * float(task.start.parameters.norm())  # of end minus start
+    if expected is not None and not _agree(found, expected, 5e-2, rounding):
+        raise CannotBatch(f"in a trial in {dtype}, its result differed from the loop's")
+
+
+def _small(
+    engine: BatchedEngine, dtype: torch.dtype, recipe: Recipe
+) -> tuple[BatchedEngine, Task, list[Tensor] | None]:
+    """The engine on a few rows, its task, and the loop's result unless the model is random."""
     model, data = probe_copy(engine.model, dtype), _few_rows(engine.data, dtype)
     criterion = engine.criterion
     if isinstance(criterion, nn.Module):
         criterion = copy.deepcopy(criterion).to(dtype)
-    task = Task(seed=0, round=0, start=ModelState.of(model), recipe=_RECIPE)
+    task = Task(seed=0, round=0, start=ModelState.of(model), recipe=recipe)
     expected = _outcome(LoopEngine(model, criterion, data), task)
-    # Random results cannot be compared. Only padding could skew them, so go without.
     is_random = draws_random_numbers(model, data.sample(4)[0])
-    for may_pad in (False,) if is_random else (True, False):
-        trial = replace(engine, model=model, criterion=criterion, data=data, may_pad=may_pad)
-        pairs = zip(_outcome(trial, task), expected, strict=True)
-        if is_random or all((a - b).norm() <= tolerance * b.norm() for a, b in pairs):
-            return may_pad
-    raise CannotBatch("in a trial, its result differed from the loop's")
+    trial = replace(engine, model=model, criterion=criterion, data=data)
+    return trial, task, None if is_random else expected
+
+
+def _agree(found: list[Tensor], expected: list[Tensor], share: float, slack: float = 0.0) -> bool:
+    pairs = zip(found, expected, strict=True)
+    return all((a - b).norm() <= share * b.norm() + slack for a, b in pairs)
 
 
 def _few_rows(data: ClientData, dtype: torch.dtype) -> ClientData:

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedsim.cohort.engine import MACHINE_ERRORS, Engine, Failure
+from fedsim.cohort.engine import Engine, Failure
 from fedsim.cohort.methods.method import ClientView, Steps, Training
 from fedsim.cohort.task import Task
 from fedsim.data.federation import ClientData
+from fedsim.device_errors import raise_device_error
 from fedsim.learning.state import ModelState, Weights, trainable
 from fedsim.tensors import sent
 from fedsim.user_code import describe_located
@@ -53,9 +54,8 @@ class Lockstep:
                     alike[self._kind(request, id)][id] = request
                 except StopIteration as end:
                     results[id].weights = end.value
-                except MACHINE_ERRORS:
-                    raise
                 except Exception as error:
+                    raise_device_error(error)
                     failures[id] = Failure(id, describe_located(error))
             answers = {}
             for requests in alike.values():

@@ -50,7 +50,8 @@ def respond(app: Path, message: Message, node_config: Mapping[str, Any]) -> Reco
         if kind == protocol.JOIN:
             return site.join()
         content = RecordDict({k: v for k, v in message.content.items() if k != protocol.RECORD})
-        return site.train(content) if kind == MessageType.TRAIN else site.evaluate(content)
+        with site.kernels():
+            return site.train(content) if kind == MessageType.TRAIN else site.evaluate(content)
 
 
 class Site:
@@ -75,6 +76,7 @@ class Site:
         experiment = experiment.model_copy(update=own if self._level else own | {"privacy": None})
         with quietly():  # the notices came as the site joined
             self._setup = prepare(experiment, Objects(), is_resumed=True, load=load)
+        self.kernels = self._setup.kernels
         if asked.get("examples") not in (None, self._sizes().get("train")):
             raise Refusal("its number of examples has changed since the run began")
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
+from fedsim.device_errors import is_device_error
 from fedsim.errors import InputError, RunError, describe, suggestion
 from fedsim.learning.callbacks.context import Context
 
@@ -101,12 +102,12 @@ class Hooks:
                         method(self.context)
                     else:
                         self.guard(method, self.context)
-            except (MemoryError, torch.OutOfMemoryError) as error:
-                error.add_note(f"Raised in {name}.{hook}.")
-                raise
             except InputError as error:
                 raise InputError(f"{name}.{hook}: {error}") from error
             except Exception as error:
+                if is_device_error(error):
+                    error.add_note(f"Raised in {name}.{hook}.")
+                    raise
                 notes = getattr(error, "__notes__", [])
                 message = " ".join([f"{name}.{hook} raised {describe(error)}.", *notes])
                 raise CallbackError(message) from error

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from fedsim.device_errors import raise_device_error
 from fedsim.errors import InputError, describe
 from fedsim.learning.batches import Batch, Means, Scores, concatenated, map_tensors, read_batch
 from fedsim.learning.callbacks.guard import BEFORE_STEP
@@ -178,9 +179,8 @@ class Passes:
     def _metric_total(self, prediction: Any, y: Tensor) -> Tensor | float:
         try:
             return self._stepper.metric_total(prediction, y)
-        except (MemoryError, torch.OutOfMemoryError):
-            raise
         except Exception as error:
+            raise_device_error(error)
             context = self._context
             epoch = f" of epoch {context.epoch}" if context.epoch else ""
             mode = "training" if context.is_training else "evaluation"

@@ -1,6 +1,7 @@
 """Whole batched runs on a device: no wait while a cohort trains, and the result is a CPU's."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,9 +9,9 @@ import torch
 from torch import nn
 
 import fedsim
-from tests.pretend_device import DEVICE, STEP, pretend_device
+from tests.devices.pretend_device import DEVICE, STEP, pretend_device
 from tests.server.rig import with_batch_norm
-from tests.support import CLASSES, datasets
+from tests.support import CLASSES, GPU, datasets
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -140,7 +141,7 @@ class Fragile(nn.Module):
 
 @pytest.mark.parametrize("case", ["mean", "each", "hostile", "idle", "client"])
 def test_a_client_that_is_not_finite_is_left_out_with_no_wait(case, tmp_path, monkeypatch):
-    monkeypatch.setattr("fedsim.cohort.batched.trial._may_pad", lambda *_, **__: True)
+    monkeypatch.setattr("fedsim.cohort.choice.verified", lambda e: replace(e, may_pad=True))
     clients = datasets([12, 12, 6, 6, 2, 2])
     for spoilt in clients[0], clients[2]:  # with one step, the loss stays finite
         spoilt.tensors[0].zero_()
@@ -170,7 +171,7 @@ def test_real_cuda_gives_the_cpus_run(case, tmp_path):
     """Without noise, since each device draws its own."""
     settings = CASES[case] | ({"privacy.noise_multiplier": 0.0} if "privacy" in CASES[case] else {})
     objects = {"model": wide, "clients": datasets(SIZES)}
-    on_cuda, _ = play(tmp_path / "cuda", settings | {"device": "cuda"}, **objects)
+    on_cuda, _ = play(tmp_path / "cuda", settings | {"device": GPU}, **objects)
     on_cpu, _ = play(tmp_path / "cpu", settings, **objects)
     torch.testing.assert_close(on_cuda.state_dict(), on_cpu.state_dict(), atol=1e-5, rtol=0)
 

@@ -15,7 +15,6 @@ from tests.cohort.zoo import IMAGE, Residual, Tutorial
 from tests.support import client_data, make_engine, train_all
 
 RECIPE = Recipe(SGDConfig(0.05, momentum=0.9, weight_decay=0.01), batch_size=4, proximal_mu=0.1)
-SIZES = [8, 8, 7, 4]
 
 
 def moved(data, device):
@@ -88,27 +87,3 @@ def test_the_meta_device_does_notice_a_wait():
     model.register_forward_pre_hook(lambda module, _: print(module.fc1.weight.sum().item()))
     engine = replace(engine, model=model.to("meta"), data=moved(data, "meta"))
     assert "meta" in train_all(engine, model, data, RECIPE)[0]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("setting", ["loop", "batched"])
-@pytest.mark.parametrize("factory", [Tutorial, Residual])
-def test_cuda_gives_the_cpu_loops_result(factory, setting):
-    model, data = factory().double(), client_data(SIZES, IMAGE, weighted=True)
-    expected = train_all(make_engine("loop", model, data, RECIPE), model, data, RECIPE)
-    model, data = model.cuda(), moved(data, "cuda")
-    actual = train_all(make_engine(setting, model, data, RECIPE), model, data, RECIPE)
-    torch.testing.assert_close(actual, expected, atol=1e-10, rtol=0, check_device=False)
-
-
-@pytest.mark.gpu
-def test_cuda_is_never_synchronised_while_a_chunk_trains():
-    model = Tutorial().cuda()
-    data = moved(client_data(SIZES, IMAGE, dtype=torch.float32, weighted=True), "cuda")
-    engine = make_engine("batched", model, data, RECIPE)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        (updates,) = engine.train(Task(0, 1, ModelState.of(model), RECIPE), range(len(SIZES)))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert updates.losses.isfinite().all()
