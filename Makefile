@@ -5,7 +5,7 @@ TORCH ?= "torch==2.13.0; python_version < '3.15'"
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install extras demo test test-slow test-wheel test-gpu lint format bench reproduce docs
+.PHONY: install extras demo test test-slow test-wheel test-gpu gpu-kit lint format bench reproduce docs
 
 install: $(READY)
 
@@ -25,7 +25,7 @@ test: $(READY)
 	$(BIN)/pytest --numprocesses 2 -m "not deployment and not ranks and not slow and not wheel"
 
 test-slow: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "deployment or ranks or slow"
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "deployment or ranks or slow"
 
 test-wheel: export FEDSIM_TEST_PYTHON = $(PYTHON)
 test-wheel: export FEDSIM_TEST_TORCH = $(TORCH)
@@ -33,8 +33,10 @@ test-wheel: $(READY)
 	$(BIN)/pytest tests/test_wheel.py
 
 test-gpu: $(READY)
-	$(BIN)/pytest -m gpu
-	$(BIN)/python -m experiments.benchmarks --device cuda
+	$(BIN)/python -m tools.gpu.check $(OPTIONS)
+
+gpu-kit: $(READY)
+	$(BIN)/python -m tools.gpu.gather $(OPTIONS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -17,7 +17,7 @@ import torch
 
 from fedsim.simulation.preparation import find_device
 
-from . import cliffs, memory, peers, population, privacy, ranks, shares
+from . import cliffs, memory, peers, population, privacy, ranks, shares, waits
 from .common import Options
 
 
@@ -33,6 +33,7 @@ PARTS = {
     "peers": peers.compare,
     "silos": privacy.silos,
     "shares": shares.split,
+    "waits": waits.profile_all,
     "client-privacy": privacy.client_level,
     "calibration": privacy.calibration,
     "memory": memory.follow,

@@ -21,6 +21,7 @@ POOLED_BATCH_SIZES = (125, 250, 500, 1000, 2000, 6000)
 SIDES = {
     "fedsim": "fedsim, {engine}",
     "own": "fedsim, {engine}, a user's class",
+    "fastest": "fedsim, {engine}, fastest kernels",
     "loop": "fedsim, loop",
     "pfl": "pfl",
     "plain": "plain torch loop",
@@ -54,6 +55,7 @@ def compare(options: Options) -> None:
         "as the loop engine": ("loop", "fedsim"),
         "time over pooled": ("fedsim", "pooled"),
         "a user's class over the built-in": ("own", "fedsim"),
+        "repeatable over fastest kernels": ("fedsim", "fastest"),
     }
     header(["model", "partition"], list(ratios))
     for labels, results in measured.items():
@@ -67,6 +69,8 @@ def ratio(above: Result | None, below: Result | None) -> str:
 def measure(model: str, partition: str, turns: list[int], options: Options) -> dict[str, Result]:
     settings, device = {"model.name": model, "data.partition": partition}, options.device
     variants = {"fedsim": {}, "loop": {"engine": "loop"}}
+    if device.startswith("cuda"):
+        variants["fastest"] = {"kernels": "fastest"}
     if model in OWN_CLASSES:
         variants["own"] = {"model.name": own_model(OWN_CLASSES[model])}
     sides = {

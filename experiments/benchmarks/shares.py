@@ -4,6 +4,7 @@ import sys
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
 from itertools import product
 from pathlib import Path
 from traceback import walk_stack
@@ -42,17 +43,31 @@ def _names_on_stack(frame: FrameType | None) -> set[str]:
     return names
 
 
+def _part_of(frame: FrameType) -> str:
+    names = _names_on_stack(frame)
+    parts = (p for p, each in _PARTS.items() if any(set(n.split()) <= names for n in each))
+    return next(parts, _REST)
+
+
 def shares(file: Path, settings: Settings, rounds: int) -> Counter[str]:
-    """From a thread. A signal would wait for the end of a torch call, and miss who made it."""
+    return sampled(file, settings | {"device": "cpu"}, rounds, _part_of)
+
+
+def sampled(
+    file: Path, settings: Settings, rounds: int, label: Callable[[FrameType], str]
+) -> Counter[str]:
+    """The seconds under each label of the call stack.
+
+    From a thread. A signal would wait for the end of a torch call, and miss who made it.
+    """
     seconds: Counter[str] = Counter()
     main, is_over = threading.get_ident(), threading.Event()
 
     def sample() -> None:
         last = time.perf_counter()
         while not is_over.wait(0.001):
-            names, now = _names_on_stack(sys._current_frames()[main]), time.perf_counter()
-            parts = (p for p, each in _PARTS.items() if any(set(n.split()) <= names for n in each))
-            seconds[next(parts, _REST)] += now - last
+            found, now = label(sys._current_frames()[main]), time.perf_counter()
+            seconds[found] += now - last
             last = now
 
     def tick(facts: Settings) -> None:
@@ -63,7 +78,7 @@ def shares(file: Path, settings: Settings, rounds: int) -> Counter[str]:
 
     sampler, usual = threading.Thread(target=sample, daemon=True), sys.getswitchinterval()
     sys.setswitchinterval(1e-5)  # or Python's own time would go to the next torch call
-    simulate(file, settings | length([rounds]) | {"device": "cpu"}, tick)
+    simulate(file, settings | length([rounds]), tick)
     sys.setswitchinterval(usual)
     return seconds
 

@@ -110,7 +110,8 @@ def serve(connection: Connection) -> None:
 def memory() -> Facts:
     """In megabytes."""
     sizes = dict(re.findall(r"(Vm\w+):\s*(\d+)", Path("/proc/self/status").read_text()))
-    return {"resident": int(sizes["VmRSS"]) * 1024 / 1e6, "peak": int(sizes["VmHWM"]) * 1024 / 1e6}
+    keys = {"resident": "VmRSS", "peak": "VmHWM"}  # a sandbox's kernel may lack the second
+    return {name: float(sizes.get(key, "nan")) * 1024 / 1e6 for name, key in keys.items()}
 
 
 if __name__ == "__main__":

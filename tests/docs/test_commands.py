@@ -26,6 +26,7 @@ NOT_RUN = {
     r"^fedsim .*experiments/lora/": "downloads a model; tests/simulation/test_lora.py may",
     r"^fedsim .*cifar10\.toml": "downloads CIFAR-10",
     r"^python -m experiments\.private": "takes half an hour; its parts have their own tests",
+    r"^(python3 -m tools\.gpu|pytest )": "runs tests; tests/devices/test_check.py tries the check",
     r"^make ": "installs, tests or takes hours; the demo's own command is run below",
     r"^(pip|apt-get) install ": "downloads, and changes the machine",
 }
@@ -49,6 +50,8 @@ def marked(script):
 def test_commands(script, workplace, request):
     for words in script.commands:
         line = shlex.join(words)
+        if words[:2] == ("fedsim", "compare"):  # its own report is drawn, but not one for each run
+            request.getfixturevalue("no_report")
         if words[0] in CHECKS:
             CHECKS[words[0]](words)
         if not any(re.search(rule, line) for rule in NOT_RUN):
@@ -71,7 +74,7 @@ def test_overrides_within_sentences_are_valid():
 
 
 @pytest.mark.slow
-def test_the_demo_prints_what_the_readme_shows(workplace, capsys):
+def test_the_demo_prints_what_the_readme_shows(workplace, no_report, capsys):
     succeed(shlex.split(recipe("demo").splitlines()[-1])[1:])
     (shown,) = blocks("output", "README.md")
     printed = capsys.readouterr().out.split("\n\n")[0]
