@@ -8,11 +8,13 @@ import shlex
 import subprocess
 import sys
 import zipfile
+from importlib.metadata import distribution
 from pathlib import Path
 
 import pytest
 
 import fedsim
+from tools.gpu.gather import with_dependencies
 
 ROOT = Path(__file__).parents[1]
 PYTHON, TORCH = os.environ.get("FEDSIM_TEST_PYTHON"), os.environ.get("FEDSIM_TEST_TORCH")
@@ -59,13 +61,25 @@ def wheel(tmp_path_factory):
     return pip_wheel(ROOT, tmp_path_factory.mktemp("wheel"))
 
 
+def link_dependencies(packages):
+    """Those that fedsim declares, from this environment, where they are unpacked and compiled."""
+    for found in map(distribution, with_dependencies(["fedsim"]) - {"fedsim"}):
+        for top in {file.parts[0] for file in found.files} - {"..", "__pycache__"}:
+            if not (packages / top).exists():
+                (packages / top).symlink_to(found.locate_file(top))
+
+
 @pytest.fixture(scope="module")
 def scripts(wheel, tmp_path_factory):
     """The `bin` of a new environment that holds the wheel and its dependencies alone."""
     folder = tmp_path_factory.mktemp("environment")
     call(PYTHON, "-m", "venv", folder, cwd=ROOT)
     install = [folder / "bin" / "pip", "install", "--no-compile"]
-    call(*install, *shlex.split(TORCH), cwd=ROOT)
+    if call(PYTHON, "-VV", cwd=ROOT) == call(sys.executable, "-VV", cwd=ROOT):
+        link_dependencies(next(folder.glob("lib/*/site-packages")))
+        install.append("--no-index")  # so that pip fails if the wheel needs any other
+    else:
+        call(*install, *shlex.split(TORCH), cwd=ROOT)
     call(*install, wheel, cwd=folder)
     return folder / "bin"
 

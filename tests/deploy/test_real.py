@@ -29,7 +29,8 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::DeprecationWarning:pathspec"),
     pytest.mark.skipif(sys.platform != "linux", reason="looks for processes in /proc"),
 ]
-HOSPITALS = {"cleveland": 303, "hungarian": 294, "switzerland": 123, "va": 200}
+# Each message to a site starts a process that imports torch, so these tests have few sites.
+HOSPITALS = {"cleveland": 303, "va": 200}
 
 
 @pytest.fixture
@@ -48,35 +49,36 @@ def deploy(tmp_path):
 
 def test_a_rehearsal_survives_ctrl_c_and_gives_the_simulations_model(deploy, simulate, tmp_path):
     settings = {"client.method": "SCAFFOLD", "deploy.round_seconds": float(PATIENCE)}
+    settings |= {"data.clients": 2, "data.partition": "quantity", "data.alpha": 5.0}
     given = experiment(settings | {"server.strategy": f"{CODE}:Watched"})
-    (tmp_path / "three.toml").write_text(given.to_toml())
-    server = tmp_path / "runs" / "three.deployment" / "server"
+    (tmp_path / "two.toml").write_text(given.to_toml())
+    server = tmp_path / "runs" / "two.deployment" / "server"
 
-    first = deploy("local", "three.toml").wait_for("Starting a SuperLink")
+    first = deploy("local", "two.toml").wait_for("Starting a SuperLink")
     (server / "pause-2").touch()
     wait_until((server / "paused").exists, first)
-    assert "--out runs/three --resume" in first.wait_for("round 1/2: 3 sites").interrupt()
+    assert "--out runs/two --resume" in first.wait_for("round 1/2: 2 sites").interrupt()
     assert working_in(tmp_path) == []
-    assert fedsim.load_run(tmp_path / "runs" / "three").summary["status"] == "interrupted"
+    assert fedsim.load_run(tmp_path / "runs" / "two").summary["status"] == "interrupted"
 
     (server / "pause-2").unlink()
-    assert "Finished 2 rounds" in deploy("local", "three.toml", "--resume").ends_with(0)
+    assert "Finished 2 rounds" in deploy("local", "two.toml", "--resume").ends_with(0)
     assert working_in(tmp_path) == []
-    run = fedsim.load_run(tmp_path / "runs" / "three")
+    run = fedsim.load_run(tmp_path / "runs" / "two")
     simulated = simulate(experiment(settings))
     assert_same_model(run, simulated)
     assert run.summary["test_loss"] == pytest.approx(simulated.summary["test_loss"], abs=1e-5)
     assert (run.path / "report.html").exists()
 
 
-def test_four_hospitals_behind_the_proxy(deploy, simulate, shared_data, tmp_path):
+def test_hospitals_behind_the_proxy(deploy, simulate, shared_data, tmp_path):
     try:
         proxy.command(tmp_path)
     except InputError:
         pytest.skip("needs Debian's package nginx")
     settings = {
         "rounds": 3,
-        "data.source": str(shared_data / "heart" / "processed.*.data"),
+        "data.source": str(shared_data / "heart" / "processed.[cv]*.data"),
         "data.test_fraction": 0.0,
         "model": f"{CODE}:Pausing",
         "privacy": {"level": "sample", "epsilon": 2.0},
@@ -116,8 +118,8 @@ def test_four_hospitals_behind_the_proxy(deploy, simulate, shared_data, tmp_path
     deploy("start", home / "server", "--out", "run", "--resume").ends_with(0)
 
     run = fedsim.load_run(tmp_path / "run")
-    assert (run.summary["status"], run.rounds["clients"].tolist()) == ("finished", [4, 3, 4])
-    assert run.summary["epsilon"] == simulated.summary["epsilon"] <= 2
+    assert (run.summary["status"], run.rounds["clients"].tolist()) == ("finished", [2, 1, 2])
+    assert 2 >= run.summary["epsilon"] == pytest.approx(simulated.summary["epsilon"], rel=1e-12)
     header, *entries = map(json.loads, (run.path / "ledger.jsonl").read_text().splitlines())
     noise = np.load(home / "server" / "first.npy")[:, -20_000:].std(axis=1)
     for client, (name, rows) in enumerate(HOSPITALS.items()):
