@@ -1,4 +1,3 @@
-import gc
 import os
 from pathlib import Path
 
@@ -41,10 +40,6 @@ def shared_data():
     if not (folder := os.environ.get("FEDSIM_TEST_DATA")):
         pytest.skip("needs FEDSIM_TEST_DATA, the folder with heart/, penguins/ and leaf/")
     return Path(folder).resolve()
-
-
-def pytest_collection_finish():
-    gc.freeze()  # or each full collection walks through all that torch and the rest have imported
 
 
 def pytest_runtest_setup(item):
