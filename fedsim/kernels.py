@@ -1,8 +1,9 @@
 """Which of its kernels torch may use. Its switches are global, so each is put back afterwards."""
 
 import os
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -41,6 +42,17 @@ def float32_products(tf32: bool = False) -> Iterator[None]:
         yield
     finally:
         _set_precision(*before)
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    """A compiled model runs as it is written. Its compiled code would pass our rules by."""
+    is_possible = "torch._dynamo" in sys.modules and not torch.compiler.is_compiling()
+    return torch.compiler.set_stance("force_eager") if is_possible else nullcontext()
 
 
 def _old_switches() -> tuple[str, bool]:

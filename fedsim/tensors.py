@@ -66,6 +66,11 @@ def silenced(rows: Tensor, scales: Tensor) -> Tensor:
     return rows.where(scales.reshape(-1, *[1] * (rows.ndim - 1)) != 0, 0)
 
 
+def widened(values: Tensor) -> Tensor:
+    """`values` in a type that can be added up: bfloat16 cannot count past 256."""
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
 def raw_bytes(tensor: Tensor) -> memoryview:
     """For a digest. As bytes, since numpy lacks some of torch's types."""
     return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data

@@ -61,7 +61,8 @@ def test_the_model_fits_itself_to_grey_images_and_refuses_others():
 @pytest.mark.parametrize("case", [STARTS[0], STARTS[3]], ids=lambda case: case.name)
 def test_the_searchs_shortcut_trains_the_shipped_model(case, tmp_path):
     rows = TensorDataset(random_images(120), torch.arange(120) % 10)
-    small = {"rounds": 3, "device": "cpu", "data": {"clients": 6}, "client.batch_size": 10}
+    small = {"rounds": 3, "device": "cpu", "client.batch_size": 10}
+    small |= {"data": {"clients": 6, "test_fraction": 0.0}}
     small |= {"server.clients_per_round": 4, "privacy.delta": 1e-3}
     experiment = fedsim.Experiment.load(case.path, small)
     whole = fedsim.simulate(experiment, clients=rows, out=tmp_path / "whole", verbose=False)
@@ -110,6 +111,7 @@ def write_idx(folder, split, count):
     labels = np.arange(count, dtype=np.uint8) % 4
     images = np.zeros((count, 4, 7, 28), dtype=np.uint8)
     images[np.arange(count), labels] = 255
+    images[..., 0] = np.random.default_rng(0).integers(9, size=(count, 4, 7))  # so that all differ
     for name, array in {"images-idx3": images.reshape(-1, 28, 28), "labels-idx1": labels}.items():
         header = np.array([0x800 + array.ndim, *array.shape], dtype=">u4").tobytes()
         (folder / f"{split}-{name}-ubyte.gz").write_bytes(gzip.compress(header + array.tobytes()))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from fedsim.audit.canaries import direction
 from fedsim.cohort.engine import Failure
 from fedsim.cohort.task import Task
 from fedsim.data.federation import Indices
@@ -17,29 +18,46 @@ from fedsim.server.simulated_grid import Nodes
 
 
 class Adversary:
-    """Adds up how far each canary's cell rose, in units of the whole slate's movement."""
+    """Adds up how far each canary's cell went its way, in units of the whole slate's movement.
+
+    That way alternates from round to round, so noise that is used again cancels. What other
+    clients' replies foretell of a cell is taken off, so noise that they share cancels too.
+    """
 
     def __init__(self, places: Tensor, owners: Indices) -> None:
         self._places = places
         self._owners = owners
         self._totals, self._sightings = np.zeros((2, len(owners)))
+        self._begin_round()
 
-    def see(self, before: Tensor, after: Tensor, client: int | None = None) -> None:
-        """Flat parameters: two models in a row, or what `client` was sent and what it replied."""
+    def see(self, update: Tensor, client: int | None = None) -> None:
+        """A flat update: the round's noised mean, or what `client` replied."""
         cells = slice(None)
         if client is not None:
             cells = slice(*np.searchsorted(self._owners, [client, client + 1]))
-        rise = (after[self._places] - before[self._places]).cpu().double().sum(dim=0).numpy()
+        rise = update[self._places].cpu().double().sum(dim=0).numpy()
         if 0 < (spread := np.sqrt(np.mean(rise**2))) < np.inf:
-            self._totals[cells] += rise[cells] / spread
-            self._sightings[cells] += 1
+            self._own[cells] = rise[cells] / spread
+            self._everyones += rise / spread
+
+    def end_round(self, round: int) -> None:
+        seen = ~np.isnan(self._own)
+        own, others = self._own[seen], (self._everyones - self._own)[seen]
+        if squares := others @ others:
+            own -= (own @ others) / squares * others
+        self._totals[seen] += direction(round) * own
+        self._sightings += seen
+        self._begin_round()
+
+    def _begin_round(self) -> None:
+        self._own, self._everyones = np.full_like(self._totals, np.nan), np.zeros_like(self._totals)
 
     @property
     def scores(self) -> np.ndarray:
         return self._totals / np.sqrt(self._sightings.clip(1))
 
 
-Watcher = Callable[[Tensor, Tensor, int], None]
+Watcher = Callable[[Tensor, int], None]
 
 
 class _Watched(PrivateGrid):
@@ -55,7 +73,7 @@ class _Watched(PrivateGrid):
         for reply in super()._train(task, clients):
             if not isinstance(reply, Failure):
                 reply = replace(reply, state=reply.state.to(task.start.parameters.device))
-                self._watch(task.start.parameters, reply.state.parameters, reply.clients[0])
+                self._watch(reply.state.parameters - task.start.parameters, reply.clients[0])
             if self._may_merge and not isinstance(reply, Failure) and reply.is_finite(task.start):
                 mean.add(reply)
             else:

@@ -6,13 +6,16 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from fedsim.audit.adversary import WATCHED_GRIDS, Adversary
-from fedsim.audit.bound import ceiling, lower_bound
+from fedsim.audit.bound import ceiling, fitted_bound, lower_bound
 from fedsim.audit.canaries import canary_count, plant
+from fedsim.audit.neighbours import others_changed
 from fedsim.audit.slate import slate_places
-from fedsim.audit.staging import stage
+from fedsim.audit.staging import stage, without_notices
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.experiment.privacy import PrivacySettings
+from fedsim.learning.flat import flatten
+from fedsim.learning.state import trainable
 from fedsim.randomness import stream
 from fedsim.server.standalone import standalone_flower
 from fedsim.simulation.objects import Objects
@@ -25,6 +28,8 @@ class Audit:
 
     epsilon: float | None  # as claimed; none without noise
     epsilon_lower_bound: float
+    epsilon_fitted: float  # a lower limit too, if the scores are independent and Gaussian
+    other_rows_changed: int  # in the loader, by one row or client
     delta: float
     ceiling: float  # the bound, had every guess been right
     level: str
@@ -38,13 +43,18 @@ class Audit:
 
     @property
     def is_refuted(self) -> bool:
-        return self.epsilon is not None and self.epsilon_lower_bound > self.epsilon
+        if self.epsilon is None:
+            return False
+        leaked = max(self.epsilon_lower_bound, self.epsilon_fitted)
+        return leaked > self.epsilon or self.other_rows_changed > 0
 
 
 def audit(experiment: Experiment, on_round: Callable[[], object] = lambda: None) -> Audit:
     privacy = _auditable(experiment)
     level, count = privacy.level, canary_count(privacy.level, experiment.rounds)
     own = prepare(experiment, Objects())
+    with without_notices():
+        changed = others_changed(own)
     coins = stream(experiment.seed, "canaries").random(count) < 0.5
     planting = plant(level, own.federation.train.sizes, coins, privacy.microbatch_size)
 
@@ -57,6 +67,8 @@ def audit(experiment: Experiment, on_round: Callable[[], object] = lambda: None)
     return Audit(
         epsilon=setup.mechanism.epsilon(),
         epsilon_lower_bound=bound.epsilon,
+        epsilon_fitted=fitted_bound(adversary.scores, coins, privacy.delta),
+        other_rows_changed=changed,
         delta=privacy.delta,
         ceiling=ceiling(count, privacy.delta),
         level=level,
@@ -74,14 +86,15 @@ def _train(setup: Setup, adversary: Adversary, on_round: Callable[[], object]) -
     """Returns the number of rounds that the budget paid for."""
     server, mechanism, rounds = setup.server, setup.mechanism, 0
     assert mechanism is not None
+    moving = trainable(server.learner.model).values()
     with setup.kernels(), standalone_flower(), TemporaryDirectory() as scratch:
         if callbacks := setup.clients.recipe.callbacks:
             callbacks.folder = Path(scratch)
         while rounds < setup.experiment.rounds and not mechanism.is_spent:
-            rounds, before = rounds + 1, server.state.parameters
-            server.run_round(rounds)
-            if mechanism.level not in WATCHED_GRIDS:
-                adversary.see(before, server.state.parameters)
+            server.run_round(rounds := rounds + 1)
+            if mechanism.level not in WATCHED_GRIDS:  # the model follows from this alone
+                adversary.see(-flatten(p.grad for p in moving if p.grad is not None))
+            adversary.end_round(rounds)
             on_round()
     return rounds
 
@@ -96,10 +109,5 @@ def _auditable(experiment: Experiment) -> PrivacySettings:
         raise InputError(
             "faults.hostile: such clients would turn their canaries round, and hide a leak. Audit "
             "with --set faults.hostile=0."
-        )
-    if not ceiling(canary_count(privacy.level, experiment.rounds), privacy.delta):
-        raise InputError(
-            f"privacy.delta: at {privacy.delta:g}, one run can show no epsilon above 0, since "
-            "delta alone could explain every right guess. Lower it."
         )
     return privacy

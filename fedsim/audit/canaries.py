@@ -4,6 +4,8 @@ level    a canary is            heads          tails
 sample   a row of a client      pushes         has no gradient, as if removed from a public size
 client   a client with one row  pushes         the client is empty
 local    a client with one row  pushes up      pushes down
+
+Every push turns round in each round.
 """
 
 import math
@@ -34,11 +36,15 @@ class Planting:
     signs: np.ndarray  # of each canary's push
 
 
+def direction(round: int) -> int:
+    return 1 if round % 2 else -1
+
+
 def canary_count(level: str, rounds: int) -> int:
     """More find smaller faults, and take longer. Local noise is drawn for every one of them."""
     if level == "sample":
         return 16384 if rounds <= 20 else 4096
-    return 1024 if level == "local" and rounds > 12 else 2048
+    return 2048
 
 
 def plant(level: str, sizes: Indices, coins: np.ndarray, microbatch_size: int) -> Planting:
@@ -99,7 +105,8 @@ class _Planted:
         return self.real.placed(sources), sent(cells, self.device)
 
     def at(self, moment: Moment) -> "_Planted":
-        return replace(self, real=replace(self.real, examples=at(self.real.examples, moment)))
+        real = replace(self.real, examples=at(self.real.examples, moment))
+        return replace(self, real=real, push=abs(self.push) * direction(moment[1]))
 
     def take(self, rows: Tensor) -> tuple[Inputs, Tensor]:
         sources, cells = self.look_up(rows.cpu().numpy())

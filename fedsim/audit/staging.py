@@ -52,7 +52,7 @@ def stage(experiment: Experiment, own: Setup, planting: Planting, watch: Watcher
         return simulated_grid(nodes, mechanism)
 
     objects = Objects(model=lambda: add_slate(plain_model(), len(planting.owners), descent))
-    with _without_notices():  # the experiment's own have been shown
+    with without_notices():  # the experiment's own have been shown
         settings = _settings(experiment, own, planting)
         return prepare(settings, objects, load=lambda *_: (federation, {}), connect=connect)
 
@@ -73,7 +73,7 @@ def _settings(experiment: Experiment, own: Setup, planting: Planting) -> Experim
 
 
 @contextmanager
-def _without_notices() -> Iterator[None]:
+def without_notices() -> Iterator[None]:
     logger = logging.getLogger("fedsim")
     before = logger.level
     logger.setLevel(logging.ERROR)

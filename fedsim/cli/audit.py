@@ -51,7 +51,7 @@ def _findings(result: "Audit") -> dict[str, str]:
     clients = f"{result.clients:,} clients"
     if result.clients != result.own_clients:
         clients += f" in place of {result.own_clients:,}, at the same sampling rates"
-    seen = "each round's model" if result.level == "client" else "each client's replies"
+    seen = "each round's noised mean" if result.level == "client" else "each client's replies"
     return {
         "Audited": (
             f"The {result.level} level on the {result.engine} engine, for {result.rounds:,} "
@@ -64,6 +64,14 @@ def _findings(result: "Audit") -> dict[str, str]:
         "Attack": f"From {seen}, {result.right_guesses:,} of {result.guesses:,} guesses hit.",
         "Claimed": claim,
         "Lower bound": f"Epsilon {_rounded_down(result.epsilon_lower_bound)}, at 95% confidence.",
+        "Gaussian fit": (
+            f"Epsilon {_rounded_down(result.epsilon_fitted)} or more, if the canaries' scores are "
+            "independent and Gaussian."
+        ),
+        "Loader": (
+            f"With one row or client more or less, {result.other_rows_changed:,} of the other "
+            "training rows changed."
+        ),
         "Verdict": _verdict(result),
     }
 
@@ -71,6 +79,11 @@ def _findings(result: "Audit") -> dict[str, str]:
 def _verdict(result: "Audit") -> str:
     if result.epsilon is None:
         return "There is no claim to test."
+    if result.other_rows_changed:
+        return (
+            "FAILED. One row or client decides how others are read or held out, so the clip does "
+            "not bound it. Do not rely on this epsilon. A warning above may name the cure."
+        )
     if result.is_refuted:
         return (
             "FAILED. The run leaked more than it claims. A sound mechanism fails at most one audit "
@@ -79,8 +92,8 @@ def _verdict(result: "Audit") -> str:
     if result.ceiling <= result.epsilon:
         return (
             "The bound is within the claim. That is evidence, not proof, and weak evidence: with "
-            f"every guess right it would be {_rounded_down(result.ceiling)}, so this audit could "
-            "not have failed. For one that can, set privacy.epsilon to 1, and delta to 1e-5."
+            f"every guess right it would be {_rounded_down(result.ceiling)}, so the guesses could "
+            "not have failed. For some that can, set privacy.epsilon to 1, and delta to 1e-5."
         )
     return "Passed. That is evidence, not proof: a small fault, or another attack, may still leak."
 

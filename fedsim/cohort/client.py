@@ -75,7 +75,7 @@ class Client:
         plan, start = privacy.plan(task.round, self.id, self.data.rows_of(self.id)), task.start
         self.learner.optimizer = private = PrivateOptimizer(optimizer, **asdict(plan.clipping))
         total = clipped_sum_of(private)
-        total.slots, total.errors = plan.slots, []
+        total.slots, total.spacing, total.errors = plan.slots, plan.spacing, []
         unread: list[str] = []
         rows, sizes = np.concatenate(plan.batches), [len(rows) for rows in plan.batches]
         loader = (self._sound_rows(*step, unread) for step in self._steps(task, rows, sizes))

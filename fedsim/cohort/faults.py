@@ -16,16 +16,9 @@ from fedsim.randomness import stream
 from fedsim.tensors import sent, silenced
 
 
-@dataclass(frozen=True)
-class Dropouts:
-    seed: int = 0
-    chance: float = 0.0
-
-    def present(self, round: int, clients: Sequence[int]) -> list[int]:
-        """Each client's draw is its own, so it says nothing about any other."""
-        if not self.chance:
-            return list(clients)
-        return [c for c in clients if stream(self.seed, "drop", round, c).random() >= self.chance]
+def draw_present(seed: int, dropout: float, round: int, clients: Sequence[int]) -> list[int]:
+    """Each client's draw is its own, so it says nothing about any other."""
+    return [c for c in clients if not dropout or stream(seed, "drop", round, c).random() >= dropout]
 
 
 def draw_hostile(seed: int, clients: int, share: float) -> np.ndarray:

@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 
 from fedsim.cohort.methods import Method
 from fedsim.comparison.arms import Arm, design, stand_in_budget
-from fedsim.comparison.folder import check_usable, claiming, output_folder
+from fedsim.comparison.folder import PLAN, check_usable, claiming, output_folder, read_plan
 from fedsim.comparison.plan import draw_up
 from fedsim.comparison.report import write_outputs
 from fedsim.comparison.results import Comparison, load_comparison
@@ -24,6 +24,7 @@ from fedsim.results.folder import how_to_resume
 from fedsim.results.report.numbers import count
 from fedsim.simulation.api import named_experiment
 from fedsim.simulation.objects import Objects
+from fedsim.simulation.preparation import rules_for
 
 logger = logging.getLogger(__name__)
 
@@ -89,6 +90,7 @@ def compare(
     arms = design(experiment, epsilons, vary or {}, baselines)
     folder = output_folder(out, name, resume)
     check_usable(folder, resume)
+    experiments = {arm.name: settings for arm, settings in arms}
     objects = Objects(
         model=model,
         clients=clients,
@@ -100,9 +102,11 @@ def compare(
         callbacks=callbacks,
         client_callbacks=client_callbacks,
         sample_weights=sample_weights,
+        data_rules=read_plan(folder).data_rules
+        if (folder / PLAN).exists()
+        else rules_for(*experiments.values()),
     )
     _refuse_idle_variation([arm for arm, _ in arms], objects)
-    experiments = {arm.name: settings for arm, settings in arms}
 
     with showing_notices_once() if verbose else nullcontext():
         logger.info("Preparing %s with %s.", count(len(arms), "arm"), count(seeds, "seed"))

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from fedsim.comparison.plan import Plan, PlannedArm, changes
+from fedsim.data.rules import DataRules
 from fedsim.errors import InputError, describe, refuse_newer
 from fedsim.experiment import Experiment
 from fedsim.files import write_atomically
@@ -45,7 +46,8 @@ def read_plan(folder: Path) -> Plan:
     try:
         saved = json.loads(file.read_bytes())
         refuse_newer(file, saved["format"], FORMAT)
-        return Plan(saved["seeds"], [PlannedArm(**arm) for arm in saved["arms"]])
+        rules = DataRules(saved.get("data_rules") or DataRules.POSITIONAL)
+        return Plan(saved["seeds"], [PlannedArm(**arm) for arm in saved["arms"]], rules)
     except InputError:
         raise
     except OSError as error:

@@ -1,6 +1,7 @@
 """What a comparison will run. Drawing it up tries every arm and seed, so bad input ends here."""
 
 import copy
+import functools
 import hashlib
 import json
 import re
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.comparison.arms import Arm
+from fedsim.data.rules import DataRules
 from fedsim.errors import InputError, describe
 from fedsim.experiment import Experiment
 from fedsim.simulation.identity import changed_contents, changed_settings, identify
@@ -41,6 +43,7 @@ class PlannedArm:
 class Plan:
     seeds: list[int]
     arms: list[PlannedArm]
+    data_rules: DataRules | None = None
 
 
 def draw_up(design: Sequence[tuple[Arm, Experiment]], seeds: range, objects: Objects) -> Plan:
@@ -72,7 +75,7 @@ def draw_up(design: Sequence[tuple[Arm, Experiment]], seeds: range, objects: Obj
                 contents=[trial["contents"] for trial in own],
             )
         )
-    return Plan(list(seeds), planned)
+    return Plan(list(seeds), planned, objects.data_rules)
 
 
 def changes(old: Plan, new: Plan, experiments: Mapping[str, Experiment]) -> list[str]:
@@ -94,6 +97,14 @@ def changes(old: Plan, new: Plan, experiments: Mapping[str, Experiment]) -> list
 def for_one_run(objects: Objects) -> Objects:
     """With its own copy of whatever keeps state, so that no run sees another's."""
     stateful = {key: getattr(objects, key) for key in ("method", "callbacks", "client_callbacks")}
+    if make := objects.strategy:  # it may hand out one strategy again and again
+
+        @functools.wraps(make, updated=())
+        def copying(**options: Any) -> Any:
+            made = make(**options)
+            return copy.deepcopy(made) if made is make(**options) else made
+
+        objects = replace(objects, strategy=make if isinstance(make, type) else copying)
     try:
         return replace(objects, **copy.deepcopy(stateful))
     except Exception as error:

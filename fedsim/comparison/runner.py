@@ -11,7 +11,7 @@ from fedsim.errors import RunError
 from fedsim.experiment import Experiment
 from fedsim.results.metrics import main_metric
 from fedsim.results.report import write_report
-from fedsim.simulation import simulate
+from fedsim.simulation.api import prepare_in, run_prepared
 from fedsim.simulation.objects import Objects
 from fedsim.simulation.progress import progress_bar
 from fedsim.terminal import console, showing_notices
@@ -46,14 +46,9 @@ def _run(experiment: Experiment, objects: Objects, folder: Path, verbose: bool) 
 
     done = len(earlier.rounds) if earlier else 0
     with progress_bar(done, experiment.rounds, verbose and console.is_terminal) as show:
-        run = simulate(
-            experiment,
-            **vars(for_one_run(objects)),
-            out=folder,
-            resume=folder.exists(),
-            on_round=show,
-            verbose=False,
-        )
+        resume = folder.exists()
+        setup = prepare_in(folder, resume, experiment, for_one_run(objects))
+        run = run_prepared(setup, folder, resume, [show], verbose=False)
     metric = main_metric(run.summary)
     return f"{metric.label} {metric.show(run.summary[metric.column])}"
 

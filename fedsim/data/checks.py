@@ -20,6 +20,10 @@ MAX_CLASSES = 1_000_000
 IGNORED = -100  # the label of a token that is not scored
 OF_STRANGERS = "Held-out rows of clients that do not train, scored only overall"
 _UNKNOWN_SHARE = 0.05
+COUNTED_CLASSES = (
+    "data.num_classes: without it, the classes are counted from private labels, which epsilon "
+    "does not cover. Give their number."
+)
 
 
 class BadRow(Exception):
@@ -105,6 +109,11 @@ def owner_numbers(names: Iterable[str], clients: Mapping[str, int], place: str) 
     if strangers := [name for name in names if name not in clients]:
         logger.warning("%s: %s (%s).", OF_STRANGERS, place, listed(strangers))
     return np.array([clients.get(name, len(clients)) for name in names], dtype=np.int64)
+
+
+def counted_classes(target: Target, num_classes: int | None) -> tuple[str, ...]:
+    """For `Source.inferred`."""
+    return () if num_classes or target.kind == "number" else (COUNTED_CLASSES,)
 
 
 def infer_target(y: Tensor, num_classes: int | None) -> Target:

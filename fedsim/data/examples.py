@@ -11,6 +11,7 @@ from fedsim.inputs import Inputs, each_input, input_tensors, pick
 from fedsim.tensors import raw_bytes, sent
 
 Moment = tuple[int, int, int]  # of a training step: the seed, the round and the step
+SAME_DRAWS: Moment = (-1, -1, -1)  # at which every row's transform draws alike, wherever it lies
 
 
 class Examples(Protocol):

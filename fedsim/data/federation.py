@@ -57,6 +57,7 @@ class ClientData:
     offsets: Indices  # [clients + 1]
     weights: Tensor | None = None  # a sample weight for each of the examples
     augment: Augmentation | None = None
+    placeholder: Examples | None = None  # made-up rows to try a model on, if its own may not be
 
     @property
     def device(self) -> torch.device:
@@ -89,6 +90,8 @@ class ClientData:
 
     def sample(self, count: int) -> tuple[Inputs, Tensor]:
         """The first rows, repeated if there are too few: enough to try a model on."""
+        if self.placeholder is not None:
+            return self.placeholder.take(torch.arange(count))
         return self.read(np.resize(self.rows[:count], count))
 
     def batch(self, rows: Tensor, moment: Moment) -> tuple[Inputs, Tensor]:
@@ -133,6 +136,7 @@ class Federation:
     schema: dict[str, Any] | None = None  # how files became examples, as schema.json holds it
     scored_clients: int | None = None  # how many, if only a sample's held-out rows are scored
     public: frozenset[str] = frozenset()  # the separate splits that hold none of the clients' rows
+    inferred: tuple[str, ...] = ()  # as its source has them
 
     @property
     def input_shape(self) -> tuple[int, ...] | dict[str, tuple[int, ...]]:
@@ -142,7 +146,9 @@ class Federation:
         return {key: tuple(tensor.shape[1:]) for key, tensor in x.items()}
 
     def widened(self) -> "Federation":
-        return self.with_examples(self.train.examples.widened())
+        placeholder = self.train.placeholder and self.train.placeholder.widened()
+        wide = replace(self, train=replace(self.train, placeholder=placeholder))
+        return wide.with_examples(self.train.examples.widened())
 
     def with_examples(self, examples: Examples) -> "Federation":
         parts = {name: getattr(self, name) for name in ("train", "test", "validation")}

@@ -29,6 +29,10 @@ class Source:
     # Gives the finished source, once it is known which rows train. Until then, only the labels and
     # the number of the examples need be right.
     fit: Callable[[Indices], "Source"] | None = None
+    # For the clients' rows, if their inputs wait for `fit`: see `hold_out.hash_rows`.
+    hashes: Callable[[], np.ndarray] | None = None
+    # What some rows decided for all, which epsilon would not cover: sentences with their cures.
+    inferred: tuple[str, ...] = ()
     # In place of names and owners, for a population made on demand: client after client.
     sizes: Indices | None = None
 

@@ -8,7 +8,9 @@ import torch
 from fedsim.data.augment import augmented
 from fedsim.data.division.split import NATURAL, federate
 from fedsim.data.federation import ClientData, Federation
+from fedsim.data.rules import DataRules
 from fedsim.deploy.outline import Outline
+from fedsim.deploy.placeholder import placeholder
 from fedsim.errors import InputError
 from fedsim.experiment.data import DataSettings
 from fedsim.simulation.loading import load_federation, load_whole_source
@@ -22,13 +24,14 @@ def site_rows(
     own: str | None,
     seed: int,
     device: torch.device,
+    rules: DataRules,
 ) -> Federation:
     """A federation in which only `client` has rows: those in `own`, or its share of the source."""
     if own is not None:
         fractions = {f"{split}_fraction": 0.0 for split in outline.at_server}
-        whole = _alone(data.model_copy(update=fractions), own, outline, client, seed, device)
+        whole = _alone(data.model_copy(update=fractions), own, outline, client, seed, device, rules)
     elif data.source is not None:
-        whole = _whole(data, outline, seed, device)
+        whole = _whole(data, outline, seed, device, rules)
     else:
         raise InputError("--data: give the path of this site's own data.")
     test, validation = (
@@ -37,12 +40,20 @@ def site_rows(
         else None
         for split, part in (("test", whole.test), ("validation", whole.validation))
     )
-    train, separate = _share(whole.train, client), frozenset(outline.at_server)
-    return replace(whole, train=train, test=test, validation=validation, separate=separate)
+    # A trial on its own rows could raise, and the site's failure would give that row away.
+    train = replace(_share(whole.train, client), placeholder=placeholder(outline).to(device))
+    return replace(
+        whole,
+        train=train,
+        test=test,
+        validation=validation,
+        separate=frozenset(outline.at_server),
+        inferred=whole.inferred if whole.schema else (),  # the outline fixes shapes and classes
+    )
 
 
 def server_rows(
-    data: DataSettings, outline: Outline, seed: int, device: torch.device
+    data: DataSettings, outline: Outline, seed: int, device: torch.device, rules: DataRules
 ) -> dict[str, ClientData]:
     """They belong to no site."""
     found, whole = {}, None
@@ -50,9 +61,9 @@ def server_rows(
     plain = data.model_copy(update={"test_fraction": 0.0, "validation_fraction": 0.0, **unowned})
     for split in outline.at_server:
         if path := getattr(data, split):
-            part = _alone(plain, path, outline, 0, seed, device).train
+            part = _alone(plain, path, outline, 0, seed, device, rules).train
         else:  # it came with the source, as the test set of a built-in one does
-            whole = whole or _whole(data, outline, seed, device)
+            whole = whole or _whole(data, outline, seed, device, rules)
             part = getattr(whole, split)
         found[split] = ClientData(part.examples, part.rows, np.zeros_like(part.offsets))
     return found
@@ -66,8 +77,10 @@ def refuse_normalizing(data: DataSettings) -> None:
         )
 
 
-def _whole(data: DataSettings, outline: Outline, seed: int, device: torch.device) -> Federation:
-    federation, _ = load_federation(data, Objects(), seed, device)
+def _whole(
+    data: DataSettings, outline: Outline, seed: int, device: torch.device, rules: DataRules
+) -> Federation:
+    federation, _ = load_federation(data, Objects(data_rules=rules), seed, device)
     if (clients := federation.train.num_clients) != len(outline.sites):
         raise InputError(f"data.source: it has {clients} clients, not {len(outline.sites)}.")
     outline.check(federation, "data.source")
@@ -75,12 +88,18 @@ def _whole(data: DataSettings, outline: Outline, seed: int, device: torch.device
 
 
 def _alone(
-    data: DataSettings, path: str, outline: Outline, client: int, seed: int, device: torch.device
+    data: DataSettings,
+    path: str,
+    outline: Outline,
+    client: int,
+    seed: int,
+    device: torch.device,
+    rules: DataRules,
 ) -> Federation:
     """All the rows at `path`, as that client's."""
     refuse_normalizing(data)
     apart = {"source": path, "test": None, "validation": None, "client_column": None}
-    source = load_whole_source(data.model_copy(update=apart), Objects(), seed)
+    source = load_whole_source(data.model_copy(update=apart), Objects(data_rules=rules), seed)
     owners = np.full(len(source.examples), client)
     federation = federate(
         replace(source, client_names=outline.sites, owners=owners),
@@ -88,6 +107,8 @@ def _alone(
         partition=NATURAL,
         seed=seed,
         device=device,
+        rules=rules,
+        may_be_empty=True,  # at the local level, a site's silence would tell
         **data.model_dump(
             include={"alpha", "shards_per_client", "test_fraction", "validation_fraction"}
         ),

@@ -26,6 +26,7 @@ from fedsim.errors import InputError, suggestion
 from fedsim.experiment import Experiment
 from fedsim.simulation.loading import load_federation
 from fedsim.simulation.objects import Objects
+from fedsim.simulation.preparation import rules_for
 from fedsim.simulation.protection import refuse_learnt_encoding
 
 logger = logging.getLogger(__name__)
@@ -103,7 +104,8 @@ def _outlined(
             public=() if data.client_column else at_server,  # its rows may name the sites
         )
 
-    federation, _ = load_federation(data, Objects(), experiment.seed, torch.device("cpu"))
+    objects = Objects(data_rules=rules_for(experiment))
+    federation, _ = load_federation(data, objects, experiment.seed, torch.device("cpu"))
     refuse_learnt_encoding(deployable(experiment), federation)
     numbered = map(str, range(federation.train.num_clients))
     names = (re.sub(r"[^\w.-]+", "-", name) for name in federation.client_names or numbered)

@@ -12,6 +12,7 @@ from fedsim.distributed.rounds import Leader, follow
 from fedsim.errors import InputError, RunError
 from fedsim.experiment import Experiment
 from fedsim.privacy.mechanism import Mechanism
+from fedsim.results.checkpoint import stored_rules
 from fedsim.results.folder import CHECKPOINT
 from fedsim.results.run import Run
 from fedsim.server.simulated_grid import Nodes, SimulatedGrid
@@ -41,9 +42,13 @@ def _lead(experiment: Experiment, folder: Path, resume: bool) -> Run:
         return simulated_grid(replace(nodes, team=leader), mechanism)
 
     try:
+        rules = None
         try:
-            is_resumed = resume and (folder / CHECKPOINT).exists()
-            setup = prepare(experiment, Objects(), is_resumed, connect=connect)
+            try:
+                rules = stored_rules(folder / CHECKPOINT) if resume else None
+            finally:
+                group.scatter([rules] * leader.ranks)
+            setup = prepare(experiment, Objects(data_rules=rules), bool(rules), connect=connect)
         finally:
             others = group.gather(None)[1:]
         _check(setup, others)
@@ -75,8 +80,9 @@ def _check(setup: Setup, others: list[object]) -> None:
 def _follow(experiment: Experiment) -> None:
     logging.getLogger("fedsim").setLevel(logging.ERROR)
     with suppress(ConnectionError):  # whoever left says why
+        objects = Objects(data_rules=group.scatter(None))
         try:
-            setup = prepare(experiment, Objects(), is_resumed=True)  # rank 0 calibrates the noise
+            setup = prepare(experiment, objects, is_resumed=True)  # rank 0 calibrates the noise
         except InputError as error:
             group.gather(str(error))
             group.scatter(None)

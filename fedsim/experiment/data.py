@@ -38,6 +38,8 @@ class DataSettings(TableSettings):
     """The side of the square to which a folder's images are scaled and cut."""
     num_classes: Annotated[int, Field(ge=2, le=1_000_000)] | None = None
     """How many classes or tokens numbered labels stand for. By default, the largest plus one."""
+    classes: Annotated[list[str], Field(min_length=2)] | None = None
+    """The classes in order, where images or arrays name theirs. By default, training's."""
     normalize: bool = False
     """Standardise each channel by the training rows' mean and deviation."""
     augment: list[Literal["crop", "flip"]] | None = None

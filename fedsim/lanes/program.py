@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from fedsim.inputs import Inputs, each_input, first_input
+from fedsim.kernels import uncompiled
 from fedsim.lanes.swapping import swapped
 
 # rule(lanes, *arguments of the torch function) -> its result, or NotImplemented to leave it to vmap
@@ -36,7 +37,7 @@ def forward(
     All lanes share whatever the two leave out.
     """
     lanes = Lanes(len(first_input(x)), rules)
-    with _inside_vmap(lanes.count) as level:
+    with uncompiled(), _inside_vmap(lanes.count) as level:
         given = {n: _add_batch_dim(t, 0, level) for n, t in {**parameters, **buffers}.items()}
         state, x = dict(given), each_input(lambda t: _add_batch_dim(t, 0, level), x)
         with swapped(model, state), _without_flattening(model), lanes:

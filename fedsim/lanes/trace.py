@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from fedsim.inputs import Inputs, cloned, first_input, input_tensors
+from fedsim.kernels import uncompiled
 from fedsim.lanes.swapping import swapped
 
 
@@ -41,7 +42,7 @@ def trace(model: nn.Module, x: Inputs) -> Trace:
     """Run `model(x)` in its present mode, leaving its buffers as they are."""
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
     recorder = _Recorder(model, examples=len(first_input(x)))
-    with torch.no_grad(), swapped(model, buffers), recorder:
+    with torch.no_grad(), uncompiled(), swapped(model, buffers), recorder:
         model(cloned(x))
     recorder.trace.input_bytes = sum(tensor[0].nbytes for tensor in input_tensors(x))
     recorder.trace.example_bytes += recorder.trace.input_bytes

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from fedsim.tensors import widened
+
 Criterion = Callable[[Any, Tensor], Tensor]
 Metric = Callable[[Any, Tensor], Tensor | float]
 RawBatch = Sequence[Any]  # as a loader gives it
@@ -86,11 +88,6 @@ def as_binary_columns(prediction: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
             f"not predictions {tuple(prediction.shape)} and labels {tuple(y.shape)}."
         )
     return prediction.reshape(len(y), 1), y.to(prediction.dtype).reshape(len(y), 1)
-
-
-def widened(values: Tensor) -> Tensor:
-    """`values` in a type that can be added up: bfloat16 cannot count past 256."""
-    return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
 def example_losses(criterion: Criterion, prediction: Any, y: Tensor) -> Tensor:

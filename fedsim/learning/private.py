@@ -96,6 +96,11 @@ class PrivateBackward:
         is_ours = isinstance(optimizer, PrivateOptimizer)
         self._sum = clipped_sum_of(optimizer) if is_ours else ClippedSum(_clipping_of(optimizer))
 
+    @property
+    def outlives_errors(self) -> bool:
+        """In a federation no row may raise, even in a trial. The model was tried beforehand."""
+        return self._sum.errors is not None
+
     def __call__(self, batch: Batch) -> Scores:
         """Clip and accumulate a batch."""
         table = self._sum.clipping.microbatches(len(batch.y), self._sum.slots)

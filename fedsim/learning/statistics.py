@@ -13,6 +13,7 @@ from fedsim.errors import suggestion
 from fedsim.learning.callbacks.context import DEFAULT_MODEL_NAME
 from fedsim.learning.learner import Learner
 from fedsim.learning.summaries import PERCENTILES, STATISTICS, Summary, on_host, summarise
+from fedsim.privacy.norms import joint_norm
 
 ALL_LAYERS = "*"
 
@@ -192,3 +193,10 @@ def _zero_count(*summaries: Summary) -> dict[str, float]:
     if not any(summary.size for summary in summaries):
         return {"zeros": math.nan}
     return {"zeros": sum(summary.zeros for summary in summaries)}
+
+
+def gradient_norm(model: nn.Module) -> float:
+    """Over all parameters. `joint_norm` is quick, but errs high where squares underflow."""
+    gradients = [p.grad for p in model.parameters() if p.grad is not None]
+    norm = float(joint_norm(gradients))
+    return norm if norm > 1e-12 else math.hypot(*(g.cpu().double().norm() for g in gradients))

@@ -17,7 +17,6 @@ from fedsim.learning.batches import (
     as_binary_columns,
     example_losses,
     map_tensors,
-    widened,
 )
 from fedsim.learning.modes import training_only
 from fedsim.learning.private import (
@@ -29,6 +28,7 @@ from fedsim.learning.private import (
     is_private,
 )
 from fedsim.privacy.refusals import holding_state, refuse_leaky_layers, refuse_writing
+from fedsim.tensors import widened
 
 if TYPE_CHECKING:
     from fedsim.learning.learner import Learner
@@ -106,7 +106,7 @@ class Stepper:
         def step(batch: Batch) -> Scores | None:
             vector, scores = next(noise), None
             if len(batch.y):
-                if not self._findings.leaves_model_alone:
+                if not (self._findings.leaves_model_alone or backward.outlives_errors):
                     refuse_writing(model, map_tensors(torch.clone, batch.x))
                     self._findings.leaves_model_alone = True
                 scores = backward(batch)

@@ -21,7 +21,14 @@ class Chance(ABC):
 
     @abstractmethod
     def normal(self, like: Tensor, deviation: float) -> Tensor:
-        """Gaussian noise with the shape, type and device of `like`."""
+        """Gaussian noise with the shape of `like`. Add it by `with_noise`."""
+
+    def spacing(self, deviation: float) -> float:
+        """Of the grid to which a noised sum is rounded. Zero for none."""
+        return 0.0
+
+    def noised(self, total: Tensor, deviation: float) -> Tensor:
+        return with_noise(total, self.normal(total, deviation), self.spacing(deviation))
 
     def integers(self, bound: int, count: int) -> np.ndarray:
         return (self.uniform(count) * bound).astype(np.int64)
@@ -77,4 +84,21 @@ class SecureChance(Chance):
         for _ in range(self._DRAWS):
             uniform = torch.from_numpy(self.uniform(like.numel()))
             total += torch.special.ndtri(uniform).view_as(total)
-        return sent(total.mul_(deviation / math.sqrt(self._DRAWS)), like.device, like.dtype)
+        total.mul_(deviation / math.sqrt(self._DRAWS))
+        return total if like.is_mps else sent(total, like.device)  # MPS has no float64
+
+    def spacing(self, deviation: float) -> float:
+        """A power of two, about a millionth of the deviation."""
+        return 2.0 ** (math.frexp(deviation)[1] - 21) if deviation else 0.0
+
+
+def with_noise(total: Tensor, noise: Tensor, spacing: float = 0.0) -> Tensor:
+    """Their sum, in the type of `total`, rounded only once it is whole.
+
+    Noise that was rounded first would leave low bits that tell what it was added to. So would
+    float64's own rounding, where the two nearly cancel. On a coarse grid, neither shows.
+    """
+    exact = total.cpu() + noise.cpu() if total.is_mps else total + noise.to(total.device)
+    if spacing:
+        exact = exact.div_(spacing).round_().mul_(spacing).add_(0.0)  # which has no -0
+    return exact.to(total)

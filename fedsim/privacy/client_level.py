@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fedsim.errors import InputError
-from fedsim.kernels import float32_products
-from fedsim.privacy.mechanism import Mechanism, Terms
+from fedsim.kernels import float32_products, without_autocast
+from fedsim.privacy.mechanism import LEAST_CLIP, Mechanism, Terms
 from fedsim.privacy.norms import clip_scales
 from fedsim.privacy.tally import Tally
 
@@ -53,7 +53,8 @@ class ClientLevel(Mechanism):
     def clipped_sum(self, groups: Iterable[UpdateGroup], like: Tensor) -> Tensor:
         total = torch.zeros_like(like)
         for group in groups:
-            with float32_products():  # or the norms would not be those of what is summed
+            # Or the norms would not be those of what is summed.
+            with float32_products(), without_autocast(like.device):
                 norms = group.norms()
                 total += group.weighted_sum(clip_scales(norms, self.clip))
             self.tally.count(norms, self.clip)
@@ -64,8 +65,7 @@ class ClientLevel(Mechanism):
         """The noised mean, from the clipped sum. Who came changes neither noise nor divisor."""
         deviation = self.update_multiplier * self.clip
         self.tally.add(Tally(signal=total.norm(), noise=deviation * math.sqrt(len(total))))
-        noise = self._chance("noise", round).normal(total, deviation)
-        return (total + noise) / self.expected_cohort
+        return self._chance("noise", round).noised(total, deviation) / self.expected_cohort
 
     @property
     def update_multiplier(self) -> float:
@@ -114,10 +114,10 @@ class AdaptiveClientLevel(ClientLevel):
         # Each client counts 1/2 if it was not clipped and -1/2 if it was, so that adding or
         # removing one moves the count by 1/2. A plain count would move by 1.
         count = float(self.tally.units) / 2 - float(self.tally.clipped)
-        scalar = torch.zeros((), dtype=torch.float64)
-        count += float(self._chance("count noise", round).normal(scalar, self.count_noise))
+        exact = torch.tensor(count, dtype=torch.float64)
+        count = float(self._chance("count noise", round).noised(exact, self.count_noise))
         share = 0.5 + count / self.expected_cohort
-        self._clip *= math.exp(-self._RATE * (share - self._QUANTILE))
+        self._clip = max(self._clip * math.exp(-self._RATE * (share - self._QUANTILE)), LEAST_CLIP)
         return mean
 
     def restore(self, state: dict[str, Any], noise_multipliers: np.ndarray) -> None:

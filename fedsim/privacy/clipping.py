@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsim.privacy.chance import Chance, SecureChance
+from fedsim.privacy.chance import Chance, SecureChance, with_noise
 from fedsim.privacy.norms import clip_scales, finite, joint_norm
 from fedsim.privacy.tally import Tally
+from fedsim.tensors import widened
 
 PADDING = -1
 
@@ -64,6 +65,7 @@ class ClippedSum:
 
     clipping: Clipping
     slots: Chance = field(default_factory=SecureChance)
+    spacing: float = 0.0  # of the grid to which the noised sum is rounded
     tally: Tally = field(default_factory=Tally)
     # If this is a list, a microbatch that raises is noted in it and counts as zero. In a
     # federation, a client that failed instead would give that example away.
@@ -75,7 +77,7 @@ class ClippedSum:
         if gradients:
             norm = joint_norm(gradients.values())
             scale = clip_scales(norm, self.clipping.clip)
-            self.add({p: finite(gradient) * scale for p, gradient in gradients.items()}, norm)
+            self.add({p: widened(finite(each)) * scale for p, each in gradients.items()}, norm)
 
     def add(self, clipped: Mapping[Tensor, Tensor], norms: Tensor) -> None:
         """The sum of some microbatches that are clipped already. `norms` are from before."""
@@ -94,7 +96,7 @@ class ClippedSum:
             self.tally.add(Tally(signal=joint_norm(sums.values())))
         means = {}
         for parameter, piece in noise.items():
-            total = sums[parameter] if parameter in sums else torch.zeros_like(parameter)
-            total.add_(piece.view_as(total).to(total))
-            means[parameter] = total.div_(self.clipping.divisor)
+            total = sums[parameter] if parameter in sums else widened(torch.zeros_like(parameter))
+            total = with_noise(total, piece.view_as(total), self.spacing)
+            means[parameter] = total.div_(self.clipping.divisor).to(parameter.dtype)
         return means

@@ -64,15 +64,11 @@ class Lookup:
     """An embedding's: a product whose A has one-hot rows. Its size ignores the vocabulary."""
 
     ids: Tensor  # [lanes, rows]
-    gradients: Tensor  # [lanes, rows, width]
+    gradients: Tensor  # [lanes, rows, width]; of a repeated token, all but one row are zero
     vocabulary: int
 
     def squared_norms(self) -> Tensor:
-        # Add up the rows of each repeated token, at the place where it first sorts.
-        places = torch.searchsorted(self.ids.sort(dim=1).values, self.ids.contiguous())
-        merged = self.gradients.new_zeros(self.gradients.shape)
-        merged.scatter_add_(1, places[..., None].expand_as(merged), self.gradients)
-        return squared_norms(merged)
+        return squared_norms(self.gradients)
 
     def weighted_sums(self, scales: Tensor) -> Tensor:
         clients, width = len(scales), self.gradients.shape[2]
@@ -80,3 +76,13 @@ class Lookup:
         scaled = scaled.reshape(clients, -1, width)
         places = self.ids.reshape(clients, -1, 1).expand_as(scaled)
         return scaled.new_zeros(clients, self.vocabulary, width).scatter_add_(1, places, scaled)
+
+
+def lookup(ids: Tensor, gradients: Tensor, vocabulary: int) -> Lookup:
+    """A lane's rows for one token are added up first. They may be huge and cancel, and in a sum
+    over lanes they would round the other lanes' away.
+    """
+    ordered = ids.sort(dim=1).values
+    places = torch.searchsorted(ordered, ids.contiguous())[..., None].expand_as(gradients)
+    merged = gradients.new_zeros(gradients.shape).scatter_add_(1, places, gradients)
+    return Lookup(ordered, merged, vocabulary)

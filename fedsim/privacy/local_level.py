@@ -31,4 +31,4 @@ class LocalLevel(PerClientMechanism):
         deviation = float(self.noise_multipliers[client]) * self.sensitivity
         self.tally.count(norm, self.clip)
         self.tally.add(Tally(signal=clipped.norm(), noise=deviation * math.sqrt(len(update))))
-        return clipped + self._chance("noise", round, client).normal(update, deviation)
+        return self._chance("noise", round, client).noised(clipped, deviation)

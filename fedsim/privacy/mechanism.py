@@ -17,6 +17,8 @@ from fedsim.privacy.ledger import Ledger
 from fedsim.privacy.tally import Tally
 from fedsim.randomness import stream
 
+LEAST_CLIP = 1e-12  # far below it, clipped values and their noise would underflow float32
+
 
 @dataclass(frozen=True)
 class Terms:

@@ -1,22 +1,28 @@
-"""Norms of gradients that are held as factors, and the scales that clip them."""
+"""Norms of gradients, also of those held as factors, and the scales that clip them.
+
+A clip is a bound only if no norm comes out too small. So each allows for what rounding and
+underflow could take from it, and one that overflows clips its vector to zero.
+"""
 
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
+from fedsim.tensors import widened
+
 _BLOCK = 4096
 
 
 def squared_norms(rows: Tensor) -> Tensor:
     """Of each `rows[i]`. In blocks, since over millions of floats torch's norm comes out low."""
-    rows = rows.reshape(len(rows), -1)
+    rows = widened(rows.reshape(len(rows), -1))
     whole = rows.shape[1] // _BLOCK * _BLOCK
     squares = torch.linalg.vector_norm(rows[:, whole:], dim=1).square_()
     if whole:
         blocks = rows[:, :whole].unflatten(1, (-1, _BLOCK))
         squares += torch.linalg.vector_norm(blocks, dim=2).square_().sum(dim=1)
-    return squares
+    return squares.add_(rows.shape[1] * _tiny(squares))
 
 
 def joint_norm(tensors: Iterable[Tensor]) -> Tensor:
@@ -25,11 +31,18 @@ def joint_norm(tensors: Iterable[Tensor]) -> Tensor:
 
 
 def product_squared_norms(inputs: Tensor, gradients: Tensor) -> Tensor:
-    """`|G^T A|^2` for each of `[N, rows, in]` and `[N, rows, out]`, never too small."""
-    if inputs.shape[1] == 1:
-        return squared_norms(inputs) * squared_norms(gradients)
-    terms = (gradients @ gradients.mT).mul_(inputs @ inputs.mT)
-    return terms.sum(dim=(1, 2)) + rounding_allowance(terms.diagonal(dim1=1, dim2=2).sqrt().sum(1))
+    """`|G^T A|^2` for each of `[N, rows, in]` and `[N, rows, out]`."""
+    rows, tiny = inputs.shape[1], _tiny(inputs)
+    if rows == 1:
+        return (squared_norms(inputs) * squared_norms(gradients)).add_(tiny)
+    grams = gradients @ gradients.mT, inputs @ inputs.mT
+    # A factor whose squares underflow may be beside one that is huge. Raising each diagonal by
+    # the most that the whole matrix can have lost keeps their product a bound.
+    for gram, factor in zip(grams, (gradients, inputs), strict=True):
+        gram.diagonal(dim1=1, dim2=2).add_(rows * factor.shape[2] * tiny)
+    terms = grams[0].mul_(grams[1])
+    lengths = terms.diagonal(dim1=1, dim2=2).sqrt().sum(1)
+    return terms.sum(dim=(1, 2)).add_(rows**2 * tiny) + rounding_allowance(lengths)
 
 
 def rounding_allowance(total_length: Tensor) -> Tensor:
@@ -38,10 +51,16 @@ def rounding_allowance(total_length: Tensor) -> Tensor:
 
 
 def clip_scales(norms: Tensor, clip: float) -> Tensor:
-    """What brings each norm within `clip`. Zero where the norm is not finite."""
-    return torch.where(norms <= clip, 1, clip / norms).nan_to_num_(0)
+    """What brings each norm within `clip`. Zero where that is not finite, or too small to hold."""
+    scales = torch.where(norms <= clip, 1, clip / norms)
+    return scales.where(scales >= _tiny(scales), 0)
 
 
 def finite(tensor: Tensor) -> Tensor:
     """A scale of zero does not silence a NaN, so they are taken out before any sum."""
     return tensor.nan_to_num(0, 0, 0)
+
+
+def _tiny(like: Tensor) -> float:
+    """The most that a square can lose to underflow."""
+    return torch.finfo(like.dtype).tiny

@@ -5,7 +5,7 @@ Weights that only a tapped layer uses get their norms from factors. Every other 
 separate leaf in each lane, which is right for any use of it: tied, recurrent, or in no layer.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice, pairwise
@@ -13,19 +13,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import vmap
 
 from fedsim.inputs import Inputs, each_input
-from fedsim.kernels import float32_products
+from fedsim.kernels import float32_products, without_autocast
 from fedsim.lanes import images, program
+from fedsim.lanes.losses import Losses, lane_losses
 from fedsim.lanes.rules import RULES
 from fedsim.lanes.trace import Trace
 from fedsim.privacy.gradients import Dense, LaneGradients
 from fedsim.privacy.norms import clip_scales
 from fedsim.privacy.taps import TAPS, Tap
-
-# (predictions, labels) -> a loss for each example
-Losses = Callable[[Tensor, Tensor], Tensor]
+from fedsim.tensors import widened
 
 _CPU_BYTES, _MOST_BYTES = 2**28, 2**31
 _FEW_LANES = 32  # below this, calls cost more than a CPU gains from small pieces
@@ -54,10 +52,9 @@ class Clipped:
 
 class OnePass:
     def __init__(self, model: nn.Module, losses: Losses, criterion: object, trace: Trace) -> None:
-        """`losses` applies `criterion`, which is known to keep rows apart only if it is torch's."""
+        """`losses` applies `criterion`."""
         self._model = model
-        is_stock = type(criterion).__module__ == "torch.nn.modules.loss"
-        self._losses = partial(_all_at_once, losses) if is_stock else vmap(losses)
+        self._losses = partial(lane_losses, losses, criterion)
         self._example_bytes = trace.example_bytes
         self._own = {name: p for name, p in model.named_parameters() if name in trace.uses}
         self._tapped = {
@@ -75,11 +72,12 @@ class OnePass:
         parts = []
         for piece in self._pieces(batch):
             gradients, shapers, *seen = self._lane_gradients(values, piece)
-            squares = torch.stack([each.squared_norms() for each in gradients.values()]).sum(0)
-            norms = squares.sqrt_().view(piece.weights.shape[:2])
-            scales = clip_scales(norms, clip)
-            for name, each in gradients.items():
-                total = each.weighted_sums(scales)
+            with without_autocast(piece.y.device):
+                squares = torch.stack([each.squared_norms() for each in gradients.values()]).sum(0)
+                norms = squares.sqrt_().view(piece.weights.shape[:2])
+                scales = clip_scales(norms, clip)
+                totals = {name: each.weighted_sums(scales) for name, each in gradients.items()}
+            for name, total in totals.items():
                 total = (
                     shapers[name].shaped(total) if name in shapers else total.view_as(values[name])
                 )
@@ -119,17 +117,15 @@ class OnePass:
         wanted = [*leaves.values(), *handles, *self._own.values()]
         found = iter(torch.autograd.grad((losses * batch.weights).sum(), wanted, allow_unused=True))
         gradients: dict[str, LaneGradients | None] = {
-            name: None if (gradient := next(found)) is None else Dense(gradient) for name in leaves
+            name: None if (gradient := next(found)) is None else Dense(widened(gradient))
+            for name in leaves
         }
-        for name, tap in taps.items():
-            gradients[name] = tap.lane_gradients(list(islice(found, len(tap.handles))))
+        with without_autocast(batch.y.device):
+            for name, tap in taps.items():
+                gradients[name] = tap.lane_gradients(list(islice(found, len(tap.handles))))
         program.refuse_strays(self._own, list(found))
         present = {name: each for name, each in gradients.items() if each is not None}
         return present, taps, losses.detach(), predictions.detach().unflatten(0, shape[:2])
-
-
-def _all_at_once(losses: Losses, predictions: Tensor, y: Tensor) -> Tensor:
-    return losses(predictions.flatten(0, 1), y.flatten(0, 1))
 
 
 def _for_each_lane(values: Tensor, count: int) -> Tensor:

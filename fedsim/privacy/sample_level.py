@@ -28,6 +28,10 @@ class PrivateRound:
         """Fresh at every call."""
         return self._noise.normal(like, self._deviation)
 
+    @property
+    def spacing(self) -> float:
+        return self._noise.spacing(self._deviation)
+
     def expected_noise(self, parameters: int) -> Tally:
         return Tally(noise=len(self.batches) * self._deviation * math.sqrt(parameters))
 

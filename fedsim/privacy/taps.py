@@ -18,6 +18,7 @@ from fedsim.lanes.program import Lanes
 from fedsim.privacy import gradients
 from fedsim.privacy.gradients import LaneGradients
 from fedsim.privacy.patches import Window
+from fedsim.tensors import widened
 
 
 class Tap(ABC):
@@ -41,13 +42,13 @@ class Tap(ABC):
         if not pairs:
             return None
         outputs = [g.reshape(len(g), -1, g.shape[-1]) for _, g in pairs]
-        return self._combine(_joined([a for a, _ in pairs]), _joined(outputs))
+        return self._combine(_joined([a for a, _ in pairs]), widened(_joined(outputs)))
 
     def shaped(self, sums: Tensor) -> Tensor:
         return sums.reshape(self.weights.shape)
 
     def _combine(self, inputs: Tensor, outputs: Tensor) -> LaneGradients:
-        return gradients.product(inputs, outputs)
+        return gradients.product(widened(inputs), outputs)
 
     def _record(self, inputs: Tensor, output: Tensor, bias: Tensor | None) -> Tensor:
         """Add the bias to `[lanes, ..., out]`.
@@ -172,7 +173,7 @@ class EmbeddingTap(Tap):
         return sequences.holding_padding(vectors, input, padding_idx, len(weight))
 
     def _combine(self, inputs: Tensor, outputs: Tensor) -> LaneGradients:
-        return gradients.Lookup(inputs, outputs, vocabulary=self.weights.shape[1])
+        return gradients.lookup(inputs, outputs, vocabulary=self.weights.shape[1])
 
 
 TAPS: dict[Callable[..., Any], type[Tap]] = {

@@ -1,6 +1,8 @@
 """The checkpoint of a run: one safetensors file, with all that is not a tensor as JSON."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from torch import Tensor
 
 from fedsim.cohort.states import ClientStates
 from fedsim.data.federation import Indices
+from fedsim.data.rules import DataRules
 from fedsim.errors import InputError, describe, refuse_newer
 from fedsim.files import write_atomically
 from fedsim.learning.state import ModelState
@@ -68,7 +71,7 @@ class Checkpoint:
 
     @classmethod
     def load(cls, path: Path) -> "Checkpoint":
-        try:
+        with _reading(path):
             with safe_open(path, "pt") as file:
                 header = json.loads(file.metadata()["fedsim"])
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
@@ -85,8 +88,26 @@ class Checkpoint:
                 ClientStates.from_tensors(_under("clients/", tensors)),
                 tensors.get("callbacks"),
             )
-        except (OSError, SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
-            raise InputError(f"{path} is damaged, and cannot resume: {describe(error)}") from error
+
+
+def stored_rules(path: Path) -> DataRules | None:
+    """Of the run whose checkpoint is at `path`, if there is one. Its data needs them first."""
+    if not path.exists():
+        return None
+    with _reading(path), safe_open(path, "pt") as file:
+        header = json.loads(file.metadata()["fedsim"])
+        refuse_newer(path, header["format"], FORMAT)
+        return DataRules(header["identity"].get("data_rules", DataRules.POSITIONAL))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged, and cannot resume: {describe(error)}") from error
 
 
 def write_tensors(

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from fedsim.data.checks import IGNORED
 from fedsim.data.federation import Target
-from fedsim.learning.batches import Criterion, Metric, example_losses, widened
+from fedsim.lanes.losses import is_row_wise
+from fedsim.learning.batches import Criterion, Metric, example_losses
+from fedsim.tensors import widened
 
 
 @dataclass(frozen=True)
@@ -85,12 +87,16 @@ def token_loss(scores: Tensor, y: Tensor) -> Tensor:
     return losses.sum(dim=1) / (y != IGNORED).sum(dim=1).clamp(min=1)
 
 
+vars(token_loss)["_is_row_wise"] = True
+
+
 class _ShapedLikeLabels(nn.Module):
     """Or predictions `[B, 1]` would broadcast against labels `[B]`."""
 
     def __init__(self, criterion: Callable[[Tensor, Tensor], Tensor]) -> None:
         super().__init__()
         self.criterion = criterion
+        self._is_row_wise = is_row_wise(criterion)
 
     def forward(self, prediction: Tensor, y: Tensor) -> Tensor:
         return self.criterion(prediction.reshape(y.shape), y.to(prediction.dtype))

@@ -67,8 +67,8 @@ class PrivateGrid(SimulatedGrid):
     ) -> Iterable[Message]:
         if not self._mechanism.terms.secure:
             return super().send_and_receive(messages)
-        # Dropout masks are dealt out in order, so one more example changes everyone else's.
-        # That is harmless only while the masks are secret.
+        # Dropout masks are dealt out in order, and shuffles and dropouts by a client's number. So
+        # one more unit changes everyone else's, which is harmless only while they are secret.
         self._seed = secrets.randbits(256)
         with seeded_globals(stream(self._seed, "globals"), self._nodes.like.parameters.device):
             return super().send_and_receive(messages)

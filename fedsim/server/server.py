@@ -1,6 +1,7 @@
 """One round, over any Flower Grid."""
 
 import logging
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -28,6 +29,12 @@ from fedsim.user_code import describe_located
 logger = logging.getLogger(__name__)
 
 _CPU = torch.device("cpu")
+_USED: "weakref.WeakValueDictionary[int, Strategy]" = weakref.WeakValueDictionary()
+
+
+def has_run(strategy: Strategy) -> bool:
+    """Whether this very object has been through a round, of any run in this process."""
+    return id(strategy) in _USED
 
 
 class Diverged(RunError):
@@ -84,6 +91,7 @@ class Server:
         self.state = ModelState(own.parameters, self.state.buffers | own.buffers)
 
     def run_round(self, round: int) -> Outcome:
+        _USED[id(self.strategy)] = self.strategy
         # Flower's strategies, and perhaps the user's code, draw from the global generators.
         with seeded_globals(stream(self._seed, "globals", round), self.learner.device):
             instructions = self._instructions(round)

@@ -3,14 +3,14 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, Protocol
 
 from flwr.app import Error, Message, MessageType, RecordDict
 
 from fedsim.cohort.engine import Engine, Failure, Updates
-from fedsim.cohort.faults import Dropouts
+from fedsim.cohort.faults import draw_present
 from fedsim.cohort.task import Recipe, Task
 from fedsim.data.federation import Indices
 from fedsim.learning.state import ModelState
@@ -39,7 +39,7 @@ class Nodes:
     seed: int
     recipe: Recipe
     merge: bool  # whether one reply may hold the clients' mean
-    dropouts: Dropouts = field(default_factory=Dropouts)
+    dropout: float = 0.0  # the chance that a picked client misses its round
     names: Sequence[str] | None = None  # else, clients go by their numbers
     team: Team | None = None
 
@@ -90,7 +90,7 @@ class SimulatedGrid(InProcessGrid):
         self._active = set(self._present(round, sorted(chain(*groups))))
 
     def _present(self, round: int, asked: list[int]) -> list[int]:
-        present = self._nodes.dropouts.present(round, asked)
+        present = draw_present(self._seed, self._nodes.dropout, round, asked)
         self.dropped = len(asked) - len(present)
         return present
 

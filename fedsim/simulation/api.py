@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from fedsim.cohort.methods import Method
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.learning.batches import Criterion, Metric
+from fedsim.results.checkpoint import stored_rules
 from fedsim.results.folder import CHECKPOINT, claiming, output_folder
 from fedsim.results.run import Run, load_run
 from fedsim.simulation.objects import Objects
@@ -85,8 +87,14 @@ def simulate(
     )
 
     with showing_notices() if verbose else nullcontext():
-        setup = prepare(experiment, objects, is_resumed=resume and (folder / CHECKPOINT).exists())
+        setup = prepare_in(folder, resume, experiment, objects)
         return run_prepared(setup, folder, resume, [] if on_round is None else [on_round], verbose)
+
+
+def prepare_in(folder: Path, resume: bool, experiment: Experiment, objects: Objects) -> Setup:
+    if resume and (rules := stored_rules(folder / CHECKPOINT)):
+        return prepare(experiment, replace(objects, data_rules=rules), is_resumed=True)
+    return prepare(experiment, objects)
 
 
 def named_experiment(

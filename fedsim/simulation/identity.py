@@ -50,6 +50,7 @@ def identify(setup: Setup) -> dict[str, Any]:
             "the model's layout or frozen parameters": model_digest(learner.model),
             "the strategy's class": type(setup.server.strategy).__name__,
         },
+        "data_rules": setup.data_rules,
         "arithmetic": {
             "device": str(learner.device),
             "engine": setup.engine.name,

@@ -10,11 +10,13 @@ import torch
 from fedsim.data.augment import augmented
 from fedsim.data.builtin import synthetic
 from fedsim.data.builtin.sources import BUILT_IN, is_idx_folder, load_source
+from fedsim.data.checks import infer_target
 from fedsim.data.description import describe_source
 from fedsim.data.division.flower_partitions import partitioned, require_flower_datasets
 from fedsim.data.division.split import NATURAL, federate
 from fedsim.data.federation import Federation
 from fedsim.data.files.layouts import load_files
+from fedsim.data.rules import DataRules
 from fedsim.data.source import Source
 from fedsim.data.tables import is_table, load_table
 from fedsim.data.torch_sets import functions
@@ -34,7 +36,7 @@ DEFAULT_CLIENTS = 10
 _PATHS = {"source", "folder", "test", "validation", "schema", "partition"}
 _TABLE_KEYS = TableSettings.model_fields.keys() - {"test", "validation"}
 # Only some sources read each of these.
-_SOURCE_KEYS = ("folder", "synthetic", "image_size", "num_classes", *sorted(_TABLE_KEYS))
+_SOURCE_KEYS = ("folder", "synthetic", "image_size", "num_classes", "classes", *sorted(_TABLE_KEYS))
 
 
 def load_federation(
@@ -63,6 +65,7 @@ def load_federation(
         partition=partition if partitioner is None else NATURAL,
         seed=seed,
         device=device,
+        rules=objects.data_rules or DataRules.PLAIN,
         **data.model_dump(include=settings),
     )
     federation = replace(federation, public=public)
@@ -126,10 +129,10 @@ def _read(data: DataSettings, objects: Objects, seed: int) -> tuple[Source, set[
     elif split_reference(data.source):
         splits = functions.splits_of(functions.call(data.source, "data.source", seed))
         source, keys = _from_splits(splits, data, seed), {"num_classes"}
-    elif is_table(data.source):
-        return load_table(data.source, data), _TABLE_KEYS  # which says for itself what it read
+    elif is_table(data.source):  # which says for itself what it read
+        return load_table(data.source, data, objects.data_rules == DataRules.PRIVATE), _TABLE_KEYS
     elif (path := Path(data.source)).is_absolute() and not is_idx_folder(path):
-        keys = {"num_classes", "image_size"}
+        keys = {"num_classes", "classes", "image_size"}
         source = load_files(data.source, **data.model_dump(include={"test", "validation", *keys}))
     else:
         source, keys = _built_in(data.source, data, seed)
@@ -145,7 +148,13 @@ def _built_in(name: str, data: DataSettings, seed: int) -> tuple[Source, set[str
                 f"Remove the key. data.{split}_fraction holds out clients' rows."
             )
     if name != synthetic.NAME:
-        return load_source(name, Path(data.folder) if data.folder else None), {"folder"}
+        source = load_source(name, Path(data.folder) if data.folder else None)
+        if not source.inferred:
+            return source, {"folder"}
+        if data.num_classes and source.examples.labels is not None:  # IDX files of the user's own
+            target = infer_target(source.examples.labels, data.num_classes)
+            source = replace(source, target=target, inferred=())
+        return source, {"folder", "num_classes"}
     clients, settings = data.clients or synthetic.DEFAULT_CLIENTS, _synthetic(data).model_dump()
     return synthetic.synthetic(clients, seed=seed, **settings), {"synthetic"}
 

@@ -1,5 +1,6 @@
 """Making the model, and finding out before any training whether it fits the data."""
 
+import copy
 import logging
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -14,7 +15,7 @@ from fedsim.data.federation import Federation, Target
 from fedsim.errors import InputError
 from fedsim.experiment.model import ModelSettings
 from fedsim.inputs import Inputs, cloned, each_input
-from fedsim.lanes.probing import scratch_copy
+from fedsim.lanes.probing import backbone, scratch_copy
 from fedsim.learning.state import trainable
 from fedsim.privacy.refusals import watching_backbone
 from fedsim.randomness import seeded_globals, stream
@@ -42,13 +43,31 @@ def build_model(
         _check_types(model)
         x, y = data.sample(3)
         x = each_input(widen, x) if is_double(model) else x
-        _check_fit(model.to(data.device), x, y, federation.target)
+        model = _own_copy(model, x).to(data.device)
+        _check_fit(model, x, y, federation.target)
     return model, {k: v for k, v in filled.items() if k not in ModelSettings.model_fields}
 
 
 def is_double(model: nn.Module) -> bool:
     """Such a model gets float32 data widened, which loses nothing. Nothing else is cast."""
     return next(iter(trainable(model).values())).dtype == torch.float64
+
+
+def _own_copy(model: nn.Module, x: Inputs) -> nn.Module:
+    """A factory may hand out one module again and again, which no run may then change.
+
+    A large frozen backbone shares its memory with the original, and is watched for writes.
+    """
+    shared = {id(p): nn.Parameter(p.data, requires_grad=False) for p in backbone(model).values()}
+    try:
+        with suppress(RuntimeError):
+            return copy.deepcopy(model, dict(shared))
+        with torch.no_grad():  # the old weight_norm needs a pass to be copied
+            device = next(model.parameters()).device
+            model.eval()(each_input(lambda t: torch.zeros_like(t, device=device), x))
+        return copy.deepcopy(model, shared)
+    except Exception as error:
+        raise InputError(f"model: copying it raised {describe_located(error)}") from error
 
 
 def with_checked_ids(federation: Federation, model: nn.Module) -> Federation:
@@ -109,12 +128,9 @@ def _described(x: Inputs) -> str:
 
 def _trial_copy(model: nn.Module, x: Inputs) -> nn.Module:
     """Clients' rows never pass through the model itself here: a layer might keep them."""
-    if not any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
-        with suppress(RuntimeError):
-            return scratch_copy(model)
-    # Lazy layers need a pass to get their shapes, and the old weight_norm needs one to be copied.
-    with torch.no_grad():
-        model.eval()(each_input(torch.zeros_like, x))
+    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        with torch.no_grad():  # lazy layers need a pass to get their shapes
+            model.eval()(each_input(torch.zeros_like, x))
     return scratch_copy(model)
 
 

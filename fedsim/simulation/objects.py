@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from fedsim.cohort.methods import Method
+from fedsim.data.rules import DataRules
 from fedsim.learning.batches import Criterion, Metric
 
 
@@ -24,3 +25,4 @@ class Objects:
     callbacks: Sequence[object] = ()
     client_callbacks: Sequence[object] = ()
     sample_weights: Sequence[Any] | None = None
+    data_rules: DataRules | None = None  # no caller's: a resumed run's, or a comparison's

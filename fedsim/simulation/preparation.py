@@ -11,10 +11,10 @@ from torch import nn
 from fedsim import models
 from fedsim.cohort.batched.engine import default_chunk_megabytes
 from fedsim.cohort.engine import Engine
-from fedsim.cohort.faults import Dropouts
 from fedsim.cohort.methods.method import Method
 from fedsim.cohort.methods.server_side import ServerSide
 from fedsim.data.federation import Federation
+from fedsim.data.rules import DataRules
 from fedsim.data.wording import counted
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
@@ -47,10 +47,12 @@ from fedsim.simulation.objectives import build_objective
 from fedsim.simulation.objects import Objects
 from fedsim.simulation.protection import (
     build_mechanism,
+    old_faults,
     plan_budget,
     refuse_clients,
     refuse_learnt_encoding,
     refuse_model,
+    refuse_used_strategy,
 )
 from fedsim.simulation.round_hooks import RoundHooks
 from fedsim.simulation.serving import build_strategy, cohort_size_of, strategy_factory
@@ -71,10 +73,25 @@ class Setup:
     grid: SimulatedGrid
     mechanism: Mechanism | None
     hooks: RoundHooks
+    data_rules: DataRules
 
     @property
     def engine(self) -> Engine:
         return self.clients.engine
+
+    @property
+    def void(self) -> str | None:
+        """Why its epsilon is not to be relied on, if that is so."""
+        if self.data_rules != DataRules.POSITIONAL or not (
+            self.mechanism and self.mechanism.has_noise
+        ):
+            return None
+        if not (faults := old_faults(self.experiment, self.federation.separate, self.engine.name)):
+            return None
+        return (
+            f"This run was begun by an earlier fedsim, and its epsilon may not hold: "
+            f"{'; '.join(faults)}. Only a new run has the guarantee."
+        )
 
     def kernels(self) -> AbstractContextManager[None]:
         """Whatever trains or scores does so inside this."""
@@ -104,6 +121,11 @@ class Setup:
         )
 
 
+def rules_for(*experiments: Experiment) -> DataRules:
+    """Experiments that are compared must hold out the same rows."""
+    return DataRules.PRIVATE if any(each.privacy for each in experiments) else DataRules.PLAIN
+
+
 def simulated_grid(nodes: Nodes, mechanism: Mechanism | None) -> SimulatedGrid:
     return private_grid(mechanism, nodes) if mechanism else SimulatedGrid(nodes)
 
@@ -129,7 +151,8 @@ def _prepare(
     connect: Connect,
     device: torch.device,
 ) -> Setup:
-    experiment, seed = asked, asked.seed
+    experiment, seed, rules = asked, asked.seed, objects.data_rules or rules_for(asked)
+    objects = replace(objects, data_rules=rules)
     if experiment.baseline:
         experiment, objects = baselines.without_federation(experiment, objects)
     if device.type != "cuda" and not experiment.chunk_megabytes:  # a card's share is no setting
@@ -162,11 +185,12 @@ def _prepare(
 
     mechanism, sizes = None, federation.train.sizes
     if experiment.privacy:
-        refuse_learnt_encoding(experiment, federation)
+        refuse_learnt_encoding(experiment, federation, rules)
         refuse_clients(experiment, plan.method, plan.recipe, model)
-        refuse_model(experiment.privacy.level, model, federation.train)
+        refuse_model(experiment.privacy.level, model, objective.criterion, federation.train)
         mechanism = build_mechanism(experiment, sizes, plan.recipe, cohort_size)
         if not is_resumed:
+            refuse_used_strategy(strategy)
             plan_budget(mechanism, experiment)
 
     in_clients = mechanism if isinstance(mechanism, SampleLevel) else None
@@ -174,9 +198,9 @@ def _prepare(
     clients = build_clients(
         experiment, plan, both, federation, objective.criterion, active, in_clients
     )
-    dropouts = Dropouts(seed, experiment.faults.dropout if experiment.faults else 0.0)
+    dropout = experiment.faults.dropout if experiment.faults else 0.0
     merge, names = needs_only_mean(strategy), federation.client_names
-    nodes = Nodes(clients.engine, sizes, like, seed, plan.recipe, merge, dropouts, names)
+    nodes = Nodes(clients.engine, sizes, like, seed, plan.recipe, merge, dropout, names)
     grid = connect(nodes, mechanism)
     learner = Learner(model, objective.criterion, None, device, None)
     server = Server(learner, strategy, grid, cohort_size, seed, side, names)
@@ -189,7 +213,9 @@ def _prepare(
     experiment = experiment.updated(
         filled | {"server.clients_per_round": per_round, "server.callbacks": callback_tables}
     )
-    return Setup(asked, experiment, federation, objective, clients, server, grid, mechanism, hooks)
+    return Setup(
+        asked, experiment, federation, objective, clients, server, grid, mechanism, hooks, rules
+    )
 
 
 def _prepare_models(

@@ -1,27 +1,37 @@
 """From the `[privacy]` table to a mechanism, refusing whatever it would not cover."""
 
 import logging
+from collections.abc import Collection
 from functools import partial
 
 import numpy as np
+import torch
 from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy import Strategy
-from torch import nn
+from torch import Tensor, nn
 
 from fedsim.cohort.methods import FedBN, FedPer, Method
 from fedsim.cohort.task import Recipe
 from fedsim.data.federation import ClientData, Federation
+from fedsim.data.rules import DataRules
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
-from fedsim.inputs import cloned
-from fedsim.lanes.probing import probe_copy
+from fedsim.inputs import Inputs, cloned
+from fedsim.kernels import float32_products
+from fedsim.lanes.probing import draws_random_numbers, probe_copy, without_dropout
+from fedsim.learning.batches import Criterion
+from fedsim.learning.flat import flatten
+from fedsim.learning.learner import Learner
 from fedsim.privacy import refusals
 from fedsim.privacy.client_level import AdaptiveClientLevel, ClientLevel
 from fedsim.privacy.local_level import LocalLevel
-from fedsim.privacy.mechanism import Mechanism, Terms
+from fedsim.privacy.mechanism import LEAST_CLIP, Mechanism, Terms
+from fedsim.privacy.optimizer import PrivateOptimizer
 from fedsim.privacy.sample_level import SampleLevel
 from fedsim.randomness import seeded_globals, stream
 from fedsim.server.cohorts import draw_cohort
+from fedsim.server.server import has_run
+from fedsim.server.strategy_state import SavedStrategy
 
 logger = logging.getLogger(__name__)
 
@@ -29,9 +39,15 @@ _LOOKS_AT_SINGLE_UPDATES = (
     *(flower.FedMedian, flower.FedTrimmedAvg, flower.QFedAvg),
     *(flower.MultiKrum, flower.Bulyan),  # Krum is a MultiKrum
 )
+_HOSTILE = (
+    "faults.hostile: they are picked by their numbers, so one client's absence would change the "
+    "others' updates. Remove it, or privacy.secure."
+)
 
 
-def refuse_learnt_encoding(experiment: Experiment, federation: Federation) -> None:
+def refuse_learnt_encoding(
+    experiment: Experiment, federation: Federation, rules: DataRules = DataRules.PRIVATE
+) -> None:
     """It would reach the model with no noise. A seeded run is no release, so it only warns."""
     data, privacy, faults = experiment.data, experiment.privacy, []
     if federation.schema and not data.schema:
@@ -45,6 +61,11 @@ def refuse_learnt_encoding(experiment: Experiment, federation: Federation) -> No
             "data.normalize: it learns the scaling from private rows, which epsilon does not "
             "cover. Remove the key, and scale by public constants in the model."
         )
+    # A run that began with these resumes, and is told. Classes are rarely a seeded run's worry.
+    if privacy and rules != DataRules.POSITIONAL and (privacy.secure or federation.schema):
+        faults += federation.inferred
+        if privacy.secure and privacy.level == "client" and experiment.faults:
+            faults += [_HOSTILE] * bool(experiment.faults.hostile)
     if privacy and faults:
         if privacy.secure:
             raise InputError(" ".join(faults))
@@ -68,6 +89,15 @@ def refuse_strategy(level: str, strategy: Strategy) -> None:
         raise InputError(
             f"server.strategy: {name} needs each client's loss, a second message that privacy "
             "does not cover. Use FedAvg, or any strategy that needs only the updates."
+        )
+
+
+def refuse_used_strategy(strategy: Strategy) -> None:
+    """For a new run. A resumed one gives the strategy its own state back."""
+    if has_run(strategy) and SavedStrategy.of(strategy).tensors:
+        raise InputError(
+            f"server.strategy: this {type(strategy).__name__} still holds arrays from another "
+            "run, which this run's epsilon does not cover. Have the function make a new one."
         )
 
 
@@ -102,8 +132,8 @@ def refuse_clients(
         )
 
 
-def refuse_model(level: str, model: nn.Module, data: ClientData) -> None:
-    x, _ = data.sample(4)
+def refuse_model(level: str, model: nn.Module, criterion: Criterion, data: ClientData) -> None:
+    x, y = data.sample(4)
     with seeded_globals(stream(0, "trial"), data.device):
         if level == "sample":
             refusals.refuse_leaky_layers(model)
@@ -112,6 +142,27 @@ def refuse_model(level: str, model: nn.Module, data: ClientData) -> None:
             refusals.refuse_writing(probe_copy(model, dtype=None).train(is_training), cloned(x))
         if level == "sample":
             refusals.refuse_mixing(model, x)
+            _refuse_other_gradients(model, criterion, x, y)
+
+
+def _refuse_other_gradients(model: nn.Module, criterion: Criterion, x: Inputs, y: Tensor) -> None:
+    """Both engines clip in one pass, so only a loop over the examples can tell if that is right."""
+    probe, sums = probe_copy(model, dtype=None), []
+    with without_dropout(), float32_products():
+        if draws_random_numbers(probe, x):
+            return
+        for one_pass in (True, False):
+            still = torch.optim.SGD(probe.parameters(), lr=0)
+            optimizer = PrivateOptimizer(still, clip=1.0, batch_size=1, one_pass=one_pass)
+            learner = Learner(probe, criterion, None, y.device, optimizer)
+            noise = torch.zeros(1, device=y.device).expand(learner.model_dim)
+            learner.fit_batch((cloned(x), y), dp_noise=noise)
+            sums.append(flatten(p.grad for p in probe.parameters() if p.grad is not None))
+    if not (sums[0] - sums[1]).norm() <= 5e-2 * sums[1].norm() + 1e-4:
+        raise InputError(
+            "Sample-level privacy cannot train this model: in a trial, its gradients under vmap "
+            'differed from those of one example at a time. Use plain torch, or level = "client".'
+        )
 
 
 def build_mechanism(
@@ -120,6 +171,11 @@ def build_mechanism(
     settings = experiment.privacy
     assert settings is not None
     clip = AdaptiveClientLevel.INITIAL_CLIP if isinstance(settings.clip, str) else settings.clip
+    if clip < LEAST_CLIP:
+        raise InputError(
+            f"privacy.clip: {clip:g} is too small for float32 to clip to, or to noise. Use "
+            f"{LEAST_CLIP:g} or more, and a smaller learning rate."
+        )
     budget = settings.delta, settings.epsilon, settings.noise_multiplier
     terms = Terms(clip, *budget, settings.secure, experiment.seed)
     cohort = partial(draw_cohort, experiment.seed, len(sizes), cohort_size)
@@ -167,3 +223,21 @@ def plan_budget(mechanism: Mechanism, experiment: Experiment) -> None:
             f"privacy.epsilon: {settings.epsilon:g} does not pay for one round at this noise. "
             "Raise it or noise_multiplier, or remove noise_multiplier to have it calibrated."
         )
+
+
+def old_faults(experiment: Experiment, separate: Collection[str], engine: str) -> list[str]:
+    """Why the guarantee may not hold, for a private run that began under the POSITIONAL rules."""
+    data, privacy = experiment.data, experiment.privacy
+    assert privacy is not None
+    splits = {"test": data.test_fraction, "validation": data.validation_fraction}
+    faults = {
+        "its rows are held out by position, so one row or client changes which others train": any(
+            fraction and split not in separate for split, fraction in splits.items()
+        ),
+        "one cell of its table can change how a column is read": data.schema,
+        "its loss saw several clients' rows at once": (
+            experiment.model.loss and engine == "batched" and privacy.level != "sample"
+        ),
+        "its secure noise was rounded before it was added": privacy.secure,
+    }
+    return [fault for fault, applies in faults.items() if applies]

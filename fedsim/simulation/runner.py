@@ -15,8 +15,7 @@ from fedsim.device_errors import is_device_error
 from fedsim.errors import RunError, describe
 from fedsim.files import write_atomically
 from fedsim.learning.learner import Learner
-from fedsim.learning.statistics import round_statistics
-from fedsim.privacy.norms import joint_norm
+from fedsim.learning.statistics import gradient_norm, round_statistics
 from fedsim.results import outputs
 from fedsim.results.checkpoint import write_tensors
 from fedsim.results.folder import how_to_resume
@@ -119,6 +118,8 @@ class Runner:
 
     def _begin(self) -> None:
         self._journal.begin()
+        if void := self._setup.void:
+            logger.warning("%s", void)
         for name in _WRITTEN_AT_THE_END:  # an earlier stop's would understate epsilon
             (self._folder / name).unlink(missing_ok=True)
         write_atomically(self._folder / "experiment.toml", self._setup.experiment_file())
@@ -153,7 +154,6 @@ class Runner:
             examples = sum(seen.sizes.values())
             outcome = Outcome(sorted(seen.sizes), examples, seen.train_loss, len(seen.failures))
         statistics = round_statistics(learner.model, self._measures_frozen)
-        gradients = [p.grad for p in learner.model.parameters() if p.grad is not None]
         is_last = number == experiment.rounds or self._is_spent()
         is_scored = is_last or number % experiment.server.evaluate_every == 0
         scores = self._score(number) if is_scored else {}
@@ -173,7 +173,7 @@ class Runner:
             "examples": outcome.examples,
             "failed": outcome.failed,
             "dropped": self._setup.grid.dropped,
-            "pseudo_gradient_norm": float(joint_norm(gradients)),
+            "pseudo_gradient_norm": gradient_norm(learner.model),
             **split_metrics(self._setup.objective, scores, "validation"),
             "clip": clip,
             "clipped_share": mechanism.tally.clipped_share if mechanism else None,

@@ -1,7 +1,8 @@
 """Scoring a run's model or, where clients have their own, each client's on its own rows."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 from fedsim.cohort.engine import Failure
 from fedsim.cohort.task import Task
 from fedsim.data.federation import ClientData, Indices
+from fedsim.device_errors import raise_device_error
+from fedsim.errors import describe
 from fedsim.lanes.swapping import swapped
 from fedsim.learning.state import Weights
 from fedsim.randomness import seeded_globals, stream
@@ -24,12 +27,20 @@ _MOST_SAVED_BYTES = 2**30
 
 
 def score_splits(setup: Setup, round: int) -> dict[str, Scores]:
+    scores, federation = {}, setup.federation
     with seeded_globals(stream(setup.experiment.seed, "score", round), setup.server.learner.device):
-        return {
-            split: score(data, setup.objective, _parts(setup, round, data))
-            for split in SPLITS
-            if (data := getattr(setup.federation, split))
-        }
+        for split, data in ((each, getattr(federation, each)) for each in SPLITS):
+            try:
+                if data:
+                    with closing(_parts(setup, round, data)) as parts:
+                        scores[split] = score(data, setup.objective, parts)
+            except Exception as error:
+                raise_device_error(error)
+                if setup.mechanism is None or split in federation.public:
+                    raise
+                # A private row may not decide whether the run goes on, or a site replies.
+                logger.warning("The %s rows are not scored: %s.", split, describe(error))
+    return scores
 
 
 def personal_models(setup: Setup, round: int, clients: Sequence[int]) -> dict[str, Tensor] | None:
@@ -48,7 +59,9 @@ def personal_models(setup: Setup, round: int, clients: Sequence[int]) -> dict[st
     return tensors
 
 
-def _parts(setup: Setup, round: int, data: ClientData) -> Iterator[tuple[nn.Module, Indices]]:
+def _parts(
+    setup: Setup, round: int, data: ClientData
+) -> Generator[tuple[nn.Module, Indices], None, None]:
     model, is_left = setup.server.learner.model, np.ones(len(data.rows), dtype=bool)
     if setup.clients.personal:
         for client, entries in _own_entries(setup, round, np.flatnonzero(data.sizes).tolist()):

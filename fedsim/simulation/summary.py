@@ -42,7 +42,7 @@ def summarise(
         **split_metrics(setup.objective, scores, "test"),
         **split_metrics(setup.objective, scores, "validation"),
         "class_accuracy": test.accuracy_by_class() if test else None,
-        **_privacy_facts(setup.mechanism, is_running=status == "running"),
+        **_privacy_facts(setup.mechanism, setup.void, is_running=status == "running"),
         "seconds": progress.seconds,
     }
 
@@ -54,13 +54,16 @@ def _tied(model: nn.Module) -> dict[str, str]:
     return {name: original for name, original in originals.items() if name != original}
 
 
-def _privacy_facts(mechanism: Mechanism | None, is_running: bool) -> dict[str, Any]:
+def _privacy_facts(
+    mechanism: Mechanism | None, void: str | None, is_running: bool
+) -> dict[str, Any]:
     """A running run states none: a kill would leave its figure too low."""
     if mechanism is None:
         return {"epsilon": None, "delta": None, "privacy": None}
     epsilon = None if is_running else mechanism.epsilon()
     charged = mechanism.noise_multipliers[mechanism.ledger.steps > 0]
     unknown = {"Guarantee": "Not stated until the run ends. ledger.jsonl has the spend so far."}
+    stated = unknown if is_running else guarantee(mechanism, epsilon)
     return {
         "epsilon": epsilon,
         "delta": None if epsilon is None else mechanism.terms.delta,
@@ -68,7 +71,7 @@ def _privacy_facts(mechanism: Mechanism | None, is_running: bool) -> dict[str, A
             "level": mechanism.level,
             "noise_multiplier": float(max(charged, default=mechanism.noise_multipliers.max())),
             "secure": mechanism.terms.secure,
-            "guarantee": unknown if is_running else guarantee(mechanism, epsilon),
+            "guarantee": stated | ({"Warning": void} if void else {}),
         },
     }
 

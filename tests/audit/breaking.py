@@ -21,6 +21,30 @@ def quarter_noise(patch, rounds):
     _scale_noise(patch, 0.25)
 
 
+def half_noise(patch, rounds):
+    _scale_noise(patch, 0.5)
+
+
+def _key_noise(patch, key):
+    chance = Mechanism._chance
+
+    def keyed(self, purpose, round, client=0):
+        return chance(
+            self, purpose, *(key(round, client) if purpose == "noise" else (round, client))
+        )
+
+    patch.setattr(Mechanism, "_chance", keyed)
+
+
+def noise_reused(patch, rounds):
+    _key_noise(patch, lambda round, client: (1, client))
+
+
+def noise_shared(patch, rounds):
+    """The client level has one noise, and no clients' to share."""
+    _key_noise(patch, lambda round, client: (round, 0))
+
+
 def one_round_counted(patch, rounds):
     calibrate, epsilon_of = Mechanism.calibrate, Accounts._epsilon
     patch.setattr(Mechanism, "calibrate", lambda self, _, epsilon: calibrate(self, 1, epsilon))
@@ -32,4 +56,4 @@ def no_clipping(patch, rounds):
         patch.setattr(module, "clip_scales", lambda norms, clip: torch.ones_like(norms))
 
 
-FAULTS = no_noise, quarter_noise, one_round_counted, no_clipping
+FAULTS = no_noise, half_noise, noise_reused, noise_shared, one_round_counted, no_clipping

@@ -1,73 +1,81 @@
-"""The statistic, on simulated scores."""
-
-import math
+"""The statistics, on simulated scores."""
 
 import numpy as np
 import pytest
-from scipy.stats import beta
+from scipy.optimize import linprog
+from scipy.stats import binom, norm
 
-from fedsim.audit.bound import ceiling, lower_bound, p_value
+from fedsim.audit.bound import ceiling, fitted_bound, lower_bound, rules_out
+from fedsim.privacy import accounting
 
-
-@pytest.mark.parametrize(
-    ("canaries", "guesses", "right", "delta", "epsilon"),
-    [(100, 100, 75, 0, 0.702), (100, 100, 75, 1e-4, 0.699), (1000, 100, 75, 1e-4, 0.673)],
-)
-def test_the_papers_worked_examples(canaries, guesses, right, delta, epsilon):
-    """Steinke et al., at 95%."""
-    below, above = (p_value(canaries, guesses, right, epsilon + e, delta) for e in (-1e-3, 1e-3))
-    assert below < 0.05 < above
+SIGMA = 3.7306  # epsilon 1 at 1e-5
 
 
-def test_without_delta_it_is_the_best_of_four_clopper_pearson_limits():
-    coins = np.arange(1024) >= 512
-    coins[:-64:4] ^= True  # a quarter are misplaced, except among the highest scores
-    bets = (8, 8), (32, 32), (128, 112), (512, 400)
-    limits = [beta.ppf(0.05 / 4, v, r - v + 1) for r, v in bets]
-    bound = lower_bound(np.arange(1024.0), coins, delta=0)
-    assert (bound.guesses, bound.right) == (32, 32)
-    assert bound.epsilon == pytest.approx(math.log(max(limits) / (1 - max(limits))), abs=2e-4)
+def likeliest(mu, guesses, right):
+    """The most chance of so many right guesses, when every canary is guessed: a linear program
+    over the chances of each count, held to the paper's inequality by tangents to its curve.
+    """
+    counts, rows, limits = np.arange(guesses + 1), [], []
+    for least in counts:
+        hits, misses = ((counts >= least) * counts, (counts >= least - 1) * (guesses - counts))
+        for z in np.linspace(-5, 5, 81):  # hits <= Phi(Phi^-1(misses) + mu), which is concave
+            slope = norm.pdf(z + mu) / norm.pdf(z)
+            rows.append((hits - slope * misses) / guesses / (1 + slope))
+            limits.append((norm.cdf(z + mu) - slope * norm.cdf(z)) / (1 + slope))
+    return -linprog(-1.0 * (counts >= right), rows, limits, [np.ones(guesses + 1)], [1]).fun
+
+
+@pytest.mark.parametrize(("mu", "right"), [(0.2, 26), (0.5, 28), (0.5, 30), (1.0, 30)])
+def test_the_recursion_rules_out_no_chance_that_a_linear_program_can_reach(mu, right):
+    most = likeliest(mu, 30, right)
+    assert most >= binom.sf(right - 1, 30, norm.cdf(mu / 2))  # which the real mechanism reaches
+    assert not rules_out(mu, 30, 30, right, 0.98 * most)
+    assert rules_out(mu, 30, 30, right, min(1, 3 * most))
 
 
 def test_perfect_scores_reach_the_ceiling_which_delta_lowers():
     coins = np.random.default_rng(0).random(1024) < 0.5
     assert lower_bound(coins * 1.0, coins, 1e-5).epsilon == ceiling(1024, 1e-5)
-    assert ceiling(1024, 0) > ceiling(1024, 1e-5) > ceiling(1024, 1e-3) > ceiling(1024, 0.01) == 0
+    assert ceiling(1024, 1e-7) > ceiling(1024, 1e-5) > ceiling(1024, 1e-3) > 5
 
 
 def test_equal_scores_show_nothing():
     coins = np.random.default_rng(0).random(1024) < 0.5
     assert lower_bound(np.zeros(1024), coins, 1e-5).epsilon == 0
+    assert fitted_bound(np.zeros(1024), coins, 1e-5) == 0
 
 
-def share_above_one(mechanism, trials, delta=1e-5):
+def bounds(mechanism, trials):
+    """By guesses and by the fit, for each trial."""
+    random, found = np.random.default_rng(0), []
+    for coins in random.random((trials, 2048)) < 0.5:
+        scores = mechanism(coins, random)
+        found.append([lower_bound(scores, coins, 1e-5).epsilon, fitted_bound(scores, coins, 1e-5)])
+    return np.array(found)
+
+
+@pytest.mark.parametrize(
+    ("noise", "guessed", "fitted"), [(1, 0, 0), (0.5, 0.6, 0.95), (0.25, 1, 1)]
+)
+def test_the_gaussian_mechanism_passes_and_less_of_its_noise_does_not(noise, guessed, fitted):
+    found = bounds(lambda coins, random: coins + noise * SIGMA * random.normal(size=2048), 100)
+    shares = (found > 1).mean(axis=0)
+    assert (shares >= [guessed, fitted]).all() if noise < 1 else shares.sum() <= 0.05
+
+
+def test_the_fit_is_the_true_epsilon_given_canaries_enough():
     random = np.random.default_rng(0)
-    tosses = (random.random(1024) < 0.5 for _ in range(trials))
-    return np.mean([lower_bound(mechanism(c, random), c, delta).epsilon > 1 for c in tosses])
+    coins = random.random(10**6) < 0.5
+    assert 0.95 < fitted_bound(coins + SIGMA * random.normal(size=10**6), coins, 1e-5) < 1
 
 
-def randomised_response(coins, random):
-    """The worst that epsilon 1 allows: every guess is right as often as it may be."""
-    return (coins ^ (random.random(len(coins)) > math.e / (1 + math.e))) * 1.0
+@pytest.mark.parametrize(("rate", "steps", "epsilon"), [(0.01, 20, 1), (0.1, 10, 1), (0.3, 3, 8)])
+def test_sampling_gives_no_false_alarm_though_its_curve_is_not_gaussian(rate, steps, epsilon):
+    sigma = accounting.calibrate(rate, steps, epsilon, 1e-5)
 
+    def sampled(coins, random):
+        return coins * random.binomial(steps, rate, 2048) + random.normal(
+            0, sigma * steps**0.5, 2048
+        )
 
-def test_false_alarms_on_the_tightest_mechanism_stay_within_one_in_twenty():
-    assert 0 < share_above_one(randomised_response, trials=400) <= 0.05
-
-
-def test_what_delta_allows_is_no_alarm():
-    def sometimes_tells(coins, random):
-        """In one run of three, it gives away 3% of the coins: delta is 0.01."""
-        is_told = (random.random(len(coins)) < 0.03) & (random.random() < 1 / 3)
-        return randomised_response(coins, random) + 9 * is_told * (2 * coins - 1)
-
-    assert share_above_one(sometimes_tells, trials=60, delta=0.01) == 0
-    assert share_above_one(sometimes_tells, trials=60, delta=0) > 0.1
-
-
-@pytest.mark.parametrize(("noise", "share"), [(1, 0), (0.25, 1)])
-def test_the_gaussian_mechanism_passes_and_a_quarter_of_its_noise_does_not(noise, share):
-    def gaussian(coins, random):
-        return coins + noise * 3.7306 * random.normal(size=len(coins))  # epsilon 1 at 1e-5
-
-    assert share_above_one(gaussian, trials=40) == share
+    assert bounds(sampled, 40).max() < epsilon

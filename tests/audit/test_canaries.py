@@ -23,7 +23,7 @@ def real_data(x, y):
 
 
 def gradient(model, loss, data, row):
-    x, y = data.batch(torch.tensor([row]), (0, 0, 0))
+    x, y = data.batch(torch.tensor([row]), (0, 1, 0))
     return flatten(torch.autograd.grad(loss(model(x), y).sum(), list(model.parameters())))
 
 

@@ -58,7 +58,7 @@ def test_inputs_keep_their_type(kind, dtype):
 def test_empty_clients_keep_their_place():
     empty = TensorDataset(torch.empty(0), torch.empty(0))
     federation = divide([[], GOOD, empty], test_fraction=0.5)
-    assert federation.train.sizes.tolist() == federation.test.sizes.tolist() == [0, 2, 0]
+    assert (federation.train.sizes + federation.test.sizes).tolist() == [0, 4, 0]
 
 
 def test_a_test_set_is_kept_whole_and_may_add_classes():

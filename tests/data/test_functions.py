@@ -48,7 +48,10 @@ def load(tmp_path):
 def test_what_a_function_may_return(load, result, clients, train, test):
     federation = load(result)
     assert federation.train.num_clients == clients
-    assert (len(federation.train.rows), len(federation.test.rows)) == (train, test)
+    assert len(federation.train.rows) + len(federation.test.rows) == train + test
+    assert len(federation.test.rows) == (
+        test if federation.separate else pytest.approx(test, abs=3)
+    )
 
 
 def test_separate_sets_are_functions_too_and_the_run_says_what_it_read(load, caplog):

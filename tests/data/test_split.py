@@ -10,6 +10,7 @@ from fedsim.data.division.partitions import PARTITIONS
 from fedsim.data.division.split import federate
 from fedsim.data.examples import Resident
 from fedsim.data.federation import Target
+from fedsim.data.rules import DataRules
 from fedsim.data.source import Source
 from fedsim.errors import InputError
 
@@ -76,9 +77,10 @@ def test_test_rows_of_a_class_that_nobody_holds_are_kept(caplog):
 
 
 def test_fractions_are_per_client_and_validation_comes_out_of_training():
-    federation = divide(make_source(), validation_fraction=0.25)
-    assert set(federation.test.sizes) == set(federation.validation.sizes) == {4}
-    assert np.array_equal(federation.test.rows, divide(make_source()).test.rows)
+    federation = divide(source := make_source(20_000), validation_fraction=0.25)
+    for part in federation.test, federation.validation:
+        assert part.sizes == pytest.approx([400] * 10, abs=70)
+    assert np.array_equal(federation.test.rows, divide(source).test.rows)
 
 
 def test_held_out_rows_are_a_fair_sample_of_tiny_clients():
@@ -160,7 +162,9 @@ def held_places(sizes, seed=0):
     """For each client, the places of its test rows and of its validation rows."""
     owners = np.random.default_rng(0).permutation(np.repeat(np.arange(len(sizes)), sizes))
     source = replace(make_source(sum(sizes)), client_names=("a",) * len(sizes), owners=owners)
-    found = divide(source, partition="natural", validation_fraction=0.25, seed=seed)
+    found = divide(
+        source, partition="natural", validation_fraction=0.25, seed=seed, rules=DataRules.POSITIONAL
+    )
     return [
         [
             np.searchsorted(np.flatnonzero(owners == client), part.rows_of(client)).tolist()
@@ -171,7 +175,7 @@ def held_places(sizes, seed=0):
 
 
 @pytest.mark.parametrize("size", [0, 1, 34, 200])
-def test_no_client_changes_what_another_holds_out(size):
+def test_by_position_no_clients_size_changes_what_another_holds_out(size):
     before = held_places([33, 17, 52, 8])
     assert held_places([size, 17, 52, 8])[1:] == before[1:]
     assert held_places([33, 17, 52, size])[:3] == before[:3]
@@ -182,3 +186,43 @@ def test_every_place_is_as_likely_to_be_held_out():
     assert np.bincount(np.concatenate(held)) / 2000 == pytest.approx([0.2] * 10, abs=0.03)
     assert len(set(map(tuple, held))) == 45  # every pair of ten
     assert held_places([50]) != held_places([50], seed=1)
+
+
+def held_inputs(x, **settings):
+    source = Source(Resident(x, torch.arange(len(x)) % 4), Target.numbered(4))
+    test = divide(source, **{"rules": DataRules.PRIVATE} | settings).test
+    return {tuple(row) for row in x[test.rows].tolist()}
+
+
+def test_a_row_is_held_out_by_its_inputs_and_the_seed_alone():
+    x = torch.rand(400, 3)
+    held = held_inputs(x)
+    assert (
+        held == held_inputs(x.flip(0), clients=3, partition="dirichlet") == held_inputs(x.double())
+    )
+    assert held == held_inputs(x, rules=DataRules.PLAIN) != held_inputs(x, seed=1)
+    assert held_inputs(x[100:]) == held & {tuple(row) for row in x[100:].tolist()}
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+def test_rows_as_regular_as_can_be_are_held_out_fairly_and_independently(dtype):
+    x = torch.cartesian_prod(*[torch.arange(2)] * 12).to(dtype)
+    held = held_inputs(x, test_fraction=0.5)
+    is_held = np.array([tuple(row) in held for row in x.tolist()])
+    assert is_held.mean() == pytest.approx(0.5, abs=0.03)
+    for column in range(12):  # against the row that differs in just that column
+        assert np.mean(is_held == is_held[np.arange(4096) ^ 2**column]) == pytest.approx(
+            0.5, abs=0.04
+        )
+
+
+def test_repeats_stay_together_under_privacy_alone_and_the_run_says_so(caplog):
+    x = torch.arange(10.0).repeat(50)[:, None]
+    assert len(held_inputs(x, rules=DataRules.PLAIN)) == 10 and not caplog.records
+    assert len(held_inputs(x, test_fraction=0.5)) < 10
+    assert "500 rows have only 10 different inputs" in caplog.text
+
+
+def test_under_privacy_no_row_is_spared_so_none_may_be_left():
+    with pytest.raises(InputError, match="every row is held out"):
+        held_inputs(torch.ones(20, 1), test_fraction=0.999)

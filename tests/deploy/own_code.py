@@ -48,6 +48,16 @@ class Indiscreet(nn.Linear):
         return super().forward(x)
 
 
+class Choosy(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 3)
+
+    def forward(self, x):
+        if (x[:, 0] < 0).any():
+            raise ValueError("a negative dose")
+        return super().forward(x)
+
+
 class Tiring:
     """A client's callback with a state: it shrinks the weights more in each of its rounds."""
 

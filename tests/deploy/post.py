@@ -25,7 +25,7 @@ def experiment(settings=None):
         "rounds": 2,
         "device": "cpu",
         "engine": "loop",
-        "data": {"source": f"{CODE}:clients"},
+        "data": {"source": f"{CODE}:clients", "num_classes": 3},
         "model": {"name": "mlp", "hidden": [8]},
         "client.batch_size": 8,
         "deploy.round_seconds": 120.0,

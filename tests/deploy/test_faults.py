@@ -48,7 +48,7 @@ def gone(message):
     [
         (with_parameters(lambda values: values * torch.nan), "its update or loss is not finite"),
         (with_parameters(lambda values: values[1:]), "its reply is malformed: expected one array"),
-        (with_count(10**12), "it counts 1,000,000,000,000 examples, and joined with 24"),
+        (with_count(10**12), "it counts 1,000,000,000,000 examples, and joined with 21"),
         (with_count(-1), "its reply is malformed: num-examples is -1"),
         (garbled, "its reply is malformed"),
     ],
@@ -64,7 +64,7 @@ def test_a_bad_reply_is_set_aside_by_name(spoil, reason, post, caplog):
     federation.meddle = meddle
     run = federation.deploy()
     assert f"Round 1 goes on without client elm: {reason}" in caplog.text
-    assert run.rounds[["clients", "failed", "examples"]].values.tolist() == [[2, 1, 56]]
+    assert run.rounds[["clients", "failed", "examples"]].values.tolist() == [[2, 1, 58]]
 
 
 def test_a_site_speaks_for_itself_alone(post, simulate):
@@ -98,7 +98,7 @@ def test_bad_scores_are_set_aside(post, caplog):
     federation.meddle = meddle
     run = federation.deploy()
     assert "ash: its reply is malformed: its scores are not finite" in caplog.text
-    assert (run.summary["status"], run.summary["test_examples"]) == ("finished", 16)
+    assert (run.summary["status"], run.summary["test_examples"]) == ("finished", 17)
 
 
 def hurry(federation, monkeypatch):
@@ -184,7 +184,7 @@ def test_a_resumed_run_is_the_unbroken_one(post, simulate):
 
 
 def test_error_text_stays_at_the_site(post, caplog):
-    federation = post({"model": f"{CODE}:Indiscreet", "rounds": 1, "client.batch_size": 17})
+    federation = post({"model": f"{CODE}:Indiscreet", "rounds": 1, "client.batch_size": 14})
     federation.deploy()
     (failure,) = [reply.error for _, _, reply in federation.sent if reply.has_error()]
     assert failure.reason == "it failed, and its own log says why"

@@ -92,7 +92,7 @@ def test_the_outline_and_the_roster(private):
         "run": private.run_name,
         "sites": ["ash", "elm", "oak"],
         "outline": OUTLINE_DIGEST,
-        "sizes": {"train": [16, 24, 40]},
+        "sizes": {"train": [16, 21, 42]},
     }
 
 

@@ -13,6 +13,7 @@ from fedsim.deploy.site.ledger import Release, SiteLedger
 from fedsim.deploy.site.terms import describe_spend
 from fedsim.errors import InputError
 from fedsim.privacy import accounting
+from tests.deploy.post import CODE
 from tests.deploy.test_faults import gone, in_round
 
 LOCAL = {"privacy": {"level": "local", "epsilon": 3.0}}
@@ -76,7 +77,7 @@ def test_nothing_leaves_but_the_noised_update(level, told, post):
     assert list(trained) == ["arrays", "metrics"]
     assert dict(trained["metrics"]) == {"num-examples": told.get("train", 1)}
     assert (list(scored), protocol.facts(scored)) == (["fedsim"], {})
-    assert run.summary["train_examples"] == (80 if told else None)
+    assert run.summary["train_examples"] == (79 if told else None)
     assert run.summary["test_loss"] is run.summary["train_loss"] is None
 
 
@@ -94,8 +95,8 @@ def test_both_ledgers_have_a_round_before_its_update_arrives_and_keep_a_lost_one
     federation.meddle = lose
     run = federation.deploy()
     assert seen == [(n, {"round": n, "accounts": [2], "steps": [5]}) for n in (1, 2)]
-    assert SiteLedger(federation.site("oak") / "ledger.jsonl").spend("sample") == {(0.2, 1): 10}
-    assert run.clients["epsilon"][2] == accounting.epsilon(0.2, 1, 10, 1e-5)
+    assert SiteLedger(federation.site("oak") / "ledger.jsonl").spend("sample") == {(8 / 42, 1): 10}
+    assert run.clients["epsilon"][2] == accounting.epsilon(8 / 42, 1, 10, 1e-5)
 
 
 def test_scores_that_leave_are_in_the_ledger_and_end_any_claim(post):
@@ -210,3 +211,23 @@ def test_an_allowance_does_not_outlive_its_budget(ledger_file):
     ledger, release = SiteLedger(ledger_file), Release("a", 1, "local", 1.0, 4.0)
     assert ledger.affords(release, 100, 20.0, 1e-5)
     assert not ledger.affords(release, 100, 0.5, 1e-5)
+
+
+def test_a_site_whose_rows_make_the_model_raise_answers_as_any_other(post, caplog):
+    """Even its first rows, on which a model would be tried, and those that it holds out."""
+    privacy = {"level": "sample", "noise_multiplier": 1.0}
+    federation = post({"model": f"{CODE}:Choosy", "privacy": privacy})
+    assert federation.deploy().rounds["clients"].tolist() == [3, 3]
+    assert not any(reply.has_error() for *_, reply in federation.sent)
+    assert "count as zero" in caplog.text and "test rows are not scored" in caplog.text
+
+
+def test_a_site_keeps_the_rules_that_a_run_began_with(post):
+    federation = post({"privacy": {"level": "sample", "noise_multiplier": 1.0}})
+    name = federation.deploy().summary["deployed"]
+    note = federation.site("oak") / "runs" / f"{name}.json"
+    assert json.loads(note.read_text()) == {"format": 1, "data_rules": "private"}
+    site = SiteFolder.open(federation.site("oak"))
+    assert "may not hold" not in describe_spend(site)
+    note.unlink()
+    assert "may not hold" in describe_spend(site)

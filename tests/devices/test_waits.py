@@ -122,7 +122,7 @@ def test_a_full_queue_of_copies_costs_a_wait_and_changes_nothing(case, tmp_path,
 
 
 def test_nor_for_secure_noise(tmp_path):
-    settings = private("sample", secure=True)
+    settings = private("sample", secure=True) | {"data.num_classes": CLASSES}
     _, events = on_device(tmp_path, settings, model=wide, clients=datasets(SIZES))
     assert waits_in_training(events) == []
 

@@ -69,8 +69,7 @@ def test_one_step_has_the_exact_epsilon_in_each_direction(removal):
     exact = optimize.brentq(
         lambda e: np.trapezoid(np.maximum(0, first - math.exp(e) * second), outputs) - delta, 0, 9
     )
-    loss = prv.Loss(rate, sigma, removal)
-    found = prv.bracket(loss, steps=1, delta=delta, error=1e-3, cells=2**20)
+    found = prv.bracket(((rate, sigma, 1),), removal, delta=delta, error=1e-3, cells=2**20)
     assert found.low == pytest.approx(exact, abs=1e-3)
     assert found.high == pytest.approx(exact, abs=1e-3)
 
@@ -195,15 +194,22 @@ assert "opacus" in sys.modules and not logging.root.handlers
 
 @pytest.mark.filterwarnings("ignore:Optimal order", "ignore:divide by zero")
 @pytest.mark.parametrize(
-    ("spend", "slack"),
+    "spend",
     [
-        ({(0.05, 1.2): 100, (0.2, 3.0): 40}, 1.2),
-        ({(0.05, 1.2): 100, (0.0501, 1.2): 100}, 1.02),
-        ({(1.0, 4.0): 3, (1.0, 9.0): 20}, 1.01),
+        {(0.05, 1.2): 100, (0.2, 3.0): 40},
+        {(0.05, 1.2): 100, (0.0501, 1.2): 100},
+        {(1.0, 4.0): 3, (1.0, 9.0): 20},
+        {(1.0, 6.0): 3, (0.01, 0.8): 500, (0.3, 5.0): 7},
     ],
 )
-def test_unlike_runs_add_up_to_a_bound_on_opacuss_epsilon(spend, slack):
+def test_unlike_runs_add_up_as_tightly_as_one_runs_rounds(spend):
     accountant = PRVAccountant()
     accountant.history = [(sigma, rate, steps) for (rate, sigma), steps in spend.items()]
     tight = accountant.get_epsilon(1e-5) - 0.01  # less the error that it adds
-    assert tight - 0.01 <= accounting.joint_epsilon(spend, 1e-5) <= slack * tight
+    assert tight - 0.01 <= accounting.joint_epsilon(spend, 1e-5) <= 1.02 * tight
+
+
+def test_steps_that_differ_by_a_hair_cost_what_like_ones_do():
+    spend = {(0.02, 1.0 + k * 1e-9): 100 for k in range(5)}
+    alike = accounting.epsilon(0.02, 1.0, 500, 1e-5)
+    assert accounting.joint_epsilon(spend, 1e-5) == pytest.approx(alike, rel=1e-4)

@@ -13,8 +13,8 @@ UNLIKELY = 1e-7  # secure draws cannot be seeded, so a false alarm has to be thi
 
 @pytest.mark.parametrize("make", KINDS)
 def test_noise_is_gaussian_and_fresh(make):
-    chance, like = make(), torch.empty(50_000)
-    first, second = chance.normal(like, 3.0), chance.normal(like, 3.0)
+    chance, like = make(), torch.zeros(50_000)
+    first, second = chance.noised(like, 3.0), chance.noised(like, 3.0)
     assert first.dtype == torch.float32
     assert stats.kstest(first, stats.norm(0, 3).cdf).pvalue > UNLIKELY
     assert stats.pearsonr(first, second).pvalue > UNLIKELY

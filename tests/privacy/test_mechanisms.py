@@ -67,6 +67,7 @@ class Spy(FedAvg):
 def set_up(privacy, model, clients, engine, settings=None, strategy=None):
     defaults = {"rounds": 3, "device": "cpu", "data.test_fraction": 0, "client.optimizer.lr": 1.0}
     privacy = {"privacy": {"noise_multiplier": 0.0} | privacy, "engine": engine}
+    defaults |= {"data.num_classes": CLASSES} if privacy["privacy"].get("secure") else {}
     experiment = fedsim.Experiment().updated(defaults | privacy | (settings or {}))
     return prepare(experiment, Objects(model, clients, None, strategy))
 

@@ -68,7 +68,7 @@ def test_largest_needs_few_accountant_calls(clients):
     accounts.affordable(3, planned)
     forget()
     accounts.largest(np.where(np.arange(60) < 20, planned, planned - 1))
-    assert subsampled_gaussian._epsilon.cache_info().misses <= 8
+    assert subsampled_gaussian._joint_epsilon.cache_info().misses <= 8
 
 
 def test_one_sigma_affords_the_most_steps_within_the_budget(clients):

@@ -44,7 +44,8 @@ RUN_FILES = {
 }
 LEDGER = {1: ["format level secure sample_rates noise_multipliers", *["round accounts steps"] * 2]}
 CHECKPOINT_HEADER = {
-    1: """format identity identity.settings identity.contents identity.arithmetic privacy
+    1: """format identity identity.settings identity.contents identity.arithmetic
+    identity.data_rules privacy
     privacy.clip privacy.calibrated_for progress progress.round progress.seconds
     progress.train_loss progress.setbacks progress.noise_only progress.failures
     progress.has_trained progress.chunk_bytes tables tables.rounds.csv tables.statistics.csv
@@ -58,7 +59,7 @@ CHECKPOINT_TENSORS = {
 # What resuming compares. A changed digest, default or key would refuse every stored run.
 CONTENTS = {
     1: {
-        "the data": "dffc9e8d940731d9435ec80d3177412df63b1ae3dda27562db560c0bd99a2097",
+        "the data": "270d7baed099aa178466d2bfd851805953c319720576bccaa8d0c2ef4579044a",
         "the weighting of rows": None,
         "the model's layout or frozen parameters": (
             "9c3b0c446f84941437831c7dbc097576e5739f8c5a6be1ea8c34564e1e197a96"
@@ -82,7 +83,7 @@ SETTINGS = {
 }
 COMPARISON = {
     1: {
-        "comparison.json": "format seeds arms",
+        "comparison.json": "format seeds arms data_rules",
         "arms": "name treatment variant folder reference unshared settings contents",
         "comparison.csv": """arm epsilon test_accuracy test_accuracy_low test_accuracy_high
         test_auc test_auc_low test_auc_high test_f1 test_f1_low test_f1_high accuracy_lost

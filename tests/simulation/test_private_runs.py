@@ -91,7 +91,7 @@ def test_a_secure_round_is_on_disk_first_and_is_charged_again(quick, tmp_path, l
                 raise KeyboardInterrupt
             return super().aggregate_train(server_round, replies)
 
-    settings = {"privacy": {"level": level, "epsilon": 3, "secure": True}}
+    settings = {"privacy": {"level": level, "epsilon": 3, "secure": True}, "data.num_classes": 3}
     with pytest.raises(KeyboardInterrupt):
         quick(settings, strategy=Crashing)
     run = quick(settings, strategy=Crashing, resume=True)

@@ -17,6 +17,7 @@ from fedsim.data.federation import ClientData
 from fedsim.learning.batches import example_losses
 from fedsim.learning.optimizers.configs import by_parameter
 from fedsim.learning.state import trainable
+from fedsim.privacy.chance import with_noise
 from fedsim.privacy.clipping import PADDING, without_padding
 from fedsim.privacy.one_pass import Microbatches, OnePass
 from fedsim.privacy.sample_level import KeptBatches, PrivateRound, SampleLevel
@@ -63,6 +64,7 @@ class PrivateBatchedEngine(BatchedEngine):
         plans = [self._planner.plan(task.round, c, self.data.rows_of(c)) for c in chunk]
         clipping = plans[0].clipping  # but for the divisor, it is the same for all
         divisors = sent([[plan.clipping.divisor] for plan in plans], start.device, start.dtype)
+        spacing = max(plan.spacing for plan in plans)  # a coarser grid hides no less
         starts = task.start.named(self.model)
         stores = {
             name: DenseParameter(name, starts[name], task, chunk, optimizer)
@@ -74,13 +76,13 @@ class PrivateBatchedEngine(BatchedEngine):
                 active = len(batch.y)
                 values = {name: store.values[:active] for name, store in stores.items()}
                 clipped = one_pass.clip(values, batch, clipping.clip)
-                noised = torch.stack([plan.noise(start) for plan in plans[:active]])
-                pieces = noised.split([parameter.numel() for parameter in own.values()], dim=1)
+                noise = torch.stack([plan.noise(start) for plan in plans[:active]])
+                pieces = noise.split([parameter.numel() for parameter in own.values()], dim=1)
                 means = {}
                 for (name, store), piece in zip(stores.items(), pieces, strict=True):
-                    if name in clipped.sums:
-                        piece += clipped.sums[name].reshape(active, -1)
-                    means[store] = piece.div_(divisors[:active]).view(values[name].shape)
+                    total = clipped.sums[name] if name in clipped.sums else start.new_zeros(active)
+                    noised = with_noise(total.reshape(active, -1), piece, spacing)
+                    means[store] = noised.div_(divisors[:active]).view(values[name].shape)
                 descend(means, task.recipe)
 
                 is_real = batch.weights != 0

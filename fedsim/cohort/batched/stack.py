@@ -17,6 +17,7 @@ from fedsim.cohort.batched.steps import Step
 from fedsim.cohort.engine import Change
 from fedsim.cohort.task import Recipe, Task
 from fedsim.lanes import program
+from fedsim.lanes.losses import lane_losses
 from fedsim.lanes.rules import RULES, USER_RULES
 from fedsim.lanes.trace import Trace
 from fedsim.learning.batches import Criterion, example_losses
@@ -72,8 +73,8 @@ class ModelStack:
         leaves = {n: p.values[:clients].detach().requires_grad_() for n, p in self._dense.items()}
         buffers = {name: buffer[:clients] for name, buffer in self.buffers.items()}
         prediction = program.forward(self._model, leaves, buffers, step.x, self._rules)
-        losses = example_losses(criterion, prediction.flatten(0, 1), step.y.flatten(0, 1))
-        totals = (losses.view_as(step.weights) * step.weights).sum(dim=1)
+        losses = lane_losses(partial(example_losses, criterion), criterion, prediction, step.y)
+        totals = (losses * step.weights).sum(dim=1)
 
         inputs = [*leaves.values(), *self._own.values(), self._anchor]
         gradients = torch.autograd.grad((totals / step.sizes).sum(), inputs, allow_unused=True)

@@ -61,12 +61,22 @@ def try_clipping(engine: PrivateBatchedEngine) -> None:
 
 def _may_pad(engine: BatchedEngine, dtype: torch.dtype, tolerance: float) -> bool:
     trial, task, expected = _small(engine, dtype, _RECIPE)
-    # Random results cannot be compared. Only padding could skew them, so go without.
-    for may_pad in (False,) if expected is None else (True, False):
-        found = _outcome(replace(trial, may_pad=may_pad), task)
-        if expected is None or _agree(found, expected, tolerance):
+    if expected is None:  # random results cannot be compared. Padding could skew them.
+        _try_isolation(replace(trial, may_pad=False), task, tolerance)
+        return False
+    for may_pad in (True, False):
+        if _agree(_outcome(replace(trial, may_pad=may_pad), task), expected, tolerance):
             return may_pad
     raise CannotBatch("in a trial, its result differed from the loop's")
+
+
+def _try_isolation(engine: BatchedEngine, task: Task, tolerance: float) -> None:
+    """With other rows at the first client, the rest must end as they did."""
+    rows = engine.data.rows.copy()
+    rows[: _SIZES[0]] = rows[-_SIZES[0] :]
+    changed = replace(engine, data=replace(engine.data, rows=rows))
+    if not _agree(_outcome(changed, task)[2:], _outcome(engine, task)[2:], tolerance):
+        raise CannotBatch("in a trial, one client's rows changed another's result")
 
 
 def _try_own_type(engine: BatchedEngine, dtype: torch.dtype) -> None:

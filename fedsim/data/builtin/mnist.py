@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from fedsim.data.builtin import idx
 from fedsim.data.builtin.download import DELETE, REPLACE, cache_of, fill_cache
+from fedsim.data.checks import counted_classes
 from fedsim.data.examples import Resident
 from fedsim.data.federation import Target
 from fedsim.data.source import Source
@@ -132,7 +133,8 @@ def _join(files: list[_File], classes: tuple[str, ...] | None, cure: str) -> Sou
     x = torch.from_numpy(pixels).unsqueeze(1).div_(255)
     y = torch.from_numpy(np.concatenate([train_labels.values, test_labels.values], dtype=np.int64))
     target = Target.of_classes(classes) if classes else Target.numbered(int(y.max()) + 1)
-    return Source(Resident(x, y), target, test_rows=len(test_labels.values))
+    inferred = counted_classes(target, len(classes or ()))
+    return Source(Resident(x, y), target, test_rows=len(test_labels.values), inferred=inferred)
 
 
 def _obtain(published: Published) -> tuple[Path, str]:

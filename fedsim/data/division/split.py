@@ -11,9 +11,11 @@ from numpy.random import Generator
 from torch import Tensor
 
 from fedsim.data.division import population
+from fedsim.data.division.hold_out import HoldOut
 from fedsim.data.division.partitions import PARTITIONS, Division, deal, rows_by_class
 from fedsim.data.examples import Resident
 from fedsim.data.federation import ClientData, Federation, Indices
+from fedsim.data.rules import DataRules
 from fedsim.data.source import UNDEALT, Source
 from fedsim.errors import InputError, suggestion
 from fedsim.randomness import stream
@@ -36,6 +38,8 @@ def federate(
     seed: int,
     device: torch.device,
     normalize: bool = False,
+    rules: DataRules = DataRules.PLAIN,
+    may_be_empty: bool = False,
 ) -> Federation:
     """Divide `source` among clients. A fraction applies if it has no separate set of that kind."""
     if source.sizes is not None:
@@ -58,7 +62,12 @@ def federate(
         )
     else:
         clients = len(source.client_names)
-    split = _split(source, clients, test_fraction, validation_fraction, seed)
+    split = _split(source, clients, test_fraction, validation_fraction, seed, rules)
+    if not len(split.train) and (normalize or not may_be_empty):
+        raise InputError(
+            "data.test_fraction: every row is held out, so none is left to train on. Lower it or "
+            "data.validation_fraction, or add rows that differ."
+        )
     if source.fit:
         source = replace(source.fit(split.train), client_names=source.client_names)
     return _place(source, split, device, normalize)
@@ -114,7 +123,12 @@ class _Split:
 
 
 def _split(
-    source: Source, clients: int, test_fraction: float, validation_fraction: float, seed: int
+    source: Source,
+    clients: int,
+    test_fraction: float,
+    validation_fraction: float,
+    seed: int,
+    rules: DataRules,
 ) -> _Split:
     assert source.owners is not None
     owners, ends = source.owners, np.cumsum([source.train_rows, source.validation_rows])
@@ -129,11 +143,11 @@ def _split(
             )
         strata, rng = _strata(source), stream(seed, "deal test set")
         owners[shared] = _deal_shared(strata[shared], strata[train], owners[train], clients, rng)
+    holding_out = HoldOut(source, owners, rules, seed)
     if not source.test_rows:
-        train, test = _hold_out(train, owners, test_fraction, "test_fraction", seed)
+        train, test = holding_out(train, test_fraction, "test_fraction")
     if not source.validation_rows:
-        key = "validation_fraction"
-        train, validation = _hold_out(train, owners, validation_fraction, key, seed)
+        train, validation = holding_out(train, validation_fraction, "validation_fraction")
     if empty := clients - len(np.unique(owners[train])):
         logger.info("%d of the %d clients have no rows to train on.", empty, clients)
     cap = population.SCORED_CLIENTS
@@ -160,38 +174,6 @@ def _deal_shared(
             unowned,
         )
     return dealt
-
-
-def _hold_out(
-    rows: Indices, owners: Indices, fraction: float, key: str, seed: int
-) -> tuple[Indices, Indices]:
-    """The rows kept and the rows held out: `fraction` of each client's, but never its last.
-
-    A client's choice depends on nothing of the others'. Privacy needs that: else one client's size
-    would change what all of them train on.
-    """
-    if not fraction:
-        return rows, rows[:0]
-    order = np.argsort(owners[rows], kind="stable")
-    clients = owners[rows[order]]
-    sizes = np.bincount(clients)
-    places = np.arange(len(rows)) - (np.cumsum(sizes) - sizes)[clients]
-    lots = _lots(clients, places, stream(seed, f"{key} rows"))
-    counts = population.held_counts(sizes, fraction, stream(seed, key))
-    held = np.empty(len(rows), dtype=bool)
-    held[order[np.argsort(clients << 32 | lots, kind="stable")]] = places < counts[clients]
-    if not held.any():
-        logger.warning("data.%s = %g holds out no rows: the clients are too small.", key, fraction)
-    return rows[~held], rows[held]
-
-
-def _lots(clients: Indices, places: Indices, rng: Generator) -> Indices:
-    """A keyed hash of each pair, in 32 bits."""
-    bits = (clients << 32 | places).astype(np.uint64)
-    for key in rng.integers(2**64, size=3, dtype=np.uint64):
-        bits = (bits ^ key) * np.uint64(0x9E3779B97F4A7C15)
-        bits ^= bits >> np.uint64(32)
-    return (bits >> np.uint64(32)).astype(np.int64)
 
 
 def _place(source: Source, split: _Split, device: torch.device, normalize: bool) -> Federation:
@@ -222,6 +204,7 @@ def _place(source: Source, split: _Split, device: torch.device, normalize: bool)
         client_names=source.client_names,
         separate=frozenset(name for name, rows in separate.items() if rows),
         schema=source.schema,
+        inferred=source.inferred,
         scored_clients=split.scored_clients,
     )
 

@@ -21,6 +21,10 @@ logger = logging.getLogger(__name__)
 _SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
 # Pillow goes by content, and would hand some other formats to outside programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_MIXED = (
+    "data.source: some images are grey and some in colour, so a single one could decide the "
+    "model's channels, which epsilon does not cover. Convert them alike."
+)
 _GREY_MODES = ("1", "L", "LA")
 _SURVEY_FILES = 1000
 
@@ -111,16 +115,16 @@ def with_one_form(parts: Sequence[Part], size: int | None) -> list[Part]:
         with _opened(paths[0], 0) as image:
             width, height = (size, size) if size else ImageOps.exif_transpose(image).size
         is_large = len(paths) * width * height > stored.LARGE_BYTES / 3
-        is_grey, transparent = True, []
+        greys, transparent = set(), []
         for row in range(0, len(paths), max(1, is_large * len(paths) // _SURVEY_FILES)):
             with _opened(paths[row], row) as image:
-                is_grey &= image.mode in _GREY_MODES
+                greys.add(image.mode in _GREY_MODES)
                 transparent += [paths[row]] * image.has_transparency_data
     if transparent:
         logger.info("Transparency is left out of the images, such as %s.", transparent[0])
-    form = (1 if is_grey else 3, height, width)
+    form, inferred = (1 if all(greys) else 3, height, width), (_MIXED,) * (len(greys) > 1)
     return [
-        replace(part, x=ImageFiles(part.x.paths, form, is_resized=bool(size)))
+        replace(part, x=ImageFiles(part.x.paths, form, is_resized=bool(size)), inferred=inferred)
         if isinstance(part.x, ImageFiles)
         else part
         for part in parts

@@ -36,6 +36,7 @@ def load_files(
     test: str | None = None,
     validation: str | None = None,
     num_classes: int | None = None,
+    classes: Sequence[str] | None = None,
     image_size: int | None = None,
 ) -> Source:
     parts = _read(source, "data.source")
@@ -46,7 +47,7 @@ def load_files(
             raise InputError(f"data.{split}: the source has a {split} set already. Remove one.")
         if path:
             parts += _as_split(_read(path, f"data.{split}"), split, path)
-    return assemble(images.with_one_form(parts, image_size), num_classes)
+    return assemble(images.with_one_form(parts, image_size), num_classes, classes)
 
 
 def _read(name: str, key: str) -> list[Part]:

@@ -25,6 +25,10 @@ logger = logging.getLogger(__name__)
 LARGE_BYTES = 2**28  # inputs that take more, as they are stored, stay on disk
 _SAMPLE_ROWS = 100
 _CHANNELS = (1, 3, 4)
+_NAMED_BY_ROWS = (
+    "data.classes: without it, the classes are those that the private rows name, which epsilon "
+    "does not cover. List them."
+)
 
 
 class Stored(Protocol):
@@ -50,19 +54,27 @@ class Part:
     owners: Indices | None = None  # into `clients`
     weights: np.ndarray | None = None
     classes: tuple[str, ...] = ()  # if the format fixes them
+    inferred: tuple[str, ...] = ()  # as a source has them
 
 
-def assemble(parts: Sequence[Part], num_classes: int | None = None) -> Source:
+def assemble(
+    parts: Sequence[Part], num_classes: int | None = None, names: Sequence[str] | None = None
+) -> Source:
     parts = sorted(parts, key=lambda part: SPLITS.index(part.split))
     _check_alike(parts)
-    classes = parts[0].classes
+    classes, inferred = parts[0].classes, [each for part in parts for each in part.inferred]
     if parts[0].y.dtype.kind == "U":
-        parts, classes = _numbered(parts)
+        parts, classes = _numbered(parts, names)
+        inferred += [] if names else [_NAMED_BY_ROWS]
+    elif names:
+        raise InputError("data.classes: this source's labels are not names. Remove the key.")
     if classes and num_classes:
-        raise InputError("data.num_classes: this source names its classes. Remove the key.")
+        raise InputError(
+            "data.num_classes: this source names its classes. Remove the key, or use data.classes."
+        )
     examples = concatenate([_examples(part) for part in parts])
     assert examples.labels is not None
-    target = checks.infer_target(examples.labels, len(classes) or num_classes)
+    target = checks.infer_target(examples.labels, count := len(classes) or num_classes)
     rows = {split: sum(len(p.y) for p in parts if p.split == split) for split in SPLITS}
     return Source(
         examples,
@@ -71,6 +83,7 @@ def assemble(parts: Sequence[Part], num_classes: int | None = None) -> Source:
         rows["validation"],
         *_owners(parts),
         weights=_weights(parts),
+        inferred=(*dict.fromkeys(inferred), *checks.counted_classes(target, count)),
     )
 
 
@@ -108,10 +121,15 @@ def _check_alike(parts: Sequence[Part]) -> None:
                 )
 
 
-def _numbered(parts: Sequence[Part]) -> tuple[list[Part], tuple[str, ...]]:
-    """Number the classes that the training parts name. Rows of any other are left out."""
+def _numbered(
+    parts: Sequence[Part], given: Sequence[str] | None
+) -> tuple[list[Part], tuple[str, ...]]:
+    """Number those classes, or else the training parts'. Rows of any other are left out."""
     in_training = (np.unique(part.y).tolist() for part in parts if part.split == "train")
-    classes = tuple(sorted(set().union(*in_training), key=natural_order))
+    classes = tuple(given or sorted(set().union(*in_training), key=natural_order))
+    if len(set(classes)) < len(classes):
+        raise InputError("data.classes: a name is there twice. Remove one.")
+    known_to = "data.classes" if given else "training"
     numbers = {name: number for number, name in enumerate(classes)}
     numbered = []
     for part in parts:
@@ -121,10 +139,10 @@ def _numbered(parts: Sequence[Part]) -> tuple[list[Part], tuple[str, ...]]:
         is_unknown = (part.y < 0).reshape(len(part.y), -1).any(axis=1)
         if count := int(is_unknown.sum()):
             place, unknown = part.place(int(is_unknown.argmax())), names[own < 0].tolist()
-            checks.check_unknown_labels(place, count, len(part.y), unknown, classes, "training")
+            checks.check_unknown_labels(place, count, len(part.y), unknown, classes, known_to)
             logger.warning(
-                "Rows with a label that training lacks, left out: %s, the first at %s (%s).",
-                *(f"{count:,}", place, listed(unknown)),
+                "Rows with a label that %s lacks, left out: %s, the first at %s (%s).",
+                *(known_to, f"{count:,}", place, listed(unknown)),
             )
             part = _keeping(part, np.flatnonzero(~is_unknown))
         numbered.append(part)

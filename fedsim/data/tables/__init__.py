@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 __all__ = ["is_table", "load_table"]
 
 
-def load_table(source: str, settings: "TableSettings") -> Source:
+def load_table(source: str, settings: "TableSettings", by_cell: bool = False) -> Source:
+    """With `by_cell` and a schema, the settings say how cells are written, and no cell does."""
     from fedsim.data.tables.loading import load
 
-    return load(source, settings)
+    return load(source, settings, by_cell)

@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pandas as pd
 
+from fedsim.data.tables.record import Record
 from fedsim.data.tables.spelling import fold
 from fedsim.data.tables.table import Cells, Numbers, Table, Text
 from fedsim.data.wording import quoted
@@ -27,7 +28,9 @@ def is_date(text: str) -> bool:
     return bool(_UNAMBIGUOUS.fullmatch(text) or _YEAR_LAST.fullmatch(text))
 
 
-def read_dates(cells: Cells, name: str, table: Table, day_first: bool | None) -> Numbers:
+def read_dates(
+    cells: Cells, name: str, table: Table, given: bool | None, record: Record
+) -> Numbers:
     if not isinstance(cells, Text):
         return _from_serials(cells)
     values = pd.Series(cells.values, dtype=object)
@@ -36,7 +39,16 @@ def read_dates(cells: Cells, name: str, table: Table, day_first: bool | None) ->
     clear = [code for code, text in rest.items() if _UNAMBIGUOUS.fullmatch(text)]
     days[clear] = _days(values[clear], format="mixed")
     if unclear := {code: m for code, text in rest.items() if (m := _YEAR_LAST.fullmatch(text))}:
-        day_first = _is_day_first(unclear, cells, name, table, day_first)
+        if table.by_cell and given is not None:
+            day_first = given
+            if any(int(match[3 if given else 1]) > 12 for match in unclear.values()):
+                what = f"Files with dates in {quoted(name)} that go against data.day_first"
+                record.add(what, str(table.path), cure="Where either could be meant, it decides.")
+        else:
+            day_first = _is_day_first(unclear, cells, name, table, given)
+        if given is None and not (day_first and all(m[2] == "." for m in unclear.values())):
+            what = f"the order of day and month in {quoted(name)} is learnt from its cells"
+            record.infer("data.day_first", what, "Give it.")
         days[list(unclear)] = _days(values[list(unclear)], format="mixed", dayfirst=day_first)
     unread = np.isnan(days)
     days[unread] = _from_serials(pd.to_numeric(values[unread], errors="coerce").to_numpy(float))

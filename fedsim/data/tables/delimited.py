@@ -4,6 +4,7 @@ import re
 from array import array
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 from typing import TextIO
@@ -16,7 +17,7 @@ from fedsim.data.tables.lines import FOOTER_ROWS, Line, Splitter
 from fedsim.data.tables.numbers import decimal_mark
 from fedsim.data.tables.parsing import parse
 from fedsim.data.tables.record import Record
-from fedsim.data.tables.spelling import tidy
+from fedsim.data.tables.spelling import name_key, tidy
 from fedsim.data.tables.table import Cells, Table, Text
 from fedsim.data.wording import counted, quoted
 from fedsim.errors import InputError
@@ -24,20 +25,28 @@ from fedsim.errors import InputError
 _SAMPLE_ROWS = 100
 
 
+@dataclass(frozen=True)
+class Expected:
+    """What the settings and any schema say of a file."""
+
+    names: Sequence[str]
+    has_header: bool | None
+    decimal: str | None
+    numbers: Sequence[str] | None  # the columns that hold them, if it is read by cell
+
+    @property
+    def by_cell(self) -> bool:
+        return self.numbers is not None
+
+
 def read_delimited(
-    path: Path,
-    text: TextIO,
-    names: Sequence[str],
-    has_header: bool | None,
-    decimal: str | None,
-    record: Record,
-    unit: str = "line",
+    path: Path, text: TextIO, expected: Expected, record: Record, unit: str = "line"
 ) -> Table:
-    """`text` is the content of `path`, and `names` are columns that it is expected to have."""
+    """`text` is the content of `path`."""
     where = f"{path}, {unit}"
     splitter, head = _read_head(path, text)
     rows = _with_whole_header([splitter.cells(line.text) for line in head])
-    layout = find_layout(rows, names, has_header)
+    layout = find_layout(rows, expected.names, expected.has_header)
     header = None if layout.header is None else rows[layout.header]
     for at, line in enumerate(head[: layout.start]):
         if at != layout.header and not re.match('(?i)"?sep=|```', line.text):
@@ -63,12 +72,27 @@ def read_delimited(
             is_even = line.width == layout.width
             yield line.text if is_even else _fitted(line, splitter, needed, layout.width, where)
 
-    decimal = decimal_mark(islice(chain.from_iterable(sample), 500)) or decimal
-    columns = parse(checked(), splitter.separator, layout.width, sample, decimal)
+    seen = decimal_mark(islice(chain.from_iterable(sample), 500))
+    decimal = (expected.decimal or seen) if expected.by_cell else (seen or expected.decimal)
+    if decimal == "," != expected.decimal:
+        record.infer_decimal(path)
+    texts = _text_columns(expected, header, layout.width, splitter.separator)
+    columns = parse(checked(), splitter.separator, layout.width, sample, decimal, texts)
     if not numbers:
         raise InputError(f"{path}: the file has a header, but no rows below it.")
     named = _named(columns, header, needed, path)
-    return Table(path, named, np.array(numbers), header is not None, decimal, unit)
+    return Table(
+        path, named, np.array(numbers), header is not None, decimal, unit, by_cell=expected.by_cell
+    )
+
+
+def _text_columns(expected: Expected, header: Row | None, width: int, separator: str) -> set[int]:
+    """A column of numbers turns to text at its first word, so `007` would depend on the others."""
+    if expected.numbers is None:
+        return set()
+    keys = set() if expected.decimal == separator else set(map(name_key, expected.numbers))
+    names = header or expected.names
+    return set(range(width)) - {at for at, name in enumerate(names) if name_key(name) in keys}
 
 
 def _read_head(path: Path, text: TextIO) -> tuple[Splitter, list[Line]]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fedsim.data.tables import limits
-from fedsim.data.tables.delimited import read_delimited
+from fedsim.data.tables.delimited import Expected, read_delimited
 from fedsim.data.tables.record import Record
 from fedsim.data.tables.spelling import tidy
 from fedsim.data.tables.table import Cells, Table, Text
@@ -22,39 +22,43 @@ if TYPE_CHECKING:
 
 
 def read_table(
-    path: Path, names: Sequence[str], settings: "TableSettings", record: Record
+    path: Path,
+    names: Sequence[str],
+    settings: "TableSettings",
+    record: Record,
+    numbers: Sequence[str] | None = None,
 ) -> Table:
-    """`names` are columns that the file is expected to have."""
+    """`names` are columns that the file is expected to have.
+
+    Given those that hold `numbers`, it is read `by_cell`, and all other columns as text.
+    """
+    expected = Expected(names, settings.header, settings.decimal, numbers)
     try:
         with path.open("rb") as file:
             start = file.read(4)
         if start == b"PAR1":
-            return _read_parquet(path, record)
+            return replace(_read_parquet(path, record), by_cell=numbers is not None)
         if start == b"\xd0\xcf\x11\xe0" or path.suffix.lower() == ".ods":
             raise InputError(
                 f"{path}: .xls, .ods and locked workbooks cannot be read. Save it as .xlsx or CSV."
             )
         if start == b"PK\x03\x04":
-            return _read_workbook(path, names, settings, record)
-        return _read_text(path, start.startswith(b"\x1f\x8b"), names, settings, record)
+            return _read_workbook(path, settings.sheet, expected, record)
+        return _read_text(path, start.startswith(b"\x1f\x8b"), expected, record)
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or describe(error)
         raise InputError(f"{path} cannot be read: {cause}.") from error
 
 
-def _read_workbook(
-    path: Path, names: Sequence[str], settings: "TableSettings", record: Record
-) -> Table:
+def _read_workbook(path: Path, sheet: str | None, expected: Expected, record: Record) -> Table:
     from fedsim.data.tables.workbook import read_sheet  # imports openpyxl
 
-    title, text = read_sheet(path, settings.sheet, record)
-    table = read_delimited(path, text, names, settings.header, settings.decimal, record, "row")
+    title, text = read_sheet(path, sheet, record)
+    table = read_delimited(path, text, expected, record, "row")
     return replace(table, sheet=title)
 
 
-def _read_text(
-    path: Path, is_packed: bool, names: Sequence[str], settings: "TableSettings", record: Record
-) -> Table:
+def _read_text(path: Path, is_packed: bool, expected: Expected, record: Record) -> Table:
     opener: Any = gzip.open if is_packed else open
     with opener(path, "rb") as file:
         encodings = _encodings(file.read(4096), path)
@@ -62,14 +66,16 @@ def _read_text(
         attempt = Record()
         try:
             with opener(path, "rt", encoding=encoding) as text:
-                table = read_delimited(
-                    path, text, names, settings.header, settings.decimal, attempt
-                )
+                table = read_delimited(path, text, expected, attempt)
         except UnicodeError:
             continue
         if encoding == "cp1252":
             cure = "If its letters come out wrong, save it as UTF-8."
             record.add("Files read as Windows-1252", str(path), cure=cure)
+            with opener(path, "rt", encoding="utf-8", errors="ignore") as text:
+                if expected.by_cell and not all(line.isascii() for line in text):
+                    what = f"{path} is partly UTF-8, so some cells decide how the others are read"
+                    record.infer("data.source", what, "Save all of it as UTF-8.")
         record.extend(attempt)
         return table
     raise InputError(f"{path}: the text is not in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")

@@ -112,7 +112,7 @@ def _read_text(
     if settings.missing:  # which may list a date
         cells = read_words(cells, _markers((), settings))
     if kind == "date":
-        numbers = read_dates(cells, name, table, settings.day_first)
+        numbers = read_dates(cells, name, table, settings.day_first, record)
     else:
         cells = Text.of(cells)
         bare, unit = without_unit(cells.values)
@@ -120,7 +120,10 @@ def _read_text(
             record.add(
                 f"Files with {quoted(name)} in {quoted(unit)}, read as numbers", str(table.path)
             )
-        numbers = read_numbers(Text(cells.codes, bare), name, table, settings.decimal)
+            if any(map(is_number, cells.values)):
+                what = f"the unit of {quoted(name)} is learnt from some of its cells"
+                record.infer("data.source", what, "Write it in all of them, or in none.")
+        numbers = read_numbers(Text(cells.codes, bare), name, table, settings.decimal, record)
     text, blanks = Text.of(cells), _markers(NO_NUMBER, settings)
     is_word = np.zeros(len(text.values), dtype=bool)
     for code in np.unique(text.codes[np.isnan(numbers) & (text.codes >= 0)]):

@@ -1,6 +1,7 @@
 """From table files to a source, which learns its scaling once the training rows are known."""
 
 import logging
+import zlib
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
+from fedsim.data.division.hold_out import hash_rows
 from fedsim.data.examples import Resident
 from fedsim.data.federation import Indices
 from fedsim.data.source import Source
@@ -30,7 +32,7 @@ from fedsim.data.tables.record import Record
 from fedsim.data.tables.roles import Roles, find_roles, roles_in_schema
 from fedsim.data.tables.rows import find_owners, find_weights, usable_rows
 from fedsim.data.tables.schema import FORMAT, Label, Schema, read_schema
-from fedsim.data.tables.spelling import find_name
+from fedsim.data.tables.spelling import find_name, value_key
 from fedsim.data.tables.table import Cells, Table, Text, joined
 from fedsim.data.tables.threads import in_threads
 from fedsim.data.wording import listed, quoted
@@ -58,17 +60,17 @@ class _Reading:
         return joined([table.columns[name] for table in self.tables])
 
 
-def load(place: str, settings: "TableSettings") -> Source:
+def load(place: str, settings: "TableSettings", by_cell: bool) -> Source:
     record = Record()
     try:
-        return _load(place, settings, record)
+        return _load(place, settings, by_cell, record)
     finally:  # what was left out may explain a refusal
         record.tell()
 
 
-def _load(place: str, settings: "TableSettings", record: Record) -> Source:
+def _load(place: str, settings: "TableSettings", by_cell: bool, record: Record) -> Source:
     supplied = read_schema(Path(settings.schema)) if settings.schema else None
-    sets, names = _read_sets(place, settings, supplied, record)
+    sets, names = _read_sets(place, settings, supplied, by_cell, record)
     if supplied:
         roles = roles_in_schema(supplied, sets["source"], names, settings)
     else:
@@ -107,6 +109,8 @@ def _load(place: str, settings: "TableSettings", record: Record) -> Source:
         client_names=clients,
         owners=owners,
         weights=find_weights(own, roles.weight, len(y)) if roles.weight else None,
+        hashes=partial(_hashes, reading, sum(map(len, own))),
+        inferred=tuple(record.inferred.values()) if supplied else (),
     )
     telling.tell_files(sets, clients)
     if not supplied:
@@ -115,15 +119,17 @@ def _load(place: str, settings: "TableSettings", record: Record) -> Source:
 
 
 def _read_sets(
-    place: str, settings: "TableSettings", supplied: Schema | None, record: Record
+    place: str, settings: "TableSettings", supplied: Schema | None, by_cell: bool, record: Record
 ) -> tuple[Sets, list[str]]:
     files = find_sets(place, settings.validation, settings.test)
     given = settings.columns or (supplied.columns if supplied else None)
     in_schema = [column.name for column in (*supplied.features, supplied.label)] if supplied else []
     expected = given or in_schema or expected_names(settings)
-    sets = {
-        "source": [read_table(file, expected, settings, record) for file in files.pop("source")]
-    }
+    numbers = None
+    if supplied and by_cell:
+        numbers = [c.name for c in (*supplied.features, supplied.label) if c.type == "number"]
+    own = files.pop("source")
+    sets = {"source": [read_table(file, expected, settings, record, numbers) for file in own]}
     names = common_names(sets["source"], given)
     if supplied and not sets["source"][0].has_header and not given:
         raise InputError(
@@ -132,7 +138,8 @@ def _read_sets(
         )
     if supplied:
         names = respelt(names, in_schema)
-    sets |= {key: [read_table(f, names, settings, record) for f in files[key]] for key in files}
+    for key, held_out in files.items():
+        sets[key] = [read_table(file, names, settings, record, numbers) for file in held_out]
     if settings.columns:
         sets = with_header_replaced(sets, names)
     return {key: [renamed(t, names) for t in tables] for key, tables in sets.items()}, names
@@ -185,6 +192,21 @@ def _learn_label(own: list[Table], roles: Roles, settings: "TableSettings", plac
     if cells.min() == cells.max():
         raise InputError(f"data.label: {quoted(roles.label)} is {cells[0]:g} in all of {place}.")
     return Label(name=roles.label, type="number")
+
+
+def _hashes(reading: _Reading, rows: int) -> np.ndarray:
+    """By what the cells mean, so that neither a file's format nor its spelling matters."""
+
+    def values(name: str) -> np.ndarray:
+        if isinstance(cells := reading.column(name)[:rows], Text):
+            digests = [zlib.crc32(value_key(value).encode()) for value in cells.values]
+            return np.array([*digests, -1])[cells.codes]
+        return np.nan_to_num(cells, nan=np.inf)
+
+    columns = map(values, reading.roles.features)
+    # A learnt schema leaves constant columns out, and should then give the same rows as here.
+    varying = (c for c in columns if reading.supplied or c.min() < c.max())
+    return np.broadcast_to(hash_rows(varying), rows)
 
 
 def _fit(source: Source, reading: _Reading, train: Indices) -> Source:

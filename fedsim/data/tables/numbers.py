@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
+from fedsim.data.tables.record import Record
 from fedsim.data.tables.spelling import fold, tidy
 from fedsim.data.tables.table import Numbers, Table, Text
 from fedsim.data.wording import quoted
@@ -62,9 +63,16 @@ def without_unit(texts: list[str]) -> tuple[list[str], str | None]:
     return [tidy(text).removesuffix(f" {units[0]}") for text in texts], units[0]
 
 
-def read_numbers(cells: Text, name: str, table: Table, decimal: str | None) -> Numbers:
-    sample = cells.values[:: len(cells.values) // 2000 + 1]
-    decimal = decimal_mark(sample) or decimal or table.decimal
+def read_numbers(
+    cells: Text, name: str, table: Table, given: str | None, record: Record
+) -> Numbers:
+    seen = decimal_mark(cells.values[:: len(cells.values) // 2000 + 1])
+    decimal = (given if table.by_cell else None) or seen or given or table.decimal
+    if decimal == "," != given:
+        record.infer_decimal(table.path)
+    if seen and seen != decimal and table.sheet is None:
+        what = f"Files with {quoted(name)} partly written with {seen!r}, though data.decimal is not"
+        record.add(what, str(table.path), cure="Where either could be meant, the key decides.")
     values = pd.Series(cells.values, dtype=object)
     numbers = np.full(len(values), np.nan)
     if decimal != ",":

@@ -3,7 +3,7 @@
 import io
 import re
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -28,9 +28,10 @@ def parse(
     width: int,
     sample: Sequence[list[str]],
     decimal: str | None,
+    texts: Collection[int] = (),
 ) -> list[Cells]:
-    """Columns with a word in `sample` are read as text. The others are numbers, if they can be."""
-    words = {
+    """`texts`, and columns with a word in `sample`, are text. Others are numbers if they can be."""
+    words = set(texts) | {
         at
         for at, cells in zip(range(width), zip(*sample, strict=False), strict=False)
         if not all(_ORDINARY_NUMBER.fullmatch(cell) or cell in NO_NUMBER for cell in cells)
@@ -39,16 +40,18 @@ def parse(
     read = partial(_parse_chunk, separator=separator, width=width, words=words, decimal=mark)
     # Numbers go straight to their column's end, so that a large table is never in memory twice.
     numbers = [array("d") for _ in range(width)]
-    texts: dict[int, list[Text]] = {}
+    turned: dict[int, list[Text]] = {}
     for chunk in streamed(read, _chunks(rows, max(CHUNK, width * CHUNK_PER_COLUMN))):
         for at, cells in chunk.items():
-            if at not in texts and isinstance(cells, Text):
-                texts[at] = [Text.of(np.frombuffer(numbers[at]), mark)]
-            if at in texts:
-                texts[at].append(Text.of(cells, mark))
+            if at not in turned and isinstance(cells, Text):
+                turned[at] = [Text.of(np.frombuffer(numbers[at]), mark)]
+            if at in turned:
+                turned[at].append(Text.of(cells, mark))
             else:
                 numbers[at].frombytes(np.asarray(cells).tobytes())
-    return [joined(texts[at]) if at in texts else np.frombuffer(numbers[at]) for at in range(width)]
+    return [
+        joined(turned[at]) if at in turned else np.frombuffer(numbers[at]) for at in range(width)
+    ]
 
 
 def _chunks(rows: Iterable[str], size: int) -> Iterator[bytes]:

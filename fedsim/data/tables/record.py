@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,7 @@ logger = logging.getLogger(__name__)
 @dataclass
 class Record:
     counts: Counter[str] = field(default_factory=Counter)  # holds no cell, so it can be stored
+    inferred: dict[str, str] = field(default_factory=dict)  # by key: as a source has them
     _untold: dict[str, tuple[str, str]] = field(default_factory=dict)
 
     def add(self, what: str, place: str, count: int = 1, cure: str = "") -> None:
@@ -35,6 +37,15 @@ class Record:
             shown = "" if cells is None else f" ({quoted(cells.cell(first))})"
             self.add(what, table.place(first) + shown, int(rows.sum()), cure)
 
+    def infer(self, key: str, what: str, cure: str) -> None:
+        """Some cells have decided how others are read."""
+        self.inferred.setdefault(key, f"{key}: {what}, which epsilon does not cover. {cure}")
+
+    def infer_decimal(self, path: Path) -> None:
+        self.infer(
+            "data.decimal", f"the decimal mark of {path} is learnt from its cells", "Give it."
+        )
+
     def tell(self) -> None:
         for what, (place, cure) in self._untold.items():
             count = self.counts[what]
@@ -43,5 +54,6 @@ class Record:
         self._untold.clear()
 
     def extend(self, other: "Record") -> None:
+        self.inferred = other.inferred | self.inferred
         for what, (place, cure) in other._untold.items():
             self.add(what, place, other.counts[what], cure)

@@ -79,6 +79,7 @@ class Table:
     unit: str = "line"
     sheet: str | None = None  # its title, if the file is a workbook
     is_parquet: bool = False
+    by_cell: bool = False  # whether a setting for how cells are written beats what the cells show
 
     def __len__(self) -> int:
         return len(self.lines)

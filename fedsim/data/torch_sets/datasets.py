@@ -10,7 +10,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
-from fedsim.data.checks import checked_weights, float_type, infer_target, naming_rows, owner_numbers
+from fedsim.data.checks import (
+    checked_weights,
+    counted_classes,
+    float_type,
+    infer_target,
+    naming_rows,
+    owner_numbers,
+)
 from fedsim.data.examples import Resident
 from fedsim.data.federation import Indices
 from fedsim.data.on_demand import Block, concatenate, join_blocks
@@ -51,6 +58,7 @@ def from_datasets(
         target,
         test_rows=sum(sizes.get("test", [])),
         validation_rows=sum(sizes.get("validation", [])),
+        inferred=counted_classes(target, num_classes),
     )
     if clients is not None:
         source = replace(source, client_names=tuple(clients), owners=np.concatenate(owners))

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from fedsim.data.checks import BadRow, checked_labels, naming_rows, refuse
-from fedsim.data.examples import Moment, Resident
+from fedsim.data.examples import SAME_DRAWS, Moment, Resident
 from fedsim.data.federation import Indices, Target
 from fedsim.data.on_demand import Block, OnDemand
 from fedsim.data.torch_sets.items import Collator
@@ -61,7 +61,10 @@ class LazyRows:
     def _items(self, rows: Indices, moment: Moment | None) -> Iterator[Any]:
         homes = np.searchsorted(self._starts, rows, side="right") - 1
         for home, row in zip(homes.tolist(), (rows - self._starts[homes]).tolist(), strict=True):
-            key = hashlib.shake_128(f"{self._seed} {moment} {self._names[home]} {row}".encode())
+            place = (
+                "" if moment == SAME_DRAWS else f"{self._seed} {moment} {self._names[home]} {row}"
+            )
+            key = hashlib.shake_128(place.encode())
             python, numpy, own = np.frombuffer(key.digest(12), np.uint32).tolist()
             random.seed(python)
             np.random.seed(numpy)

@@ -19,11 +19,12 @@ from fedsim.deploy.server.runner import DeployedRunner
 from fedsim.deploy.server.stand_in import as_known, load_stand_in
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
+from fedsim.results.checkpoint import stored_rules
 from fedsim.results.folder import CHECKPOINT, claiming
 from fedsim.results.metrics import main_metric
 from fedsim.simulation.identity import model_digest
 from fedsim.simulation.objects import Objects
-from fedsim.simulation.preparation import Setup, find_device, prepare
+from fedsim.simulation.preparation import Setup, find_device, prepare, rules_for
 from fedsim.simulation.runner import Round
 
 logger = logging.getLogger(__name__)
@@ -33,7 +34,9 @@ def coordinate(app: Path, grid: Grid, folder: Path, resume: bool) -> None:
     experiment, outline = deployable(Experiment.load(app / EXPERIMENT)), Outline.read(app)
     assert experiment.deploy is not None
     model = try_out(experiment, outline)
-    own = server_rows(experiment.data, outline, experiment.seed, find_device(experiment.device))
+    rules = (stored_rules(folder / CHECKPOINT) if resume else None) or rules_for(experiment)
+    device, objects = find_device(experiment.device), Objects(data_rules=rules)
+    own = server_rows(experiment.data, outline, experiment.seed, device, rules)
     with claiming(folder, resume):
         before = Roster.load(folder) if (folder / CHECKPOINT).exists() else None
         if before and before.outline != outline.digest(app):
@@ -42,7 +45,7 @@ def coordinate(app: Path, grid: Grid, folder: Path, resume: bool) -> None:
         roster = call_roll(messenger, experiment, outline.digest(app), model, before)
         remote = Remote(messenger, roster, experiment.deploy.min_replies)
         load = partial(load_stand_in, outline, roster.sizes)
-        setup = prepare(experiment, Objects(), bool(before), load, partial(connect, remote))
+        setup = prepare(experiment, objects, bool(before), load, partial(connect, remote))
         runner = DeployedRunner(as_known(setup, app), folder, resume, remote, own)
         logger.info("%s", _describe(setup, roster))
         runner.run([partial(_show, experiment.rounds)])

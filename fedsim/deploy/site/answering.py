@@ -19,7 +19,7 @@ from fedsim.deploy.notices import quietly
 from fedsim.deploy.outline import Outline
 from fedsim.deploy.own_data import site_rows
 from fedsim.deploy.protocol import Refusal
-from fedsim.deploy.site import kept_state, terms
+from fedsim.deploy.site import kept_state, run_rules, terms
 from fedsim.deploy.site.ledger import Release
 from fedsim.errors import RunError
 from fedsim.experiment import Experiment
@@ -30,7 +30,7 @@ from fedsim.results import outputs
 from fedsim.server.records import NOT_FINITE, unpack_state
 from fedsim.simulation.identity import model_digest
 from fedsim.simulation.objects import Objects
-from fedsim.simulation.preparation import prepare
+from fedsim.simulation.preparation import prepare, rules_for
 from fedsim.simulation.scoring import personal_models, score_splits
 
 logger = logging.getLogger(__name__)
@@ -67,15 +67,15 @@ class Site:
         self._level = level if level in terms.AT_SITES else None
         self._folder, self._asked, self._client = folder, asked, folder.number_in(outline.sites)
         self._home = folder.path / "runs" / asked["run"]
-        self._home.mkdir(parents=True, exist_ok=True)
+        rules = run_rules.of_run(self._home, rules_for(experiment))
 
         def load(data_settings: DataSettings, _: Objects, seed: int, device: torch.device) -> Any:
-            return site_rows(data_settings, outline, self._client, data, seed, device), {}
+            return site_rows(data_settings, outline, self._client, data, seed, device, rules), {}
 
         own = {"data": Experiment.load(folder.path / EXPERIMENT).data, "server": ServerSettings()}
         experiment = experiment.model_copy(update=own if self._level else own | {"privacy": None})
         with quietly():  # the notices came as the site joined
-            self._setup = prepare(experiment, Objects(), is_resumed=True, load=load)
+            self._setup = prepare(experiment, Objects(data_rules=rules), is_resumed=True, load=load)
         self.kernels = self._setup.kernels
         if asked.get("examples") not in (None, self._sizes().get("train")):
             raise Refusal("its number of examples has changed since the run began")

@@ -11,9 +11,10 @@ from fedsim.deploy.folders import SiteFolder, occupying
 from fedsim.deploy.outline import Outline
 from fedsim.deploy.own_data import site_rows
 from fedsim.deploy.site.supernode import stay_joined
-from fedsim.deploy.site.terms import describe_spend
+from fedsim.deploy.site.terms import AT_SITES, describe_spend
 from fedsim.experiment import Experiment
 from fedsim.experiment.paths import anchored
+from fedsim.simulation.preparation import rules_for
 
 logger = logging.getLogger(__name__)
 
@@ -26,8 +27,12 @@ def join(path: Path, data: str | None) -> None:
         client, device = site.number_in(outline.sites), torch.device("cpu")
         # It would remark that the other clients have no rows here.
         logging.getLogger("fedsim.data.division.split").setLevel(logging.WARNING)
-        train = site_rows(experiment.data, outline, client, data, experiment.seed, device).train
-        logger.info("Site %s has %s rows to train on.", site.settings.name, f"{len(train.rows):,}")
-        del train
+        rules = rules_for(experiment)
+        own = site_rows(experiment.data, outline, client, data, experiment.seed, device, rules)
+        rows = f"{len(own.train.rows):,}"
+        logger.info("Site %s has %s rows to train on.", site.settings.name, rows)
+        if own.inferred and experiment.privacy and experiment.privacy.level in AT_SITES:
+            logger.warning("This site cannot join a new private run. %s", " ".join(own.inferred))
+        del own
         logger.info("%s", describe_spend(site))
         stay_joined(site, data, Event(), verbose=True)

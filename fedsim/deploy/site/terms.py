@@ -3,6 +3,7 @@
 from fedsim.deploy.folders import DEFAULT_DELTA, SiteFolder
 from fedsim.deploy.protocol import Refusal
 from fedsim.deploy.site.ledger import Release, SiteLedger
+from fedsim.deploy.site.run_rules import is_old
 from fedsim.experiment.privacy import PrivacySettings
 from fedsim.privacy.accounting import joint_epsilon
 from fedsim.privacy.guarantee import rounded_up
@@ -49,4 +50,6 @@ def describe_spend(site: SiteFolder) -> str:
             sentences.append(f"It has spent {epsilon} at delta {delta:g}, at the {level} level.")
     if len(sentences) > 2:
         sentences.append("Neither figure covers the updates that left at the other level.")
+    if any(is_old(site.path / "runs" / release.run) for release in ledger.releases):
+        sentences.append("An earlier fedsim began some of those runs, so that may not hold.")
     return " ".join(sentences)

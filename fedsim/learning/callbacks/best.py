@@ -73,7 +73,8 @@ class _Follower:
                 f"{self.monitor!r} comes from the private rows, with no noise, so nothing may be "
                 "decided by it. Monitor a metric of public validation data."
             )
-        if context.epoch == 0:  # another Learner, or a client's next round
+        done = context.round if context.epoch is None else context.epoch
+        if done == 0:  # another Learner or run, or a client's next round
             self._forget()
 
     def on_epoch_end(self, context: Context) -> None:

@@ -1,8 +1,8 @@
 """Numerical composition of privacy loss random variables (Gopi et al., arXiv 2106.02848).
 
-Opacus discretises and composes. Its `PRVAccountant` would spend nearly all of its time choosing a
+Opacus discretises. Its `PRVAccountant` would spend nearly all of its time choosing a
 domain and integrating a mean, overflow at a loss of 709, and cover only the removal of a unit. So
-the loss, the domain and the reading of epsilon are supplied here.
+the loss, the domain, the composition and the reading of epsilon are supplied here.
 """
 
 import math
@@ -44,7 +44,7 @@ class Loss:
         from scipy.special import ndtr
 
         ratio = loss if self.removal else -loss
-        possible = ratio > math.log1p(-self.rate)
+        possible = ratio > self._log_miss
         output = self._output(ratio[possible])
         above = np.full(len(loss), float(self.removal))
         if self.removal:
@@ -58,17 +58,25 @@ class Loss:
         absent, present = (self._log_ratio(x + self.sigma * _NODES) @ _WEIGHTS for x in (0, 1))
         return (1 - self.rate) * absent + self.rate * present if self.removal else -absent
 
+    @property
+    def _log_miss(self) -> float:
+        return math.log1p(-self.rate) if self.rate < 1 else -math.inf
+
     def _log_ratio(self, output: np.ndarray) -> np.ndarray:
         sampled = math.log(self.rate) + (output - 0.5) / self.sigma**2
-        return np.logaddexp(math.log1p(-self.rate), sampled)
+        return np.logaddexp(self._log_miss, sampled)
 
     def _output(self, log_ratio: np.ndarray) -> np.ndarray:
         """The inverse of `_log_ratio`."""
+        if self.rate == 1:
+            return 0.5 + self.sigma**2 * log_ratio
         excess = np.maximum(-1, np.expm1(-log_ratio) * (self.rate - 1) / self.rate)
         return 0.5 + self.sigma**2 * (log_ratio + np.log1p(excess))
 
 
-def bracket(loss: Loss, steps: int, delta: float, error: float, cells: int) -> Bracket | None:
+def bracket(
+    kinds: rdp.Kinds, removal: bool, delta: float, error: float, cells: int
+) -> Bracket | None:
     """Epsilon to within `error`, or as near as a mesh of `cells` allows. None if out of reach.
 
     Each step's loss is rounded to a mesh and shifted to keep its mean. By Hoeffding's inequality
@@ -77,12 +85,12 @@ def bracket(loss: Loss, steps: int, delta: float, error: float, cells: int) -> B
     """
     from scipy.fft import next_fast_len
 
-    delta_error = delta * 1e-5
+    delta_error, steps = delta * 1e-5, sum(steps for *_, steps in kinds)
     # The Fourier transform's rounding grows with the power that it is raised to.
-    rounding = 1e-15 * (steps + 10)
+    rounding = 1e-15 * (steps + 10 * len(kinds))
     if rounding > delta / 2:
         return None
-    reach = rdp.reach(loss.rate, loss.sigma, steps, chance=delta_error / 100)
+    reach = rdp.reach(kinds, chance=delta_error / 100)
     cells_per_error = math.sqrt(steps * math.log(4 / delta_error) / 2)
     error = max(error, 2 * reach * cells_per_error / cells)
     if error > reach:
@@ -90,19 +98,34 @@ def bracket(loss: Loss, steps: int, delta: float, error: float, cells: int) -> B
     mesh = error / cells_per_error
     half = next_fast_len(math.ceil((reach + error) / mesh) + 2, real=True)
 
-    prv = prv_routines()
-    domain = prv.Domain((1 - half) * mesh, half * mesh, 2 * half)
     try:
         with np.errstate(all="ignore"):
-            total = prv.compose_heterogeneous([prv.discretize(loss, domain)], [steps])
+            masses, shift = _composed(kinds, removal, mesh, half)
     except RuntimeError:  # Opacus found that rounding had moved the mean by half a cell.
         return None
     # The steps' shifts add up and carry the domain along. It is a circle, so turn it back.
-    turn = round(total.domain.shifts / mesh)
-    losses, masses = total.domain.ts - turn * mesh, np.roll(total.pmf, turn)
+    turn = round(shift / mesh)
+    losses, masses = (np.arange(1 - half, half + 1) - turn) * mesh + shift, np.roll(masses, turn)
     slack = delta_error + rounding
     low, high = _epsilons(losses, masses, mesh, deltas=(delta + slack, delta - slack))
     return Bracket(low, high, error)
+
+
+def _composed(kinds: rdp.Kinds, removal: bool, mesh: float, half: int) -> tuple[np.ndarray, float]:
+    """The total's masses on the mesh, whose zero is at `half - 1`, and how far they are shifted.
+
+    Opacus joins unlike steps on a line, which cuts off what the shifts have wrapped round.
+    """
+    from scipy.fft import irfft, rfft
+
+    prv = prv_routines()
+    domain = prv.Domain((1 - half) * mesh, half * mesh, 2 * half)
+    spectrum, shift = np.ones(half + 1, dtype=complex), 0.0
+    for rate, sigma, steps in kinds:
+        step = prv.discretize(Loss(rate, sigma, removal), domain)
+        spectrum *= rfft(np.roll(step.pmf, 1 - half)) ** steps
+        shift += steps * step.domain.shifts
+    return np.roll(irfft(spectrum), half - 1), shift
 
 
 def _epsilons(

@@ -9,6 +9,8 @@ from functools import lru_cache
 
 import numpy as np
 
+Kinds = tuple[tuple[float, float, int], ...]  # of step: a rate, a sigma, and how many are taken
+
 _ORDERS = (
     *(1 + 2 ** (-k / 2) for k in range(40, 0, -1)),
     *sorted({float(round(2 ** (k / 3))) for k in range(3, 120)}),
@@ -19,27 +21,25 @@ _ROUNDING = 1e-14  # A moment can be so close to 1 that rounding would hide the 
 
 
 @lru_cache(maxsize=2**16)
-def epsilon(kinds: tuple[tuple[float, float, int], ...], delta: float) -> float:
-    """An upper bound on epsilon, by Theorem 21 of Balle et al. (arXiv 1905.09982).
-
-    Each kind of step is a rate, a sigma, and how many such steps there are.
-    """
+def epsilon(kinds: Kinds, delta: float) -> float:
+    """An upper bound on epsilon, by Theorem 21 of Balle et al. (arXiv 1905.09982)."""
 
     def bound(order: float) -> float:
-        moment = sum(steps * log_moment(rate, sigma, order) for rate, sigma, steps in kinds)
-        exponent = moment - math.log(delta) - math.log(order)
+        exponent = _total_moment(kinds, order) - math.log(delta) - math.log(order)
         return exponent / (order - 1) + math.log1p(-1 / order)
 
     return max(0.0, _at_best_order(bound))
 
 
-def reach(rate: float, sigma: float, steps: int, chance: float) -> float:
+def reach(kinds: Kinds, chance: float) -> float:
     """A size that the privacy loss, of any step or in total, exceeds with at most this chance."""
     # Chernoff's bound, with a union over both tails of each step and of the total.
-    surprise = math.log(2 * (steps + 1) / chance)
-    return _at_best_order(
-        lambda order: (steps * log_moment(rate, sigma, order) + surprise) / (order - 1)
-    )
+    surprise = math.log(2 * (sum(steps for *_, steps in kinds) + 1) / chance)
+    return _at_best_order(lambda order: (_total_moment(kinds, order) + surprise) / (order - 1))
+
+
+def _total_moment(kinds: Kinds, order: float) -> float:
+    return sum(steps * log_moment(rate, sigma, order) for rate, sigma, steps in kinds)
 
 
 def _at_best_order(bound: Callable[[float], float]) -> float:

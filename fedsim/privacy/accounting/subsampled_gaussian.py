@@ -11,6 +11,7 @@ from functools import cache, lru_cache
 
 from fedsim.errors import InputError
 from fedsim.privacy.accounting import prv, rdp
+from fedsim.privacy.accounting.rdp import Kinds
 
 logger = logging.getLogger(__name__)
 
@@ -30,18 +31,11 @@ def epsilon(sample_rate: float, noise_multiplier: float, steps: int, delta: floa
 
 
 def joint_epsilon(spend: Mapping[tuple[float, float], int], delta: float) -> float:
-    """An upper bound for unlike steps. `spend` counts them by sample rate and noise multiplier."""
-    if not spend:
-        return 0.0
-    rates, sigmas = zip(*spend, strict=True)
-    # No step costs more than one at the highest rate with the least noise.
-    worst = epsilon(max(rates), min(sigmas), sum(spend.values()), delta)
-    if len(spend) == 1 or math.isinf(worst):
-        return worst
-    kinds = [(rate, min(sigma, _MOST_NOISE), steps) for (rate, sigma), steps in spend.items()]
-    # Without their sampling, which can only help, the steps add up to exactly one Gaussian.
-    joint = sum(steps / sigma**2 for _, sigma, steps in kinds) ** -0.5
-    return min(worst, epsilon(1, joint, 1, delta), rdp.epsilon(tuple(kinds), delta))
+    """The same for unlike steps. `spend` counts them by sample rate and noise multiplier."""
+    for (rate, sigma), steps in spend.items():
+        check(sample_rate=rate, noise_multiplier=sigma, steps=steps, delta=delta)
+    kinds = ((float(rate), float(sigma), int(steps)) for (rate, sigma), steps in spend.items())
+    return _joint_epsilon(tuple(sorted(kinds)), float(delta))
 
 
 def screen(sample_rate: float, noise_multiplier: float, steps: int, delta: float) -> float:
@@ -83,29 +77,36 @@ def check(**arguments: float) -> None:
             raise InputError(f"{name} must be {wanted}, not {value}.")
 
 
-@lru_cache(maxsize=2**16)
 def _epsilon(rate: float, sigma: float, steps: int, delta: float) -> float:
-    loose = screen(rate, sigma, steps, delta)
-    if loose in (0, math.inf):
-        return loose
-    sigma = min(sigma, _MOST_NOISE)
-    if rate == 1:
-        return min(loose, _gaussian(sigma, steps, delta))
-    lower, upper = _bounds(rate, sigma, steps, delta)
+    return _joint_epsilon(((rate, sigma, steps),), delta)
+
+
+@lru_cache(maxsize=2**16)
+def _joint_epsilon(kinds: Kinds, delta: float) -> float:
+    kinds = tuple((q, min(sigma, _MOST_NOISE), steps) for q, sigma, steps in kinds if q and steps)
+    if not kinds or min(sigma for _, sigma, _ in kinds) < _LEAST_NOISE:
+        return math.inf if kinds else 0.0
+    if not (loose := rdp.epsilon(kinds, delta)):
+        return 0.0
+    # Without their sampling, which can only help, the steps add up to exactly one Gaussian.
+    mu = math.hypot(*(math.sqrt(steps) / sigma for _, sigma, steps in kinds))
+    if all(rate == 1 for rate, *_ in kinds):
+        return min(loose, gaussian_epsilon(mu, delta))
+    lower, upper = _bounds(kinds, delta)
     if upper > (1 + _TOLERANCE) * lower:
-        upper = min(upper, loose, _gaussian(sigma, steps, delta))  # Sampling can only help.
+        upper = min(upper, loose, gaussian_epsilon(mu, delta))
     if upper > (1 + _TOLERANCE) * lower:
         _warn_of_loose_bound(delta)
     return min(upper, loose)
 
 
-def _bounds(rate: float, sigma: float, steps: int, delta: float) -> tuple[float, float]:
+def _bounds(kinds: Kinds, delta: float) -> tuple[float, float]:
     """A lower and an upper bound on epsilon, from the PRV accountant."""
-    if (rough := _rough(rate, sigma, steps, delta)) is None:
+    if (rough := _rough(kinds, delta)) is None:
         return 0.0, math.inf
 
     def bracket(share: float, removal: bool) -> prv.Bracket | None:
-        return prv.bracket(prv.Loss(rate, sigma, removal), steps, delta, share * abs(rough), _CELLS)
+        return prv.bracket(kinds, removal, delta, share * abs(rough), _CELLS)
 
     if not (removal := bracket(_ERROR, removal=True)):
         return 0.0, math.inf
@@ -122,12 +123,12 @@ def _bounds(rate: float, sigma: float, steps: int, delta: float) -> tuple[float,
 
 
 @lru_cache(maxsize=2**10)
-def _rough(rate: float, sigma: float, steps: int, delta: float) -> float | None:
+def _rough(kinds: Kinds, delta: float) -> float | None:
     """An estimate of epsilon, not a bound. It is negative where delta alone covers the loss."""
-    loss, scale = prv.Loss(rate, sigma, removal=True), screen(rate, sigma, steps, delta)
+    scale = rdp.epsilon(kinds, delta)
     for _ in range(10):
         error = _ROUGH_ERROR * scale
-        if not (found := prv.bracket(loss, steps, delta, error, _ROUGH_CELLS)):
+        if not (found := prv.bracket(kinds, True, delta, error, _ROUGH_CELLS)):
             return None
         if abs(found.high) > scale / 2 or found.error > error:
             return found.high
@@ -135,11 +136,11 @@ def _rough(rate: float, sigma: float, steps: int, delta: float) -> float | None:
     return 0.0
 
 
-def _gaussian(sigma: float, steps: int, delta: float) -> float:
-    """The exact epsilon without sampling (Balle and Wang, arXiv 1805.06530), rounded up."""
+def gaussian_epsilon(mu: float, delta: float) -> float:
+    """For Gaussians `mu` deviations apart (Balle and Wang, arXiv 1805.06530), rounded up."""
     from scipy.special import log_ndtr
 
-    mu = max(math.sqrt(steps) / sigma, 1e-8)  # Any closer, and the two tails below would cancel.
+    mu = max(mu, 1e-8)  # Any closer, and the two tails below would cancel.
 
     def holds(epsilon: float) -> bool:
         first = log_ndtr(mu / 2 - epsilon / mu)
@@ -170,7 +171,7 @@ def _calibrate(rate: float, steps: int, target: float, delta: float) -> float:
         return _epsilon(rate, sigma, steps, delta) / target
 
     def roughly_spent(sigma: float) -> float:
-        rough = _rough(rate, sigma, steps, delta) if rate < 1 else None
+        rough = _rough(((rate, sigma, steps),), delta) if rate < 1 else None
         return spent(sigma) if rough is None else (1 + _MARGIN) * rough / target
 
     # The search runs on the estimate, so the slower bound usually has only to confirm it.

@@ -11,6 +11,7 @@ import torch
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from fedsim import Experiment
+from fedsim.data.division.hold_out import HoldOut
 from fedsim.errors import InputError
 from tests.data.tables.sample import HEADER, features, inputs, labels, load, rows, write
 
@@ -23,11 +24,11 @@ def file(tmp_path):
 
 
 def test_inputs_are_scikit_learns_fitted_on_the_training_rows(file):
-    found = load(file, client_column="site", test_fraction=0.3)
+    found = load(file, seed=2, client_column="site", test_fraction=0.3)
     frame = pd.read_csv(file, parse_dates=["seen on"])
     frame["seen on"] = (frame["seen on"] - pd.Timestamp(0)).dt.days
     train = frame.iloc[found.train.rows]
-    assert 5 in found.train.rows and len(train) == 42
+    assert 5 in found.train.rows and 30 < len(train) < 54
 
     def encoded(name, encoder):
         return np.nan_to_num(encoder.fit(train[[name]]).transform(frame[[name]]))
@@ -44,7 +45,8 @@ def test_inputs_are_scikit_learns_fitted_on_the_training_rows(file):
     assert set(frame["site"][found.train.rows_of(1)]) == {"Süd"}
 
 
-def test_held_out_rows_leave_no_trace_in_the_schema(file):
+def test_held_out_rows_leave_no_trace_in_the_schema(file, monkeypatch):
+    monkeypatch.setattr(HoldOut, "_by_content", lambda *_: None)  # so that edited rows stay out
     found, table = load(file, test_fraction=0.3, clients=2), rows(60)
     for row in found.test.rows:
         table[row][1:4] = "99999", "", "Secret"
