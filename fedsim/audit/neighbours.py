@@ -76,15 +76,16 @@ def _with_other_lines(data: DataSettings, seed: int, scratch: Path) -> Iterator[
     alone = data.model_copy(update={"source": str(copy), "test": None, "validation": None})
     at = min(len(lines) // 2, 50)  # among those that a reader may take as a sample
 
-    def rows(*middle: bytes) -> Counter[int]:
+    def load(*middle: bytes) -> Source:
         copy.write_bytes(b"".join([*lines[:at], *middle, *lines[at + 1 :]]))
-        return _rows(_load(alone, seed), alone, seed)
+        return _load(alone, seed)
 
     with suppress(InputError):  # the first file may have no usable row
-        whole = rows(lines[at])
+        whole = _rows(own := load(lines[at]), alone, seed)
         for middle in [], *([lines[at], odd(lines[at])] for odd in _ODD_ROWS):
-            with suppress(InputError):  # data that is refused is not trained on
-                yield _beyond(whole, rows(*middle), 1)
+            with suppress(InputError):  # what is refused, if only in secure runs, is no leak
+                if not (other := load(*middle)).inferred or own.inferred:
+                    yield _beyond(whole, _rows(other, alone, seed), 1)
 
 
 def _load(data: DataSettings, seed: int) -> Source:

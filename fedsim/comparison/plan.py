@@ -14,6 +14,7 @@ from fedsim.comparison.arms import Arm
 from fedsim.data.rules import DataRules
 from fedsim.errors import InputError, describe
 from fedsim.experiment import Experiment
+from fedsim.server.server import copy_strategy
 from fedsim.simulation.identity import changed_contents, changed_settings, identify
 from fedsim.simulation.objects import Objects
 from fedsim.simulation.preparation import Setup, prepare
@@ -102,7 +103,7 @@ def for_one_run(objects: Objects) -> Objects:
         @functools.wraps(make, updated=())
         def copying(**options: Any) -> Any:
             made = make(**options)
-            return copy.deepcopy(made) if made is make(**options) else made
+            return copy_strategy(made) if made is make(**options) else made
 
         objects = replace(objects, strategy=make if isinstance(make, type) else copying)
     try:

@@ -25,11 +25,13 @@ def site_rows(
     seed: int,
     device: torch.device,
     rules: DataRules,
+    hold_out_key: int | None = None,
 ) -> Federation:
     """A federation in which only `client` has rows: those in `own`, or its share of the source."""
     if own is not None:
         fractions = {f"{split}_fraction": 0.0 for split in outline.at_server}
-        whole = _alone(data.model_copy(update=fractions), own, outline, client, seed, device, rules)
+        data = data.model_copy(update=fractions)
+        whole = _alone(data, own, outline, client, seed, device, rules, hold_out_key)
     elif data.source is not None:
         whole = _whole(data, outline, seed, device, rules)
     else:
@@ -95,6 +97,7 @@ def _alone(
     seed: int,
     device: torch.device,
     rules: DataRules,
+    hold_out_key: int | None = None,
 ) -> Federation:
     """All the rows at `path`, as that client's."""
     refuse_normalizing(data)
@@ -105,7 +108,7 @@ def _alone(
         replace(source, client_names=outline.sites, owners=owners),
         clients=len(outline.sites),
         partition=NATURAL,
-        seed=seed,
+        seed=hold_out_key or seed,
         device=device,
         rules=rules,
         may_be_empty=True,  # at the local level, a site's silence would tell

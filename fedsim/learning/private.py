@@ -161,6 +161,7 @@ class PrivateBackward:
             pick(batch.x, rows[None]),
             batch.y[rows][None],
             weights[None] / optimizer.microbatch_size,
+            is_real.sum(axis=1)[None],
         )
         values = {name: parameter[None] for name, parameter in parameters.items()}
         clipped = self._one_pass.clip(values, pieces, self._sum.clipping.clip)

@@ -69,11 +69,17 @@ class SecureChance(Chance):
     # could otherwise read (Holohan and Braghin, arXiv 2107.10138).
     _DRAWS = 4
 
+    def __init__(self, key: bytes | None = None) -> None:
+        self._key = key or os.urandom(32)
+
+    def rewound(self) -> "SecureChance":
+        return SecureChance(self._key)
+
     @cached_property
     def _stream(self) -> Any:
         from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-        return Cipher(algorithms.AES256(os.urandom(32)), modes.CTR(bytes(16))).encryptor()
+        return Cipher(algorithms.AES256(self._key), modes.CTR(bytes(16))).encryptor()
 
     def uniform(self, count: int) -> np.ndarray:
         words = np.frombuffer(self._stream.update(bytes(8 * count)), dtype=np.uint64)

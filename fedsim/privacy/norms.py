@@ -12,6 +12,7 @@ from torch import Tensor
 from fedsim.tensors import widened
 
 _BLOCK = 4096
+_EPS_64 = torch.finfo(torch.float64).eps
 
 
 def squared_norms(rows: Tensor) -> Tensor:
@@ -35,14 +36,22 @@ def product_squared_norms(inputs: Tensor, gradients: Tensor) -> Tensor:
     rows, tiny = inputs.shape[1], _tiny(inputs)
     if rows == 1:
         return (squared_norms(inputs) * squared_norms(gradients)).add_(tiny)
-    grams = gradients @ gradients.mT, inputs @ inputs.mT
+    grams = _gram(gradients), _gram(inputs)
     # A factor whose squares underflow may be beside one that is huge. Raising each diagonal by
     # the most that the whole matrix can have lost keeps their product a bound.
     for gram, factor in zip(grams, (gradients, inputs), strict=True):
         gram.diagonal(dim1=1, dim2=2).add_(rows * factor.shape[2] * tiny)
     terms = grams[0].mul_(grams[1])
     lengths = terms.diagonal(dim1=1, dim2=2).sqrt().sum(1)
-    return terms.sum(dim=(1, 2)).add_(rows**2 * tiny) + rounding_allowance(lengths)
+    width = inputs.shape[2] + gradients.shape[2]
+    allowance = rounding_allowance(lengths) + width * _EPS_64 * lengths.square()
+    return terms.sum(dim=(1, 2)).add_(rows**2 * tiny) + allowance
+
+
+def _gram(factor: Tensor) -> Tensor:
+    """In float64, since float32's error would grow with the width, past any small allowance."""
+    wide = (factor.cpu() if factor.is_mps else factor).double()
+    return (wide @ wide.mT).to(factor.dtype).to(factor.device)
 
 
 def rounding_allowance(total_length: Tensor) -> Tensor:

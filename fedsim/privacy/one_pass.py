@@ -11,6 +11,7 @@ from functools import partial
 from itertools import islice, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -36,10 +37,12 @@ class Microbatches:
     x: Inputs  # [clients, microbatches, rows, ...]
     y: Tensor
     weights: Tensor  # [clients, microbatches, rows]: of each row's loss, and zero for padding
+    sizes: np.ndarray  # [clients, microbatches], without padding
 
     def part(self, first: int, last: int) -> "Microbatches":
         x = each_input(lambda tensor: tensor[:, first:last], self.x)
-        return Microbatches(x, self.y[:, first:last], self.weights[:, first:last])
+        part = slice(None), slice(first, last)
+        return Microbatches(x, self.y[part], self.weights[part], self.sizes[part])
 
 
 @dataclass(frozen=True)
@@ -111,7 +114,9 @@ class OnePass:
         rules = _RULES | {f: partial(_route, by_id, _RULES.get(f)) for f in TAPS}
         x = each_input(lambda tensor: tensor.flatten(0, 1), batch.x)
         predictions = program.forward(self._model, leaves, {}, x, rules)
-        losses = self._losses(predictions, batch.y.flatten(0, 1)).reshape(shape)
+        losses = self._losses(predictions, batch.y.flatten(0, 1), batch.sizes.ravel()).reshape(
+            shape
+        )
 
         handles = [handle for tap in taps.values() for handle in tap.handles]
         wanted = [*leaves.values(), *handles, *self._own.values()]

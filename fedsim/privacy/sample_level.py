@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
-from fedsim.privacy.chance import Chance
+from fedsim.privacy.chance import Chance, SecureChance
 from fedsim.privacy.clipping import Clipping
 from fedsim.privacy.mechanism import PerClientMechanism, Terms
 from fedsim.privacy.tally import Tally
@@ -46,11 +46,13 @@ class Planner(Protocol):
 
 
 @dataclass(frozen=True)
-class KeptBatches:
-    """For second tries at one training. Drawn again, batches would be those that do not fail."""
+class KeptDraws:
+    """For second tries at one training. Drawn anew, batches and noise would be those that do not
+    fail. Only one try is released, so it is safe to draw the same.
+    """
 
     mechanism: Planner
-    _batches: dict[int, list[np.ndarray]] = field(default_factory=dict)
+    _first: dict[int, PrivateRound] = field(default_factory=dict)
 
     @property
     def tally(self) -> Tally:
@@ -58,7 +60,10 @@ class KeptBatches:
 
     def plan(self, round: int, client: int, rows: np.ndarray) -> PrivateRound:
         plan = self.mechanism.plan(round, client, rows)
-        return replace(plan, batches=self._batches.setdefault(client, plan.batches))
+        first = self._first.setdefault(client, plan)
+        if isinstance(first.slots, SecureChance) and isinstance(first._noise, SecureChance):
+            return replace(first, slots=first.slots.rewound(), _noise=first._noise.rewound())
+        return plan  # which is seeded, and so the same
 
 
 class SampleLevel(PerClientMechanism):

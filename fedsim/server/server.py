@@ -1,5 +1,6 @@
 """One round, over any Flower Grid."""
 
+import copy
 import logging
 import weakref
 from collections.abc import Iterator, Sequence
@@ -33,8 +34,15 @@ _USED: "weakref.WeakValueDictionary[int, Strategy]" = weakref.WeakValueDictionar
 
 
 def has_run(strategy: Strategy) -> bool:
-    """Whether this very object has been through a round, of any run in this process."""
+    """Whether it, or what it is a copy of, has been through any run's round in this process."""
     return id(strategy) in _USED
+
+
+def copy_strategy(strategy: Strategy) -> Strategy:
+    own = copy.deepcopy(strategy)
+    if has_run(strategy):
+        _USED[id(own)] = own
+    return own
 
 
 class Diverged(RunError):

@@ -231,3 +231,36 @@ def test_a_site_keeps_the_rules_that_a_run_began_with(post):
     assert "may not hold" not in describe_spend(site)
     note.unlink()
     assert "may not hold" in describe_spend(site)
+
+
+@pytest.fixture
+def with_own_files(post, tmp_path):
+    label = {"name": "y", "type": "category", "categories": ["0", "1"]}
+    schema = {"format": 1, "label": label, "features": [{"name": "x", "type": "number"}]}
+    (tmp_path / "schema.json").write_text(json.dumps(schema))
+    (file := tmp_path / "rows.csv").write_text(
+        "x,y\n" + "".join(f"{n},{n % 2}\n" for n in range(900))
+    )
+    data = {"source": str(file), "schema": str(tmp_path / "schema.json")}
+    return post({"data": data, "rounds": 1}, data={"a": file, "b": file}, sites=["a", "b"])
+
+
+SAMPLE = {"privacy": {"level": "sample", "noise_multiplier": 1.0}, "client.batch_size": 900}
+
+
+def test_no_seed_of_the_servers_counts_other_rows(with_own_files):
+    runs = [with_own_files.deploy(SAMPLE | {"seed": seed}, out=str(seed)) for seed in range(4)]
+    (count,) = {run.summary["train_examples"] for run in runs}
+    assert count == pytest.approx(0.8 * 1800, abs=100)
+    keys = {(with_own_files.site(name) / "hold-out.key").read_text() for name in "ab"}
+    assert len(keys) == 2
+
+
+def test_a_private_run_cannot_take_the_name_and_rules_of_a_plain_one(with_own_files):
+    with_own_files.deploy()
+    plain = protocol.facts(with_own_files.sent[-1][1].content)["run"]
+    with_own_files.deploy(SAMPLE, out="private")
+    name, message, _ = [each for each in with_own_files.sent if in_round(each[1])][-1]
+    asked = protocol.facts(message.content) | {"run": plain, "examples": None}
+    message.content = protocol.with_facts(message.content, **asked)
+    assert "began without privacy" in with_own_files.answer(name, message).error.reason

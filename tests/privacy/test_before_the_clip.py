@@ -13,7 +13,11 @@ from torch.utils.data import TensorDataset
 
 import fedsim
 from fedsim.callbacks import KeepBest
+from fedsim.data.tables.formats import read_table
+from fedsim.data.tables.kinds import read_column
+from fedsim.data.tables.record import Record
 from fedsim.errors import InputError
+from fedsim.experiment.tables import TableSettings
 from fedsim.lanes import probing, rules
 from fedsim.optim import PrivateOptimizer
 from tests.support import CLASSES, CRITERION, datasets, small_mlp
@@ -60,11 +64,14 @@ def test_a_private_arm_starts_where_it_would_alone(simulate, tmp_path, monkeypat
     torch.testing.assert_close(private[0].state_dict(), alone.state_dict(), atol=0, rtol=0)
 
 
-def test_a_strategy_that_holds_another_runs_arrays_is_refused(simulate):
+def test_a_strategy_that_holds_another_runs_arrays_is_refused(simulate, tmp_path):
     strategy = FedAvgM(server_momentum=0.9)
     simulate({}, strategy=lambda: strategy)
     with pytest.raises(InputError, match="FedAvgM still holds arrays from another run"):
         simulate({"privacy": NOISY}, strategy=lambda: strategy)
+    objects = {"clients": datasets([30] * 3), "strategy": lambda: strategy}
+    with pytest.raises(InputError, match="FedAvgM still holds arrays from another run"):
+        fedsim.compare(fedsim.Experiment(privacy=NOISY), out=tmp_path / "arms", **objects)
 
 
 def test_keep_best_does_not_bring_back_another_runs_model(simulate):
@@ -194,6 +201,51 @@ def test_a_cell_that_would_decide_how_others_are_read_is_refused_if_secure_and_e
         simulate({"privacy": SECURE, "data": data})
     assert simulate({"privacy": NOISY, "data": data}).is_complete and cause in caplog.text
     assert not keys or simulate({"privacy": SECURE, "data": data | keys}).is_complete
+
+
+@pytest.fixture
+def table(simulate, tmp_path):
+    """A secure run on these lines, of which none is held out."""
+    label = {"name": "y", "type": "category", "categories": ["n", "y", "2"]}
+    features = [{"name": name, "type": "number", "flag_missing": True} for name in "ab"]
+    file, schema = tmp_path / "rows.csv", tmp_path / "schema.json"
+    schema.write_text(json.dumps({"format": 1, "label": label, "features": features}))
+
+    def run(lines, **keys):
+        file.write_text("\n".join(["note;a;b;y", *lines]))
+        data = {"source": str(file), "schema": str(schema), "clients": 1, "test_fraction": 0}
+        return simulate({"privacy": SECURE, "data": data | keys})
+
+    return run
+
+
+ROWS = [f"none;{n};{n % 7};{'ny'[n % 2]}" for n in range(30)]
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        ([*ROWS, "Total;61;3;2"], "line 32 has a label"),
+        (["none;unknown;unknown;y", *ROWS], "line 2 has a label"),
+        (['"dizzy;1;1;y', *ROWS[:9], 'scar of 2";1;1;y', *ROWS], "line 2 joins whole lines"),
+    ],
+)
+def test_so_is_a_row_that_other_rows_would_have_left_out(lines, cause, table):
+    with pytest.raises(InputError, match=cause):
+        table(lines)
+
+
+def test_but_not_lines_that_are_no_data_in_any_place(table):
+    lines = [";kg;cm;", *ROWS, '"two\nlines";1;1;y', "Total;435;87;15", "Source: the registry;;;"]
+    assert table(lines).summary["train_examples"] == 31
+
+
+@pytest.mark.parametrize("last", ["2,5", "unknown"])
+def test_a_missing_code_with_a_decimal_comma_holds_with_or_without_a_word_beside_it(last, tmp_path):
+    (file := tmp_path / "rows.csv").write_text(f"a;y\n1,5;0\n-99,9;1\n3,5;0\n{last};1\n")
+    settings = TableSettings(label="y", decimal=",", missing=["-99,9"])
+    read = read_column(read_table(file, [], settings, Record()), "a", "number", settings, Record())
+    np.testing.assert_equal(read[:3], [1.5, np.nan, 3.5])
 
 
 def test_secure_dropouts_follow_no_clients_number_and_hostile_clients_are_refused(simulate):

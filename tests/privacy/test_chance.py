@@ -5,6 +5,8 @@ from scipy import stats
 
 from fedsim.privacy.chance import SecureChance, SeededChance
 from fedsim.privacy.clipping import PADDING, Clipping
+from fedsim.privacy.mechanism import Terms
+from fedsim.privacy.sample_level import KeptDraws, SampleLevel
 from fedsim.randomness import torch_stream
 
 KINDS = [lambda: SeededChance(np.random.default_rng(0)), SecureChance]
@@ -60,3 +62,20 @@ def test_examples_fall_into_slots_independently():
     assert all(sorted(table[table != PADDING]) == list(range(12)) for table in tables)
     together = sum(any({0, 1} <= set(slot) for slot in table) for table in tables)
     assert stats.binomtest(together, len(tables), 1 / 3).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("secure", [False, True])
+def test_a_second_try_draws_what_the_first_did_and_the_next_round_does_not(secure):
+    mechanism = SampleLevel(
+        Terms(1.0, 1e-5, None, 1.0, secure, 0), np.array([50]), range, batch_size=9
+    )
+
+    def draws(planner, round):
+        plan = planner.plan(round, 0, np.arange(50))
+        parts = *plan.batches, plan.slots.uniform(3), plan.noise(torch.zeros(3))
+        return [part.tolist() for part in parts]
+
+    kept = KeptDraws(mechanism)
+    first = draws(kept, 1)
+    assert draws(kept, 1) == first
+    assert draws(KeptDraws(mechanism), 2)[-1] != first[-1]

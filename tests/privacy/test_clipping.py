@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fedsim import Learner
+from fedsim.learning.private import _warn_of_slow_path
 from fedsim.optim import PrivateOptimizer
 from fedsim.privacy import one_pass
 from fedsim.privacy.chance import SeededChance
@@ -158,6 +159,7 @@ def test_a_model_that_vmap_refuses_falls_back_and_says_so(caplog):
         def forward(self, x):
             return super().forward(x if x.sum() > 0 else -x)
 
+    _warn_of_slow_path.cache_clear()  # another test may have had the same cause
     model, batch = Branching(6, CLASSES).double(), batch_of(5)
     fast, slow = (private_learner(model, one_pass=one_pass) for one_pass in (True, False))
     for learner in (fast, slow):

@@ -34,6 +34,17 @@ def test_no_size_of_factor_takes_a_gradient_past_the_clip(first, second, rows, c
         assert (clip_scales(squares.sqrt(), clip).double() * true <= clip * (1 + 1e-5)).all()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("gap", [1, 3, 10])
+def test_nor_do_wide_rows_that_nearly_cancel(gap, dtype):
+    """As in `f(a) - f(b)`, for two images that are nearly flat and nearly equal."""
+    first = torch.rand(100, 1, 1, dtype=dtype).expand(-1, -1, 12_000)
+    second = first * (1 + gap * torch.finfo(dtype).eps ** 0.5 * torch.randn_like(first))
+    inputs, outputs = torch.cat([first, second], dim=1), torch.tensor([[1], [-1]], dtype=dtype)
+    exact = (first.double() - second.double()).square().sum(dim=(1, 2))
+    assert (product_squared_norms(inputs, outputs.expand(100, 2, 1)) >= exact).all()
+
+
 def test_rows_of_one_token_that_cancel_leave_other_lanes_whole():
     ids, rows = torch.zeros(2, 2).long(), torch.tensor([[[1.0], [0.0]], [[1e12], [-1e12]]])
     assert gradients.lookup(ids, rows, 1).weighted_sums(torch.ones(1, 2)).item() == 1

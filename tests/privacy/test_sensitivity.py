@@ -4,7 +4,9 @@ A round is one step at a sampling rate of 1, with no noise. Only public names ar
 """
 
 import itertools
+import json
 import zlib
+from functools import partial
 
 import numpy as np
 import pytest
@@ -136,6 +138,43 @@ def test_a_loss_that_looks_at_its_batch_sees_one_client(loss, model, engine, cli
     other[20, 3] = 1e5
     objects = {"model": lambda: model(6, 1), "loss": LOSSES[loss]}
     assert 0.05 < moved(clipped_sum, "client", engine, (x, y), (x, other), **objects) <= 2.01
+
+
+def rarely_weighted(p, y):
+    """Positives weigh as much as their batch's negatives. A trial on a few rows sees none."""
+    weights = torch.where(y == 1, (y == 0).sum() / (y == 1).sum().clamp(min=1), 1.0)
+    return nn.functional.cross_entropy(p, y, reduction="none") * weights
+
+
+@pytest.mark.parametrize(("level", "microbatch_size"), [("client", 1), ("sample", 4)])
+def test_nor_does_it_see_the_padding_that_others_cause(level, microbatch_size, clipped_sum):
+    sizes = [*range(12, 20)] * 3
+    clients = [TensorDataset(torch.randn(n, 6), (torch.arange(n) == 11).long()) for n in sizes]
+    data = {"test_fraction": 0, "validation_fraction": 0}
+    objects = {"clients": clients, "loss": rarely_weighted}
+    settings = {"privacy.microbatch_size": microbatch_size, "privacy.clip": 1.0}
+    found = clipped_sum(level, "batched", lambda _: (data, objects), settings)
+    with pytest.MonkeyPatch.context() as patch:  # each slot on its own
+        patch.setattr("fedsim.learning.private.trace", None)
+        alone = clipped_sum(level, "loop", lambda _: (data, objects), settings)
+    torch.testing.assert_close(found, alone, atol=1e-3, rtol=1e-3)
+
+
+def test_one_fraction_among_integers_holds_out_no_other_row(clipped_sum):
+    class Casting(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.float())
+
+    def save(folder, more):
+        user = {"x": x + more, "y": [n % 2 for n in range(len(x + more))]}
+        (folder / "all.json").write_text(json.dumps({"user_data": {"a": user}}))
+        return {"source": str(folder / "all.json")}, {"model": lambda: Casting(3, 2)}
+
+    x = torch.randint(9, (200, 3)).tolist()
+    base, found = (
+        clipped_sum("sample", "loop", partial(save, more=more)) for more in ([], [[1, 2, 0.5]])
+    )
+    assert (found - base).norm() <= 1.01
 
 
 def convolutional():

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from fedsim.cohort.batched.dense import Factors, Gradient, written_out
 from fedsim.cohort.task import Recipe
-from fedsim.privacy.norms import product_squared_norms
 
 _TORCH_GUARD = 1e-6  # what `clip_grad_norm_` adds to the norm
 
@@ -40,7 +39,8 @@ def _norms(gradient: Gradient, norm_type: float) -> Tensor:
     if isinstance(gradient, Factors) and norm_type == 2:
         rows, (width, height) = gradient.inputs.shape[1], (t.shape[2] for t in gradient)
         if rows * (width + height) < width * height:
-            return product_squared_norms(*gradient).sqrt()
+            grams = [factor @ factor.mT for factor in gradient]
+            return (grams[0] * grams[1]).sum(dim=(1, 2)).clamp(min=0).sqrt()
     values = written_out(gradient)
     return torch.linalg.vector_norm(values.reshape(len(values), -1), norm_type, dim=1)
 

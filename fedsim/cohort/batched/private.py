@@ -20,7 +20,7 @@ from fedsim.learning.state import trainable
 from fedsim.privacy.chance import with_noise
 from fedsim.privacy.clipping import PADDING, without_padding
 from fedsim.privacy.one_pass import Microbatches, OnePass
-from fedsim.privacy.sample_level import KeptBatches, PrivateRound, SampleLevel
+from fedsim.privacy.sample_level import KeptDraws, PrivateRound, SampleLevel
 from fedsim.privacy.tally import Tally
 from fedsim.randomness import seeded_torch, stream
 from fedsim.tensors import sent
@@ -31,10 +31,10 @@ _FILLS_CACHE = 2**24  # bytes
 @dataclass
 class PrivateBatchedEngine(BatchedEngine):
     privacy: SampleLevel = field(kw_only=True)
-    _planner: KeptBatches = field(init=False)
+    _planner: KeptDraws = field(init=False)
 
     def train(self, task: Task, clients: Sequence[int]) -> Iterator[Updates | Failure]:
-        self._planner = KeptBatches(self.privacy)
+        self._planner = KeptDraws(self.privacy)
         return super().train(task, clients)
 
     def one_pass(self) -> OnePass:
@@ -128,7 +128,8 @@ def _steps(
         count, width = step_shapes.max(axis=0).clip(1).tolist()
         rows, weights = (t[step, :active, :count, :width] for t in (all_rows, all_weights))
         x, y = data.batch(rows, (task.seed, task.round, step))
-        yield Microbatches(x, y, weights), int(units[step])
+        sizes = (layout[step, :active, :count] != PADDING).sum(axis=2)
+        yield Microbatches(x, y, weights, sizes), int(units[step])
 
 
 def _row_table(plan: PrivateRound, batch: np.ndarray) -> np.ndarray:

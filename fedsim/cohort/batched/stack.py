@@ -73,7 +73,8 @@ class ModelStack:
         leaves = {n: p.values[:clients].detach().requires_grad_() for n, p in self._dense.items()}
         buffers = {name: buffer[:clients] for name, buffer in self.buffers.items()}
         prediction = program.forward(self._model, leaves, buffers, step.x, self._rules)
-        losses = lane_losses(partial(example_losses, criterion), criterion, prediction, step.y)
+        each = partial(example_losses, criterion)
+        losses = lane_losses(each, criterion, prediction, step.y, step.host_sizes)
         totals = (losses * step.weights).sum(dim=1)
 
         inputs = [*leaves.values(), *self._own.values(), self._anchor]

@@ -21,6 +21,7 @@ class Step:
     y: Tensor  # [k, width, ...]
     weights: Tensor  # [k, width]: the sample weights, and zero for padding
     sizes: Tensor  # [k], without padding
+    host_sizes: np.ndarray
 
 
 def batch_size_table(schedules: Sequence[Schedule]) -> np.ndarray:
@@ -52,4 +53,5 @@ def steps(
     for step, step_sizes in enumerate(sizes):
         clients, width = int(np.count_nonzero(step_sizes)), int(step_sizes.max())
         x, y = data.batch(all_rows[step, :clients, :width], (task.seed, task.round, step))
-        yield Step(x, y, all_weights[step, :clients, :width], all_sizes[step, :clients])
+        own = all_weights[step, :clients, :width]
+        yield Step(x, y, own, all_sizes[step, :clients], step_sizes[:clients])

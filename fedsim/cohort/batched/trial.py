@@ -56,7 +56,8 @@ def try_clipping(engine: PrivateBatchedEngine) -> None:
         torch.arange(4, device=device).view(2, 2, 1), (0, 0, 0)
     )
     values = {name: p.expand(2, *p.shape) for name, p in parameters.items()}
-    engine.one_pass().clip(values, Microbatches(x, y, y.new_ones(2, 2, 1, dtype=dtype)), clip=1.0)
+    batch = Microbatches(x, y, y.new_ones(2, 2, 1, dtype=dtype), np.ones((2, 2), np.int64))
+    engine.one_pass().clip(values, batch, clip=1.0)
 
 
 def _may_pad(engine: BatchedEngine, dtype: torch.dtype, tolerance: float) -> bool:

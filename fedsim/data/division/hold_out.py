@@ -133,5 +133,5 @@ def _hash_block(examples: Examples, rows: Indices) -> tuple[Hashes, int]:
         halves = [_hash_block(examples, half)[0] for half in np.array_split(rows, 2)]
         return np.concatenate(halves), _BLOCK_VALUES
     tensors = input_tensors(x if isinstance(x, torch.Tensor) else dict(sorted(x.items())))
-    arrays = [(t.float() if t.is_floating_point() else t.long()).numpy() for t in tensors]
+    arrays = [t.float().numpy() for t in tensors]  # one fraction can turn all integers to floats
     return hash_rows(arrays), max(1, sum(array[0].size for array in arrays))

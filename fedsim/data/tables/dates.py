@@ -19,6 +19,7 @@ _UNAMBIGUOUS = re.compile(
     rf"(?:\d{{4}}([./-])\d\d?\1\d\d?|\d\d?[ -]{_MONTH},?[ -]\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}})"
     + _TIME
 )
+_ZONE = re.compile(r"\d[Tt ]\d[\d:.,]*\s*[+-]")
 # Spreadsheets count days from 1900. The range is 1927 to 2119.
 _SERIAL_OF_1970, _SERIALS = 25_569, (10_000, 80_000)
 
@@ -81,8 +82,12 @@ def _is_day_first(
 
 
 def _days(texts: pd.Series, **options: object) -> Numbers:
-    moments = pd.to_datetime(texts, errors="coerce", utc=True, **options)
-    stamps = moments.dt.tz_localize(None).to_numpy("datetime64[s]")
+    """Times with a zone are read apart, since pandas 2 would lend it to the next ones."""
+    has_zone = texts.str.contains(_ZONE, na=False).to_numpy(bool)
+    stamps = np.empty(len(texts), "datetime64[s]")
+    for part in has_zone, ~has_zone:
+        moments = pd.to_datetime(texts[part], errors="coerce", utc=True, **options)
+        stamps[part] = moments.dt.tz_localize(None).to_numpy("datetime64[s]")
     return (stamps - np.datetime64(0, "s")) / np.timedelta64(1, "D")
 
 

@@ -3,7 +3,7 @@
 import re
 from array import array
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -14,10 +14,11 @@ import numpy as np
 from fedsim.data.tables import limits
 from fedsim.data.tables.layout import Row, find_layout, find_separator, is_note, is_total
 from fedsim.data.tables.lines import FOOTER_ROWS, Line, Splitter
-from fedsim.data.tables.numbers import decimal_mark
+from fedsim.data.tables.numbers import decimal_mark, is_number
 from fedsim.data.tables.parsing import parse
 from fedsim.data.tables.record import Record
-from fedsim.data.tables.spelling import name_key, tidy
+from fedsim.data.tables.schema import Schema
+from fedsim.data.tables.spelling import name_key, tidy, value_key
 from fedsim.data.tables.table import Cells, Table, Text
 from fedsim.data.wording import counted, quoted
 from fedsim.errors import InputError
@@ -32,11 +33,11 @@ class Expected:
     names: Sequence[str]
     has_header: bool | None
     decimal: str | None
-    numbers: Sequence[str] | None  # the columns that hold them, if it is read by cell
+    schema: Schema | None  # if it is read by cell
 
     @property
     def by_cell(self) -> bool:
-        return self.numbers is not None
+        return self.schema is not None
 
 
 def read_delimited(
@@ -48,9 +49,17 @@ def read_delimited(
     rows = _with_whole_header([splitter.cells(line.text) for line in head])
     layout = find_layout(rows, expected.names, expected.has_header)
     header = None if layout.header is None else rows[layout.header]
+
+    def leave_out(line: Line, what: str | None) -> None:
+        if what:
+            record.add(f"{what}, left out", f"{where} {line.number}")
+        if _has_label(splitter.cells(line.text), header, expected):
+            why = f"{where} {line.number} has a label, so other rows decide that it is no data"
+            record.infer("data.source", why, "Remove it or, if it is data, move it to the middle.")
+
     for at, line in enumerate(head[: layout.start]):
-        if at != layout.header and not re.match('(?i)"?sep=|```', line.text):
-            record.add("Lines above the data, left out", f"{where} {line.number}")
+        is_expected = at == layout.header or re.match('(?i)"?sep=|```', line.text)
+        leave_out(line, None if is_expected else "Lines above the data")
     sample = [row for row in rows[layout.start :] if len(row) >= layout.width]
     # Columns past these have no name and no value, so a row may lack them.
     needed = max(map(_length, [header] if header else sample), default=layout.width)
@@ -63,10 +72,14 @@ def read_delimited(
     numbers = array("q")
 
     def checked() -> Iterator[str]:
-        for line in _without_footer(lines, splitter, sample, needed, where, record):
+        for line in _without_footer(lines, splitter, sample, needed, leave_out):
             if line.text == header_text:
                 record.add("Repeated headers, left out", f"{where} {line.number}")
                 continue
+            if line.rows == 1 and _spans_rows(line, splitter.separator):
+                place, cure = f"{where} {line.number}", "If it is a stray one, remove it."
+                record.add("Quotes that join whole lines into one row", place, cure=cure)
+                record.infer("data.source", f"a quote at {place} joins whole lines", cure)
             numbers.extend(range(line.number, line.number + line.rows))
             limits.check(path, len(numbers) * layout.width, limits.CELLS, "cells")
             is_even = line.width == layout.width
@@ -88,11 +101,34 @@ def read_delimited(
 
 def _text_columns(expected: Expected, header: Row | None, width: int, separator: str) -> set[int]:
     """A column of numbers turns to text at its first word, so `007` would depend on the others."""
-    if expected.numbers is None:
+    if not (expected.by_cell and (schema := expected.schema)):
         return set()
-    keys = set() if expected.decimal == separator else set(map(name_key, expected.numbers))
+    keys = {name_key(c.name) for c in (*schema.features, schema.label) if c.type == "number"}
+    keys = set() if expected.decimal == separator else keys
     names = header or expected.names
     return set(range(width)) - {at for at, name in enumerate(names) if name_key(name) in keys}
+
+
+def _has_label(row: Row, header: Row | None, expected: Expected) -> bool:
+    """Only such a line would be trained on, had it another place."""
+    if not (label := expected.schema and expected.schema.label):
+        return False
+    if row == header and name_key(label.name) in map(name_key, row):
+        return False
+    for names in header or (), expected.names:
+        for name, cell in zip(names, row, strict=False):
+            if name_key(name) == name_key(label.name):
+                if label.type == "number":
+                    return is_number(cell)
+                return value_key(cell) in map(value_key, label.categories)
+    return False
+
+
+def _spans_rows(line: Line, separator: str) -> bool:
+    """Whether two of its lines each have the separators of a whole row."""
+    if line.text.count("\n", 0, -1) == 0:
+        return False
+    return sum(part.count(separator) >= line.width - 1 for part in line.text.splitlines()) > 1
 
 
 def _read_head(path: Path, text: TextIO) -> tuple[Splitter, list[Line]]:
@@ -122,8 +158,7 @@ def _without_footer(
     splitter: Splitter,
     sample: list[Row],
     width: int,
-    where: str,
-    record: Record,
+    leave_out: Callable[[Line, str | None], None],
 ) -> Iterator[Line]:
     last: deque[Line] = deque()
     for line in lines:
@@ -137,8 +172,7 @@ def _without_footer(
             break
         footer.append(last.pop())
     for line in reversed(footer):
-        if not line.text.startswith("```"):
-            record.add("Totals and notes below the data, left out", f"{where} {line.number}")
+        leave_out(line, None if line.text.startswith("```") else "Totals and notes below the data")
     yield from last
 
 

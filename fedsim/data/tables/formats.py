@@ -13,6 +13,7 @@ import numpy as np
 from fedsim.data.tables import limits
 from fedsim.data.tables.delimited import Expected, read_delimited
 from fedsim.data.tables.record import Record
+from fedsim.data.tables.schema import Schema
 from fedsim.data.tables.spelling import tidy
 from fedsim.data.tables.table import Cells, Table, Text
 from fedsim.errors import InputError, describe
@@ -26,18 +27,18 @@ def read_table(
     names: Sequence[str],
     settings: "TableSettings",
     record: Record,
-    numbers: Sequence[str] | None = None,
+    schema: Schema | None = None,
 ) -> Table:
     """`names` are columns that the file is expected to have.
 
-    Given those that hold `numbers`, it is read `by_cell`, and all other columns as text.
+    Given a `schema`, it is read `by_cell`, and all but the columns of numbers as text.
     """
-    expected = Expected(names, settings.header, settings.decimal, numbers)
+    expected = Expected(names, settings.header, settings.decimal, schema)
     try:
         with path.open("rb") as file:
             start = file.read(4)
         if start == b"PAR1":
-            return replace(_read_parquet(path, record), by_cell=numbers is not None)
+            return replace(_read_parquet(path, record), by_cell=expected.by_cell)
         if start == b"\xd0\xcf\x11\xe0" or path.suffix.lower() == ".ods":
             raise InputError(
                 f"{path}: .xls, .ods and locked workbooks cannot be read. Save it as .xlsx or CSV."

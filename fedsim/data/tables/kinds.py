@@ -10,7 +10,7 @@ import pandas as pd
 
 from fedsim.data.tables import limits
 from fedsim.data.tables.dates import is_date, read_dates
-from fedsim.data.tables.numbers import is_number, read_numbers, without_unit
+from fedsim.data.tables.numbers import is_number, read_number, read_numbers, without_unit
 from fedsim.data.tables.record import Record
 from fedsim.data.tables.schema import Kind
 from fedsim.data.tables.spelling import MISSING, NO_NUMBER, fold, tidy, value_key
@@ -87,7 +87,9 @@ def read_column(
     else:
         numbers = cells
     if codes := [code for code in settings.missing or () if is_number(str(code))]:
-        codes = pd.to_numeric(pd.Series(codes, dtype=object), errors="coerce")
+        decimal = settings.decimal or table.decimal or "."
+        written = [read_number(code, decimal) for code in codes if isinstance(code, str)]
+        codes = [*pd.to_numeric(pd.Series(codes, dtype=object), errors="coerce"), *written]
         numbers = np.where(np.isin(numbers, codes), np.nan, numbers)
     if (is_huge := np.abs(numbers) > np.finfo(np.float32).max).any():
         row = int(is_huge.argmax())

@@ -125,11 +125,9 @@ def _read_sets(
     given = settings.columns or (supplied.columns if supplied else None)
     in_schema = [column.name for column in (*supplied.features, supplied.label)] if supplied else []
     expected = given or in_schema or expected_names(settings)
-    numbers = None
-    if supplied and by_cell:
-        numbers = [c.name for c in (*supplied.features, supplied.label) if c.type == "number"]
+    schema = supplied if by_cell else None
     own = files.pop("source")
-    sets = {"source": [read_table(file, expected, settings, record, numbers) for file in own]}
+    sets = {"source": [read_table(file, expected, settings, record, schema) for file in own]}
     names = common_names(sets["source"], given)
     if supplied and not sets["source"][0].has_header and not given:
         raise InputError(
@@ -139,7 +137,7 @@ def _read_sets(
     if supplied:
         names = respelt(names, in_schema)
     for key, held_out in files.items():
-        sets[key] = [read_table(file, names, settings, record, numbers) for file in held_out]
+        sets[key] = [read_table(file, names, settings, record, schema) for file in held_out]
     if settings.columns:
         sets = with_header_replaced(sets, names)
     return {key: [renamed(t, names) for t in tables] for key, tables in sets.items()}, names

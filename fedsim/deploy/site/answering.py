@@ -11,6 +11,7 @@ import torch
 from filelock import FileLock
 from flwr.app import Error, Message, MessageType, RecordDict
 
+from fedsim.data.rules import DataRules
 from fedsim.deploy import protocol
 from fedsim.deploy.bundle import EXPERIMENT
 from fedsim.deploy.deployable import deployable
@@ -68,9 +69,13 @@ class Site:
         self._folder, self._asked, self._client = folder, asked, folder.number_in(outline.sites)
         self._home = folder.path / "runs" / asked["run"]
         rules = run_rules.of_run(self._home, rules_for(experiment))
+        if self._level and rules == DataRules.PLAIN:
+            raise Refusal("a run of that name began without privacy")
+        key = run_rules.hold_out_key(folder.path, level, rules) if data else None
 
         def load(data_settings: DataSettings, _: Objects, seed: int, device: torch.device) -> Any:
-            return site_rows(data_settings, outline, self._client, data, seed, device, rules), {}
+            whose = outline, self._client, data
+            return site_rows(data_settings, *whose, seed, device, rules, key), {}
 
         own = {"data": Experiment.load(folder.path / EXPERIMENT).data, "server": ServerSettings()}
         experiment = experiment.model_copy(update=own if self._level else own | {"privacy": None})

@@ -10,6 +10,7 @@ from fedsim.deploy.bundle import EXPERIMENT
 from fedsim.deploy.folders import SiteFolder, occupying
 from fedsim.deploy.outline import Outline
 from fedsim.deploy.own_data import site_rows
+from fedsim.deploy.site.run_rules import hold_out_key
 from fedsim.deploy.site.supernode import stay_joined
 from fedsim.deploy.site.terms import AT_SITES, describe_spend
 from fedsim.experiment import Experiment
@@ -28,10 +29,12 @@ def join(path: Path, data: str | None) -> None:
         # It would remark that the other clients have no rows here.
         logging.getLogger("fedsim.data.division.split").setLevel(logging.WARNING)
         rules = rules_for(experiment)
-        own = site_rows(experiment.data, outline, client, data, experiment.seed, device, rules)
+        level = experiment.privacy.level if experiment.privacy else None
+        key = hold_out_key(site.path, level, rules) if data else None
+        own = site_rows(experiment.data, outline, client, data, experiment.seed, device, rules, key)
         rows = f"{len(own.train.rows):,}"
         logger.info("Site %s has %s rows to train on.", site.settings.name, rows)
-        if own.inferred and experiment.privacy and experiment.privacy.level in AT_SITES:
+        if own.inferred and level in AT_SITES:
             logger.warning("This site cannot join a new private run. %s", " ".join(own.inferred))
         del own
         logger.info("%s", describe_spend(site))

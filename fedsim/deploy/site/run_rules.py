@@ -1,6 +1,8 @@
 """The rules by which a site reads its data for a run. It notes them itself, as the run begins."""
 
 import json
+import re
+import secrets
 from pathlib import Path
 
 from fedsim.data.rules import DataRules
@@ -35,3 +37,17 @@ def is_old(home: Path) -> bool:
 
 def _note(home: Path) -> Path:
     return home.with_name(f"{home.name}.json")
+
+
+def hold_out_key(site: Path, level: str | None, rules: DataRules) -> int | None:
+    """A secret in place of the seed, where the number of training rows leaves with no noise.
+
+    With seeds of its choice, a server would learn exact counts of rows that it picked.
+    """
+    if level != "sample" or rules != DataRules.PRIVATE:
+        return None
+    if not (path := site / "hold-out.key").exists():
+        create_durably(path, secrets.token_hex(32))
+    if not re.fullmatch(b"[0-9a-f]{64}", key := path.read_bytes().strip()):
+        raise InputError(f"{path} is damaged. Restore it, or delete it to hold out other rows.")
+    return int(key, 16)
