@@ -12,6 +12,7 @@ from torch import Tensor
 from fedsim.tensors import widened
 
 _BLOCK = 4096
+_IN_CACHE = 2**19  # values. On a CPU, a larger copy takes as long as its product
 _EPS_64 = torch.finfo(torch.float64).eps
 
 
@@ -50,8 +51,10 @@ def product_squared_norms(inputs: Tensor, gradients: Tensor) -> Tensor:
 
 def _gram(factor: Tensor) -> Tensor:
     """In float64, since float32's error would grow with the width, past any small allowance."""
-    wide = (factor.cpu() if factor.is_mps else factor).double()
-    return (wide @ wide.mT).to(factor.dtype).to(factor.device)
+    source = factor.cpu() if factor.is_mps else factor
+    pieces = source.chunk(1 + source.numel() // _IN_CACHE if source.is_cpu else 1)
+    grams = [wide @ wide.mT for wide in map(Tensor.double, pieces)]
+    return torch.cat(grams).to(factor.dtype).to(factor.device)
 
 
 def rounding_allowance(total_length: Tensor) -> Tensor:

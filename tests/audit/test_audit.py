@@ -94,8 +94,12 @@ def test_added_clients_change_neither_the_claim_nor_where_the_budget_ends(level)
 @pytest.fixture
 def visits(tmp_path):
     """Three sites' rows, with numbers and dates that could be read in two ways."""
-    rows = [f"{'abü'[n % 3]};1.{n:03};0{1 + n % 9}/01/2024;{n % 2}" for n in range(90)]
-    (tmp_path / "visits.csv").write_text("\n".join(["site;dose;day;y", *rows]), encoding="utf-8")
+    rows = [
+        f"{'abc'[n % 3]};{'üo'[n % 2]};1.{n:03};0{1 + n % 9}/01/2024;{n % 2}" for n in range(90)
+    ]
+    (tmp_path / "visits.csv").write_text(
+        "\n".join(["site;ward;dose;day;y", *rows]), encoding="utf-8"
+    )
     data = {"source": str(tmp_path / "visits.csv"), "label": "y", "client_column": "site"}
     return Experiment(rounds=1, model="linear", privacy=DIGITS.privacy, data=data | WRITTEN)
 
