@@ -53,6 +53,6 @@ class DataSettings(TableSettings):
     shards_per_client: Count = 2
     """For `shards`: how many runs of rows, sorted by label, each client gets."""
     test_fraction: Fraction = 0.2
-    """The share of each client's rows held out for testing, if the source has no test set."""
+    """The chance that a row is held out for testing, if the source has no test set."""
     validation_fraction: Fraction = 0.0
-    """The share of each client's training rows held out for tuning."""
+    """The chance that one of the other rows is held out for tuning."""

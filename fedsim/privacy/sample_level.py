@@ -71,9 +71,9 @@ class SampleLevel(PerClientMechanism):
     unit = "One training example, added to or removed from one client."
     adversary = "Everyone, the server included: each client noises every step that it takes."
     assumptions = (
-        "Each client's number of examples is public, and so are the cohorts. Which rows a client "
-        "holds, and which it holds out, is fixed beforehand. A person with several examples is "
-        "protected less. Sample weights depend only on their own example."
+        "Each client's number of training examples is public, and so are the cohorts. Which client "
+        "holds each row is fixed beforehand. A person with several examples is protected less. "
+        "Sample weights depend only on their own example."
     )
 
     def __init__(

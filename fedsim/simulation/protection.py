@@ -235,8 +235,8 @@ def old_faults(experiment: Experiment, separate: Collection[str], engine: str) -
             fraction and split not in separate for split, fraction in splits.items()
         ),
         "one cell of its table can change how a column is read": data.schema,
-        "its loss saw several clients' rows at once": (
-            experiment.model.loss and engine == "batched" and privacy.level != "sample"
+        "its loss, if that looks at its batch, saw others' rows too": (
+            experiment.model.loss and (engine == "batched" or privacy.level == "sample")
         ),
         "its secure noise was rounded before it was added": privacy.secure,
     }
