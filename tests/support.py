@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from fedsim.cohort.choice import choose_engine
-from fedsim.cohort.engine import Failure
-from fedsim.cohort.task import Task
+from fedsim.clients.choice import choose_engine
+from fedsim.clients.engine import Failure
+from fedsim.clients.task import Task
 from fedsim.data.examples import Resident
 from fedsim.data.federation import ClientData
 from fedsim.learning.state import ModelState

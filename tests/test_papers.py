@@ -9,7 +9,7 @@ import fedsim
 from experiments.papers.__main__ import HERE, reproduce
 from experiments.papers.plain_adam import PlainAdam
 from experiments.papers.published import RESULTS
-from tests.server.rig import Rig
+from tests.rounds.rig import Rig
 
 
 def result(variant):

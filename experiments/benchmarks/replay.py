@@ -33,7 +33,7 @@ class Replay:
         """For FedAvg with one epoch of plain SGD."""
         # Not at the top, or the peers' processes would pay for these.
         from fedsim.randomness import stream
-        from fedsim.server.cohorts import draw_cohort
+        from fedsim.rounds.cohorts import draw_cohort
         from fedsim.simulation.objects import Objects
         from fedsim.simulation.preparation import prepare
 

@@ -8,13 +8,13 @@ import numpy as np
 from torch import Tensor
 
 from fedsim.audit.canaries import direction
-from fedsim.cohort.engine import Failure
-from fedsim.cohort.task import Task
+from fedsim.clients.engine import Failure
+from fedsim.clients.task import Task
 from fedsim.data.federation import Indices
 from fedsim.privacy.mechanism import Mechanism
-from fedsim.server.averaging import RunningMean
-from fedsim.server.private_grids import LocalLevelGrid, PrivateGrid, SampleLevelGrid
-from fedsim.server.simulated_grid import Nodes
+from fedsim.rounds.averaging import RunningMean
+from fedsim.rounds.private_grids import LocalLevelGrid, PrivateGrid, SampleLevelGrid
+from fedsim.rounds.simulated_grid import Nodes
 
 
 class Adversary:

@@ -17,7 +17,7 @@ from fedsim.experiment.privacy import PrivacySettings
 from fedsim.learning.flat import flatten
 from fedsim.learning.state import trainable
 from fedsim.randomness import stream
-from fedsim.server.standalone import standalone_flower
+from fedsim.rounds.standalone import standalone_flower
 from fedsim.simulation.objects import Objects
 from fedsim.simulation.preparation import Setup, prepare
 

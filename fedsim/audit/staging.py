@@ -13,12 +13,12 @@ from fedsim import models
 from fedsim.audit.adversary import WATCHED_GRIDS, Watcher
 from fedsim.audit.canaries import Planting, planted_data
 from fedsim.audit.slate import add_slate, descent_of
-from fedsim.cohort.faults import ScalingEngine
+from fedsim.clients.faults import ScalingEngine
 from fedsim.data.federation import Federation
 from fedsim.experiment import Experiment
 from fedsim.experiment.model import ModelSettings
 from fedsim.privacy.client_level import AdaptiveClientLevel
-from fedsim.server.simulated_grid import Nodes, SimulatedGrid
+from fedsim.rounds.simulated_grid import Nodes, SimulatedGrid
 from fedsim.simulation.modelling import build_model
 from fedsim.simulation.naming import factory
 from fedsim.simulation.objects import Objects

@@ -10,7 +10,7 @@ from flwr.serverapp.strategy import Strategy
 from torch import nn
 from torch.utils.data import Dataset
 
-from fedsim.cohort.methods import Method
+from fedsim.clients.methods import Method
 from fedsim.comparison.arms import Arm, design, stand_in_budget
 from fedsim.comparison.folder import PLAN, check_usable, claiming, output_folder, read_plan
 from fedsim.comparison.plan import draw_up

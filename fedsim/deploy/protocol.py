@@ -1,4 +1,4 @@
-"""What the two apps say to each other, beside the records of `fedsim.server.records`.
+"""What the two apps say to each other, beside the records of `fedsim.rounds.records`.
 
 Every message but NAME states the server's `versions`, and a site declines any but its own. So that
 it can say so to any other version, NAME, DECLINED and the way that facts are packed never change.

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedsim.cohort.states import ClientStates
-from fedsim.cohort.task import Recipe, Task
+from fedsim.clients.states import ClientStates
+from fedsim.clients.task import Recipe, Task
 from fedsim.distributed import group
 from fedsim.randomness import seeded_globals, stream
-from fedsim.server.records import Reply
-from fedsim.server.simulated_grid import SimulatedGrid
+from fedsim.rounds.records import Reply
+from fedsim.rounds.simulated_grid import SimulatedGrid
 from fedsim.simulation.preparation import Setup
 
 _CPU = torch.device("cpu")

@@ -15,7 +15,7 @@ from fedsim.privacy.mechanism import Mechanism
 from fedsim.results.checkpoint import stored_rules
 from fedsim.results.folder import CHECKPOINT
 from fedsim.results.run import Run
-from fedsim.server.simulated_grid import Nodes, SimulatedGrid
+from fedsim.rounds.simulated_grid import Nodes, SimulatedGrid
 from fedsim.simulation.api import run_prepared
 from fedsim.simulation.identity import identify
 from fedsim.simulation.objects import Objects

@@ -16,13 +16,13 @@ from torch.optim import Optimizer
 from fedsim.device_errors import raise_device_error
 from fedsim.errors import describe
 from fedsim.inputs import pick
-from fedsim.lanes.trace import trace
 from fedsim.learning.batches import Batch, Scores, map_tensors
 from fedsim.learning.state import trainable
 from fedsim.privacy.clipping import PADDING, ClippedSum, Clipping, without_padding
 from fedsim.privacy.one_pass import Microbatches, OnePass
 from fedsim.privacy.optimizer import PrivateOptimizer, clipped_sum_of
 from fedsim.tensors import sent
+from fedsim.vmap.trace import trace
 
 logger = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from fedsim.lanes.products import summed_outer
 from fedsim.privacy.norms import product_squared_norms, squared_norms
 from fedsim.tensors import silenced
+from fedsim.vmap.products import summed_outer
 
 
 class LaneGradients(Protocol):

@@ -17,14 +17,14 @@ from torch import Tensor, nn
 
 from fedsim.inputs import Inputs, each_input
 from fedsim.kernels import float32_products, without_autocast
-from fedsim.lanes import images, program
-from fedsim.lanes.losses import Losses, lane_losses
-from fedsim.lanes.rules import RULES
-from fedsim.lanes.trace import Trace
 from fedsim.privacy.gradients import Dense, LaneGradients
 from fedsim.privacy.norms import clip_scales
 from fedsim.privacy.taps import TAPS, Tap
 from fedsim.tensors import widened
+from fedsim.vmap import images, program
+from fedsim.vmap.losses import Losses, lane_losses
+from fedsim.vmap.rules import RULES
+from fedsim.vmap.trace import Trace
 
 _CPU_BYTES, _MOST_BYTES = 2**28, 2**31
 _FEW_LANES = 32  # below this, calls cost more than a CPU gains from small pieces

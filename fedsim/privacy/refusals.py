@@ -11,9 +11,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedsim.errors import InputError
 from fedsim.inputs import Inputs, cloned, pick
-from fedsim.lanes.probing import backbone, draws_random_numbers, probe_copy, without_dropout
 from fedsim.randomness import seeded_torch, stream
 from fedsim.tensors import raw_bytes
+from fedsim.vmap.probing import backbone, draws_random_numbers, probe_copy, without_dropout
 
 _SWAP = "Use nn.GroupNorm or nn.LayerNorm in its place"
 _WRITES = (

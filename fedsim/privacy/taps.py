@@ -12,13 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedsim.lanes import images, sequences
-from fedsim.lanes.products import times
-from fedsim.lanes.program import Lanes
 from fedsim.privacy import gradients
 from fedsim.privacy.gradients import LaneGradients
 from fedsim.privacy.patches import Window
 from fedsim.tensors import widened
+from fedsim.vmap import images, sequences
+from fedsim.vmap.products import times
+from fedsim.vmap.program import Lanes
 
 
 class Tap(ABC):

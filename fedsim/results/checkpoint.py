@@ -13,13 +13,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from fedsim.cohort.states import ClientStates
+from fedsim.clients.states import ClientStates
 from fedsim.data.federation import Indices
 from fedsim.data.rules import DataRules
 from fedsim.errors import InputError, describe, refuse_newer
 from fedsim.files import write_atomically
 from fedsim.learning.state import ModelState
-from fedsim.server.strategy_state import SavedStrategy
+from fedsim.rounds.strategy_state import SavedStrategy
 
 FORMAT = 1
 

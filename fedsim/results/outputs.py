@@ -13,10 +13,10 @@ from torch import nn
 
 import fedsim
 from fedsim.data.federation import Federation
+from fedsim.evaluation.scores import Scores
 from fedsim.files import write_atomically
 from fedsim.learning.csv_text import as_text, csv_bytes
 from fedsim.results.run import FORMAT
-from fedsim.server.evaluation import Scores
 
 
 def write_summary(folder: Path, facts: dict[str, Any]) -> None:

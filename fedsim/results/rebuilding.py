@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fedsim import models
-from fedsim.cohort.methods.fedem import Mixture
+from fedsim.clients.methods.fedem import Mixture
 from fedsim.errors import InputError
 from fedsim.experiment.model import ModelSettings
 from fedsim.experiment.sections import FROM_PYTHON

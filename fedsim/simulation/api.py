@@ -11,7 +11,7 @@ from flwr.serverapp.strategy import Strategy
 from torch import nn
 from torch.utils.data import Dataset
 
-from fedsim.cohort.methods import Method
+from fedsim.clients.methods import Method
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.learning.batches import Criterion, Metric

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedsim.cohort.task import Recipe
+from fedsim.clients.task import Recipe
 from fedsim.data.federation import ClientData
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment

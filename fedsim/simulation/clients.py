@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from fedsim.cohort import methods
-from fedsim.cohort.batched.engine import BatchedEngine, default_chunk_megabytes
-from fedsim.cohort.callbacks import ClientCallbacks
-from fedsim.cohort.choice import choose_engine
-from fedsim.cohort.engine import Engine
-from fedsim.cohort.faults import ScalingEngine, draw_hostile, with_flipped_labels
-from fedsim.cohort.methods.engine import MethodEngine
-from fedsim.cohort.methods.local_layers import LocalLayers
-from fedsim.cohort.methods.lockstep import Lockstep
-from fedsim.cohort.methods.method import Method, is_personal
-from fedsim.cohort.states import ClientStates
-from fedsim.cohort.task import Recipe
+from fedsim.clients import methods
+from fedsim.clients.batched.engine import BatchedEngine, default_chunk_megabytes
+from fedsim.clients.callbacks import ClientCallbacks
+from fedsim.clients.choice import choose_engine
+from fedsim.clients.engine import Engine
+from fedsim.clients.faults import ScalingEngine, draw_hostile, with_flipped_labels
+from fedsim.clients.methods.engine import MethodEngine
+from fedsim.clients.methods.local_layers import LocalLayers
+from fedsim.clients.methods.lockstep import Lockstep
+from fedsim.clients.methods.method import Method, is_personal
+from fedsim.clients.states import ClientStates
+from fedsim.clients.task import Recipe
 from fedsim.data.federation import Federation, Target
 from fedsim.errors import InputError, describe
 from fedsim.experiment import Experiment

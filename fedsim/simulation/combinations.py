@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
-from fedsim.cohort import methods
-from fedsim.cohort.methods.local_layers import LocalLayers
-from fedsim.cohort.methods.method import is_personal
+from fedsim.clients import methods
+from fedsim.clients.methods.local_layers import LocalLayers
+from fedsim.clients.methods.method import is_personal
 from fedsim.data.federation import Federation
 from fedsim.errors import InputError
 from fedsim.learning.callbacks.best import KeepBest

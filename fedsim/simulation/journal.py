@@ -17,7 +17,7 @@ from fedsim.errors import InputError
 from fedsim.results.checkpoint import Checkpoint, SavedPrivacy
 from fedsim.results.folder import CHECKPOINT
 from fedsim.results.tables import GrowingTable
-from fedsim.server.strategy_state import CannotRestore, SavedStrategy
+from fedsim.rounds.strategy_state import CannotRestore, SavedStrategy
 from fedsim.simulation.identity import CHUNK, arithmetic, check_same_run, identify
 from fedsim.simulation.preparation import Setup
 

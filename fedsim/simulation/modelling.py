@@ -15,11 +15,11 @@ from fedsim.data.federation import Federation, Target
 from fedsim.errors import InputError
 from fedsim.experiment.model import ModelSettings
 from fedsim.inputs import Inputs, cloned, each_input
-from fedsim.lanes.probing import backbone, scratch_copy
 from fedsim.learning.state import trainable
 from fedsim.privacy.refusals import watching_backbone
 from fedsim.randomness import seeded_globals, stream
 from fedsim.user_code import complete_options, describe_located
+from fedsim.vmap.probing import backbone, scratch_copy
 
 logger = logging.getLogger(__name__)
 

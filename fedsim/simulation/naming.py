@@ -7,7 +7,7 @@ from torch import nn
 
 from fedsim.errors import InputError
 from fedsim.experiment.sections import FROM_PYTHON, Named
-from fedsim.server.strategies import BUILT_IN as STRATEGIES
+from fedsim.rounds.strategies import BUILT_IN as STRATEGIES
 from fedsim.user_code import complete_options, describe_located, load_function
 
 

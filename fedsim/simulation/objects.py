@@ -8,7 +8,7 @@ from flwr.serverapp.strategy import Strategy
 from torch import nn
 from torch.utils.data import Dataset
 
-from fedsim.cohort.methods import Method
+from fedsim.clients.methods import Method
 from fedsim.data.rules import DataRules
 from fedsim.learning.batches import Criterion, Metric
 

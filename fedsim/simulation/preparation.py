@@ -9,14 +9,15 @@ import torch
 from torch import nn
 
 from fedsim import models
-from fedsim.cohort.batched.engine import default_chunk_megabytes
-from fedsim.cohort.engine import Engine
-from fedsim.cohort.methods.method import Method
-from fedsim.cohort.methods.server_side import ServerSide
+from fedsim.clients.batched.engine import default_chunk_megabytes
+from fedsim.clients.engine import Engine
+from fedsim.clients.methods.method import Method
+from fedsim.clients.methods.server_side import ServerSide
 from fedsim.data.federation import Federation
 from fedsim.data.rules import DataRules
 from fedsim.data.wording import counted
 from fedsim.errors import InputError
+from fedsim.evaluation.objective import Objective
 from fedsim.experiment import Experiment
 from fedsim.experiment.sections import FROM_PYTHON
 from fedsim.kernels import using_kernels
@@ -24,11 +25,10 @@ from fedsim.learning.learner import Learner
 from fedsim.learning.state import trainable
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.sample_level import SampleLevel
-from fedsim.server.objective import Objective
-from fedsim.server.private_grids import private_grid
-from fedsim.server.server import Server
-from fedsim.server.simulated_grid import Nodes, SimulatedGrid
-from fedsim.server.strategies import needs_only_mean
+from fedsim.rounds.private_grids import private_grid
+from fedsim.rounds.server import Server
+from fedsim.rounds.simulated_grid import Nodes, SimulatedGrid
+from fedsim.rounds.strategies import needs_only_mean
 from fedsim.simulation import baselines
 from fedsim.simulation.callbacks import make_callbacks
 from fedsim.simulation.clients import (

@@ -10,15 +10,14 @@ from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy import Strategy
 from torch import Tensor, nn
 
-from fedsim.cohort.methods import FedBN, FedPer, Method
-from fedsim.cohort.task import Recipe
+from fedsim.clients.methods import FedBN, FedPer, Method
+from fedsim.clients.task import Recipe
 from fedsim.data.federation import ClientData, Federation
 from fedsim.data.rules import DataRules
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.inputs import Inputs, cloned
 from fedsim.kernels import float32_products
-from fedsim.lanes.probing import draws_random_numbers, probe_copy, without_dropout
 from fedsim.learning.batches import Criterion
 from fedsim.learning.flat import flatten
 from fedsim.learning.learner import Learner
@@ -29,9 +28,10 @@ from fedsim.privacy.mechanism import LEAST_CLIP, Mechanism, Terms
 from fedsim.privacy.optimizer import PrivateOptimizer
 from fedsim.privacy.sample_level import SampleLevel
 from fedsim.randomness import seeded_globals, stream
-from fedsim.server.cohorts import draw_cohort
-from fedsim.server.server import has_run
-from fedsim.server.strategy_state import SavedStrategy
+from fedsim.rounds.cohorts import draw_cohort
+from fedsim.rounds.server import has_run
+from fedsim.rounds.strategy_state import SavedStrategy
+from fedsim.vmap.probing import draws_random_numbers, probe_copy, without_dropout
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from fedsim.learning.callbacks.best import KeepBest
 from fedsim.learning.callbacks.context import DEFAULT_OPTIMIZER, Context
 from fedsim.learning.callbacks.hooks import Hooks
 from fedsim.learning.callbacks.packing import load_packed_state, packed_state
-from fedsim.server.optimizing import ServerOptimizer
-from fedsim.server.server import Server
+from fedsim.rounds.optimizing import ServerOptimizer
+from fedsim.rounds.server import Server
 from fedsim.simulation.callbacks import check_monitors
 
 # Columns of rounds.csv, apart from held-out scores, that follow from the models alone.

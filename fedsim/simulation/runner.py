@@ -13,6 +13,7 @@ import numpy as np
 
 from fedsim.device_errors import is_device_error
 from fedsim.errors import RunError, describe
+from fedsim.evaluation.scores import Scores
 from fedsim.files import write_atomically
 from fedsim.learning.learner import Learner
 from fedsim.learning.statistics import gradient_norm, round_statistics
@@ -20,12 +21,11 @@ from fedsim.results import outputs
 from fedsim.results.checkpoint import write_tensors
 from fedsim.results.folder import how_to_resume
 from fedsim.results.run import COMPLETE, load_run
-from fedsim.server.evaluation import Scores
-from fedsim.server.private_grids import ClientLevelGrid, LocalLevelGrid, PrivateGrid
-from fedsim.server.records import NOT_FINITE
-from fedsim.server.screening import describe_failures
-from fedsim.server.server import Diverged, Outcome
-from fedsim.server.standalone import standalone_flower
+from fedsim.rounds.private_grids import ClientLevelGrid, LocalLevelGrid, PrivateGrid
+from fedsim.rounds.records import NOT_FINITE
+from fedsim.rounds.screening import describe_failures
+from fedsim.rounds.server import Diverged, Outcome
+from fedsim.rounds.standalone import standalone_flower
 from fedsim.simulation.journal import Journal, Progress
 from fedsim.simulation.preparation import Setup
 from fedsim.simulation.scoring import personal_models, score_splits

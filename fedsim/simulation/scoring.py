@@ -8,17 +8,17 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor, nn
 
-from fedsim.cohort.engine import Failure
-from fedsim.cohort.task import Task
+from fedsim.clients.engine import Failure
+from fedsim.clients.task import Task
 from fedsim.data.federation import ClientData, Indices
 from fedsim.device_errors import raise_device_error
 from fedsim.errors import describe
-from fedsim.lanes.swapping import swapped
+from fedsim.evaluation.scores import Scores, score
 from fedsim.learning.state import Weights
 from fedsim.randomness import seeded_globals, stream
-from fedsim.server.evaluation import Scores, score
-from fedsim.server.screening import describe_failures
+from fedsim.rounds.screening import describe_failures
 from fedsim.simulation.preparation import Setup
+from fedsim.vmap.swapping import swapped
 
 logger = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from fedsim.experiment import Experiment
 from fedsim.experiment.optimizing import options_of
 from fedsim.experiment.sections import FROM_PYTHON
 from fedsim.randomness import seeded_globals, stream
-from fedsim.server import strategies
-from fedsim.server.optimizing import ServerOptimizer
+from fedsim.rounds import strategies
+from fedsim.rounds.optimizing import ServerOptimizer
 from fedsim.simulation.naming import factory
 from fedsim.simulation.objects import Objects
 from fedsim.simulation.protection import refuse_strategy

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import nn
 
+from fedsim.evaluation.objective import Objective
+from fedsim.evaluation.scores import Scores
 from fedsim.learning.state import trainable
 from fedsim.privacy.guarantee import guarantee
 from fedsim.privacy.mechanism import Mechanism
-from fedsim.server.evaluation import Scores
-from fedsim.server.objective import Objective
 from fedsim.simulation.journal import Progress
 from fedsim.simulation.preparation import Setup
 

@@ -10,8 +10,8 @@ from fedsim.audit.slate import add_slate, descent_of, slate_places
 from fedsim.data.examples import Resident
 from fedsim.data.federation import ClientData
 from fedsim.errors import InputError
+from fedsim.evaluation.objective import token_loss
 from fedsim.learning.flat import flatten
-from fedsim.server.objective import token_loss
 
 COINS = np.random.default_rng(0).random(128) < 0.5
 SIZES = np.array([70, 0, 30])

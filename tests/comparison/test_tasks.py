@@ -10,7 +10,7 @@ from torch.utils.data import TensorDataset
 
 import fedsim
 from fedsim.cli import main
-from fedsim.cohort.methods import FineTune
+from fedsim.clients.methods import FineTune
 from fedsim.comparison import wording
 from fedsim.comparison.report import sections
 from fedsim.comparison.results import load_comparison

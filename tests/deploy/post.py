@@ -13,8 +13,8 @@ from fedsim.deploy.bundle import write_app
 from fedsim.deploy.outline import Outline
 from fedsim.deploy.server.coordinating import coordinate
 from fedsim.deploy.setting_up import set_up
-from fedsim.server.grids import InProcessGrid
-from fedsim.server.standalone import standalone_flower
+from fedsim.rounds.grids import InProcessGrid
+from fedsim.rounds.standalone import standalone_flower
 
 CODE = Path(__file__).with_name("own_code.py")
 

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fedsim.data.examples import Resident
-from fedsim.lanes import sequences
+from fedsim.vmap import sequences
 
 aten = torch.ops.aten
 CUDA, HOST = torch.device("cuda", 0), torch.device("cpu")

@@ -6,11 +6,11 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedsim
-from fedsim.cohort.task import Recipe, Task
+from fedsim.clients.task import Recipe, Task
 from fedsim.kernels import float32_products, using_kernels
 from fedsim.learning.state import ModelState
 from fedsim.optim import PrivateOptimizer, SGDConfig
-from tests.cohort.zoo import IMAGE, VOCABULARY, ZOO, Attention, Recurrent, Residual, Tutorial
+from tests.clients.zoo import IMAGE, VOCABULARY, ZOO, Attention, Recurrent, Residual, Tutorial
 from tests.devices.test_meta import moved
 from tests.support import CLASSES, CRITERION, GPU, client_data, make_engine, train_all
 

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 import torch
 
-from fedsim.cohort.choice import choose_engine
-from fedsim.cohort.task import Recipe, Task
+from fedsim.clients.choice import choose_engine
+from fedsim.clients.task import Recipe, Task
 from fedsim.learning.state import ModelState
 from fedsim.models import BUILT_IN, resnet20
 from fedsim.optim import AdamConfig, SGDConfig
 from fedsim.privacy.mechanism import Terms
 from fedsim.privacy.sample_level import SampleLevel
-from tests.cohort.zoo import VOCABULARY, ZOO
+from tests.clients.zoo import VOCABULARY, ZOO
 from tests.devices.fake_cuda import CUDA, fake_cuda, fake_data, make_fake
 from tests.support import CLASSES, CRITERION, client_data
 

@@ -10,10 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fedsim
 from fedsim import kernels
-from fedsim.cohort.task import Recipe
+from fedsim.clients.task import Recipe
 from fedsim.errors import InputError
-from fedsim.lanes import rules
 from fedsim.optim import SGDConfig
+from fedsim.vmap import rules
 from tests.support import CLASSES, client_data, datasets, make_engine, small_mlp
 
 pytestmark = pytest.mark.usefixtures("no_report")

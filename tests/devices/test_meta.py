@@ -7,11 +7,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fedsim.cohort.task import Recipe, Task
+from fedsim.clients.task import Recipe, Task
 from fedsim.learning.state import ModelState
 from fedsim.models import BUILT_IN
 from fedsim.optim import AdamConfig, LambConfig, SGDConfig
-from tests.cohort.zoo import IMAGE, Residual, Tutorial
+from tests.clients.zoo import IMAGE, Residual, Tutorial
 from tests.support import client_data, make_engine, train_all
 
 RECIPE = Recipe(SGDConfig(0.05, momentum=0.9, weight_decay=0.01), batch_size=4, proximal_mu=0.1)

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import fedsim
-from fedsim.cohort.task import Recipe
+from fedsim.clients.task import Recipe
 from fedsim.distributed import group
 from fedsim.distributed.rounds import split_by_work
 from fedsim.optim import SGDConfig

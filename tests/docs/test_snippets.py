@@ -9,8 +9,8 @@ from torch import nn
 
 import fedsim
 from fedsim.deploy.folders import SiteFile
-from fedsim.server.grids import InProcessGrid
-from fedsim.server.standalone import standalone_flower
+from fedsim.rounds.grids import InProcessGrid
+from fedsim.rounds.standalone import standalone_flower
 from tests.docs.manual import BLOCKS, NOT_CODE, blocks
 
 MIGRATING = "flower-and-opacus.md"

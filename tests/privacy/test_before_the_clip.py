@@ -18,8 +18,8 @@ from fedsim.data.tables.kinds import read_column
 from fedsim.data.tables.record import Record
 from fedsim.errors import InputError
 from fedsim.experiment.tables import TableSettings
-from fedsim.lanes import probing, rules
 from fedsim.optim import PrivateOptimizer
+from fedsim.vmap import probing, rules
 from tests.support import CLASSES, CRITERION, datasets, small_mlp
 
 pytestmark = pytest.mark.usefixtures("no_report")

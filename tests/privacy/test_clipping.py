@@ -15,7 +15,7 @@ from fedsim.privacy import one_pass
 from fedsim.privacy.chance import SeededChance
 from fedsim.privacy.norms import joint_norm, product_squared_norms
 from fedsim.privacy.optimizer import clipped_sum_of
-from tests.cohort import zoo
+from tests.clients import zoo
 from tests.support import CLASSES, CRITERION, small_mlp
 
 

@@ -11,9 +11,9 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedsim
-from fedsim.server.standalone import standalone_flower
+from fedsim.rounds.standalone import standalone_flower
 from fedsim.simulation.preparation import Objects, prepare
-from tests.cohort.zoo import IMAGE, Reused, Tutorial
+from tests.clients.zoo import IMAGE, Reused, Tutorial
 from tests.support import CLASSES, GPU, datasets, small_mlp
 
 LEVELS = ["sample", "client", "local"]
@@ -350,7 +350,7 @@ def test_a_client_that_falls_back_to_the_loop_keeps_its_secure_batches(monkeypat
 
     privacy, settings = {"level": "sample", "secure": True}, {"client.batch_size": 10}
     setup = set_up(privacy, lambda: Counter(60), one_hot_clients(1, 60), "batched", settings)
-    monkeypatch.setattr("fedsim.cohort.batched.private._steps", fail)
+    monkeypatch.setattr("fedsim.clients.batched.private._steps", fail)
     moved = next(steps_of(setup)).nonzero().flatten().tolist()
     x, _ = setup.federation.train.read(np.unique(drawn))
     assert moved == sorted(x.argmax(dim=1).tolist())

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import fedsim
-from fedsim.cohort.methods import FedEM, FedPer
+from fedsim.clients.methods import FedEM, FedPer
 from fedsim.data.federation import Federation, Target
 from fedsim.errors import InputError
 from fedsim.results import outputs

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import TensorDataset, default_collate
 
 from fedsim.errors import InputError
-from fedsim.lanes import probing
+from fedsim.vmap import probing
 from tests.support import datasets
 
 WORDS, LENGTH, WIDTH = 12, 5, 8

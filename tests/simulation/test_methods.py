@@ -9,12 +9,12 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from fedsim.cohort.methods.scaffold import _reach
-from fedsim.cohort.states import ClientStates
+from fedsim.clients.methods.scaffold import _reach
+from fedsim.clients.states import ClientStates
 from fedsim.extend import Method, Training
 from fedsim.optim import SGDConfig
 from fedsim.results.checkpoint import Checkpoint
-from tests.server.rig import with_batch_norm
+from tests.rounds.rig import with_batch_norm
 from tests.support import CLASSES, datasets, small_mlp
 
 LR, STEPS, ROUNDS = 0.3, 3, 4

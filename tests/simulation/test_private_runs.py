@@ -15,7 +15,7 @@ from fedsim.extend import Method
 from fedsim.privacy import accounting
 from fedsim.privacy.guarantee import rounded_up
 from fedsim.simulation.forecast import forecast
-from tests.cohort.zoo import Centring, Counting, Remembering
+from tests.clients.zoo import Centring, Counting, Remembering
 from tests.simulation.test_resume import assert_same_run, stop_after
 from tests.support import CLASSES, datasets
 

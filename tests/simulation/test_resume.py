@@ -12,7 +12,7 @@ from torch import nn
 
 import fedsim
 from fedsim.callbacks import CSVLog
-from fedsim.cohort.batched.engine import BatchedEngine
+from fedsim.clients.batched.engine import BatchedEngine
 from fedsim.errors import InputError, RunError
 from fedsim.results.checkpoint import Checkpoint
 from fedsim.results.folder import CHECKPOINT, default_folder, holding

@@ -12,7 +12,7 @@ from torch import nn
 
 import fedsim
 from fedsim.errors import InputError, RunError
-from tests.cohort.zoo import Counting, Reused
+from tests.clients.zoo import Counting, Reused
 from tests.support import CLASSES, GPU, datasets, small_mlp
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"

@@ -8,7 +8,7 @@ from pydantic import BaseModel, TypeAdapter
 from pydantic.fields import FieldInfo
 
 from fedsim import Experiment, models
-from fedsim.cohort import methods
+from fedsim.clients import methods
 from fedsim.data.builtin import sources
 from fedsim.experiment.data import PARTITIONS
 from fedsim.experiment.keys import table_of
@@ -16,7 +16,7 @@ from fedsim.experiment.paths import CODE_KEYS, PATH_KEYS
 from fedsim.experiment.sections import OR_NONE, Named
 from fedsim.learning.callbacks import registry as callbacks
 from fedsim.optim import AdamConfig, LambConfig, SGDConfig
-from fedsim.server import strategies
+from fedsim.rounds import strategies
 from tools.docs.values import describe, literal
 
 _HEAD = """\

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from flwr.app import Error, Message, MessageType, RecordDict
 
-from fedsim.cohort.engine import DenseChange, Failure, Updates
-from fedsim.cohort.task import Task
+from fedsim.clients.engine import DenseChange, Failure, Updates
+from fedsim.clients.task import Task
 from fedsim.deploy import protocol
 from fedsim.deploy.server.messenger import Answer, Messenger
 from fedsim.deploy.server.roster import Roster
 from fedsim.learning.state import ModelState
 from fedsim.privacy.client_level import ClientLevel
 from fedsim.privacy.mechanism import Mechanism
-from fedsim.server import records
-from fedsim.server.private_grids import ClientLevelGrid
-from fedsim.server.screening import describe_failures
-from fedsim.server.simulated_grid import Nodes, SimulatedGrid
+from fedsim.rounds import records
+from fedsim.rounds.private_grids import ClientLevelGrid
+from fedsim.rounds.screening import describe_failures
+from fedsim.rounds.simulated_grid import Nodes, SimulatedGrid
 
 logger = logging.getLogger(__name__)
 

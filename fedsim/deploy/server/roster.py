@@ -16,7 +16,7 @@ from fedsim.deploy.server.messenger import Answer, Declined, Messenger
 from fedsim.errors import InputError, RunError, describe
 from fedsim.experiment import Experiment
 from fedsim.files import write_atomically
-from fedsim.server.screening import describe_failures
+from fedsim.rounds.screening import describe_failures
 
 logger = logging.getLogger(__name__)
 

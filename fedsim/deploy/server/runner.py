@@ -9,9 +9,9 @@ import torch
 from fedsim.data.federation import ClientData
 from fedsim.deploy.server.grids import Remote
 from fedsim.deploy.server.scores import reported_splits, send_model
+from fedsim.evaluation.scores import Scores
 from fedsim.learning.state import ModelState
 from fedsim.results import outputs
-from fedsim.server.evaluation import Scores
 from fedsim.simulation.modelling import is_double
 from fedsim.simulation.preparation import Setup
 from fedsim.simulation.runner import Round, Runner

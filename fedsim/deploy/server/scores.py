@@ -10,10 +10,10 @@ from flwr.app import MessageType, RecordDict
 from fedsim.deploy import protocol
 from fedsim.deploy.server.grids import Remote
 from fedsim.deploy.server.messenger import Answer
-from fedsim.server import records
-from fedsim.server.evaluation import Scores, score
-from fedsim.server.metrics import combine
-from fedsim.server.screening import describe_failures
+from fedsim.evaluation.metrics import combine
+from fedsim.evaluation.scores import Scores, score
+from fedsim.rounds import records
+from fedsim.rounds.screening import describe_failures
 from fedsim.simulation.preparation import Setup
 
 logger = logging.getLogger(__name__)

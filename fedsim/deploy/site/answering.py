@@ -28,7 +28,7 @@ from fedsim.experiment.data import DataSettings
 from fedsim.experiment.paths import anchored
 from fedsim.experiment.training import ServerSettings
 from fedsim.results import outputs
-from fedsim.server.records import NOT_FINITE, unpack_state
+from fedsim.rounds.records import NOT_FINITE, unpack_state
 from fedsim.simulation.identity import model_digest
 from fedsim.simulation.objects import Objects
 from fedsim.simulation.preparation import prepare, rules_for

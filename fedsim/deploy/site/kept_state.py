@@ -8,7 +8,7 @@ from pathlib import Path
 
 import safetensors.torch
 
-from fedsim.cohort.states import ClientStates
+from fedsim.clients.states import ClientStates
 from fedsim.deploy.formats import check_format
 from fedsim.deploy.protocol import Refusal
 from fedsim.files import write_atomically

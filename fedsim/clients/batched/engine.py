@@ -1,0 +1,129 @@
+"""Cutting a cohort into chunks of bounded memory, and training each."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from fedsim.clients.batched.scratch import Scratch
+from fedsim.clients.batched.stack import ModelStack, client_bytes
+from fedsim.clients.batched.steps import batch_size_table, steps
+from fedsim.clients.engine import Failure, Updates
+from fedsim.clients.schedule import batch_sizes, draw_schedule, needs_two_rows
+from fedsim.clients.task import Recipe, Task
+from fedsim.data.examples import Resident
+from fedsim.data.federation import ClientData
+from fedsim.device_errors import is_out_of_memory, raise_device_error
+from fedsim.errors import describe
+from fedsim.learning.batches import Criterion
+from fedsim.randomness import seeded_torch, stream
+from fedsim.tensors import sent
+from fedsim.vmap.trace import Trace
+
+logger = logging.getLogger(__name__)
+
+_LAYOUT_BYTES = 48  # of the indices and weights that are laid out for each row of each step
+_MOST_ON_A_CPU = 1024  # clients in a chunk; more would take memory, and save no time
+
+
+def default_chunk_megabytes(device: torch.device) -> int:
+    # From the device's size and not its free memory, so that a rerun cuts the same chunks.
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory // 2**20 // 4
+    return 128
+
+
+@dataclass
+class BatchedEngine:
+    model: nn.Module
+    criterion: Criterion
+    data: ClientData
+    trace: Trace
+    may_pad: bool  # false if a row's result depends on the rest of its batch
+    chunk_bytes: int  # lowered when the memory runs out
+    name: str = "batched"
+    _scratch: Scratch = field(default_factory=Scratch, init=False)
+
+    def train(self, task: Task, clients: Sequence[int]) -> Iterator[Updates | Failure]:
+        for chunk in self.chunks(task.recipe, clients):
+            yield from self._train_or_split(task, chunk)
+
+    def chunks(self, recipe: Recipe, clients: Sequence[int]) -> Iterator[list[int]]:
+        """Clients of like size, longest first: padding stays small, and they finish last first."""
+        fold = needs_two_rows(self.model)
+        sizes = {c: self._batch_sizes(recipe, c, fold) for c in clients}
+        chunk: list[int] = []
+        room = 0
+        for client in sorted(clients, key=lambda c: (len(sizes[c]), sizes[c], -c), reverse=True):
+            if chunk and (len(chunk) == room or not self._alike(sizes[chunk[0]], sizes[client])):
+                yield chunk
+                chunk = []
+            if not chunk:
+                room = max(1, self.chunk_bytes // self._bytes_for(recipe, client, sizes[client]))
+                room = min(room, _MOST_ON_A_CPU) if self.data.device.type == "cpu" else room
+            chunk.append(client)
+        if chunk:
+            yield chunk
+
+    def _batch_sizes(self, recipe: Recipe, client: int, fold: bool) -> tuple[int, ...]:
+        return batch_sizes(int(self.data.sizes[client]), recipe, fold)
+
+    def _bytes_for(self, recipe: Recipe, client: int, widths: Sequence[int]) -> int:
+        total = self._client_bytes(recipe, widths) + _LAYOUT_BYTES * len(widths) * max(widths)
+        if not isinstance(self.data.examples, Resident):  # its source may hold a chunk's rows
+            total += int(self.data.sizes[client]) * self.trace.input_bytes
+        return total
+
+    def _client_bytes(self, recipe: Recipe, widths: Sequence[int]) -> int:
+        return client_bytes(self.model, self.trace, recipe, widths)
+
+    def _alike(self, longest: tuple[int, ...], other: tuple[int, ...]) -> bool:
+        if self.may_pad:
+            return 2 * other[0] >= longest[0]
+        return other == longest[: len(other)]
+
+    def _train_or_split(self, task: Task, chunk: list[int]) -> Iterator[Updates | Failure]:
+        """If a chunk fails, halve it until only the clients at fault do."""
+        try:
+            updates = self._train_chunk(task, chunk)
+        except Exception as error:
+            reason = describe(error)
+            if not is_out_of_memory(error):
+                raise_device_error(error)
+            elif len(chunk) == 1:
+                raise MemoryError(f"not even one client fits ({reason})") from error
+            else:
+                self._shrink(task.recipe, chunk)
+        else:
+            yield updates
+            return
+        if len(chunk) == 1:
+            yield from self._last_resort(task, chunk[0], reason)
+        else:
+            yield from self._train_or_split(task, chunk[: len(chunk) // 2])
+            yield from self._train_or_split(task, chunk[len(chunk) // 2 :])
+
+    def _shrink(self, recipe: Recipe, chunk: list[int]) -> None:
+        self._scratch = Scratch()
+        widths = self._batch_sizes(recipe, chunk[0], needs_two_rows(self.model))
+        if (room := len(chunk) // 2 * self._bytes_for(recipe, chunk[0], widths)) < self.chunk_bytes:
+            self.chunk_bytes = room
+            logger.warning("Memory ran out, so chunks shrink to %.0f MiB.", room / 2**20)
+
+    def _last_resort(self, task: Task, client: int, reason: str) -> Iterator[Updates | Failure]:
+        yield Failure(client, reason)
+
+    def _train_chunk(self, task: Task, chunk: list[int]) -> Updates:
+        fold, start = needs_two_rows(self.model), task.start.parameters
+        schedules = [draw_schedule(task, c, self.data.rows_of(c), fold) for c in chunk]
+        sizes = batch_size_table(schedules)
+        widths = sizes.max(axis=1).tolist()
+        stack = ModelStack(self.model.train(), self.trace, task, chunk, widths, self._scratch)
+        losses = start.new_zeros(len(chunk))
+        examples = sent(sizes.sum(axis=0), start.device)
+        with seeded_torch(stream(task.seed, "model", task.round, chunk[0]), start.device):
+            for step in steps(task, schedules, sizes, self.data):
+                losses[: len(step.y)] += stack.train_step(step, self.criterion)
+        return Updates(chunk, stack.finish(), stack.buffers, losses / examples)

@@ -1,0 +1,137 @@
+"""The batched engine under sample-level privacy. Noise has full rank, so all weights are dense."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import torch
+
+from fedsim.clients.batched.dense import DenseParameter
+from fedsim.clients.batched.descent import descend
+from fedsim.clients.batched.engine import BatchedEngine
+from fedsim.clients.engine import Failure, Updates
+from fedsim.clients.loop import LoopEngine
+from fedsim.clients.task import Recipe, Task
+from fedsim.data.federation import ClientData
+from fedsim.learning.batches import example_losses
+from fedsim.learning.optimizers.configs import by_parameter
+from fedsim.learning.state import trainable
+from fedsim.privacy.chance import with_noise
+from fedsim.privacy.clipping import PADDING, without_padding
+from fedsim.privacy.one_pass import Microbatches, OnePass
+from fedsim.privacy.sample_level import KeptDraws, PrivateRound, SampleLevel
+from fedsim.privacy.tally import Tally
+from fedsim.randomness import seeded_torch, stream
+from fedsim.tensors import sent
+
+_FILLS_CACHE = 2**24  # bytes
+
+
+@dataclass
+class PrivateBatchedEngine(BatchedEngine):
+    privacy: SampleLevel = field(kw_only=True)
+    _planner: KeptDraws = field(init=False)
+
+    def train(self, task: Task, clients: Sequence[int]) -> Iterator[Updates | Failure]:
+        self._planner = KeptDraws(self.privacy)
+        return super().train(task, clients)
+
+    def one_pass(self) -> OnePass:
+        losses = partial(example_losses, self.criterion)
+        return OnePass(self.model.train(), losses, self.criterion, self.trace)
+
+    def _batch_sizes(self, recipe: Recipe, client: int, fold: bool) -> tuple[int, ...]:
+        expected = int(self.privacy.expected_batches[client])
+        return (expected,) * int(self.privacy.steps_per_round[client])
+
+    def _client_bytes(self, recipe: Recipe, widths: Sequence[int]) -> int:
+        parameters = sum(parameter.nbytes for parameter in trainable(self.model).values())
+        copies = DenseParameter.copies(recipe) + 1  # for the noise
+        activations = 3 * self.trace.example_bytes * max(widths)
+        if self.data.device.type == "cpu" and activations > _FILLS_CACHE:
+            return self.chunk_bytes  # company would only add padding and copying
+        return copies * parameters + activations
+
+    def _last_resort(self, task: Task, client: int, reason: str) -> Iterator[Updates | Failure]:
+        """The loop can leave out just the examples that raise."""
+        return LoopEngine(self.model, self.criterion, self.data, self._planner).train(
+            task, [client]
+        )
+
+    def _train_chunk(self, task: Task, chunk: list[int]) -> Updates:
+        start, own, one_pass = task.start.parameters, trainable(self.model), self.one_pass()
+        plans = [self._planner.plan(task.round, c, self.data.rows_of(c)) for c in chunk]
+        clipping = plans[0].clipping  # but for the divisor, it is the same for all
+        divisors = sent([[plan.clipping.divisor] for plan in plans], start.device, start.dtype)
+        spacing = max(plan.spacing for plan in plans)  # a coarser grid hides no less
+        starts = task.start.named(self.model)
+        stores = {
+            name: DenseParameter(name, starts[name], task, chunk, optimizer)
+            for name, optimizer in by_parameter(task.recipe.optimizer, self.model).items()
+        }
+        losses, tally = start.new_zeros(len(chunk)), Tally()
+        with seeded_torch(stream(task.seed, "model", task.round, chunk[0]), start.device):
+            for batch, units in _steps(task, plans, self.data):
+                active = len(batch.y)
+                values = {name: store.values[:active] for name, store in stores.items()}
+                clipped = one_pass.clip(values, batch, clipping.clip)
+                noise = torch.stack([plan.noise(start) for plan in plans[:active]])
+                pieces = noise.split([parameter.numel() for parameter in own.values()], dim=1)
+                means = {}
+                for (name, store), piece in zip(stores.items(), pieces, strict=True):
+                    total = clipped.sums[name] if name in clipped.sums else start.new_zeros(active)
+                    noised = with_noise(total.reshape(active, -1), piece, spacing)
+                    means[store] = noised.div_(divisors[:active]).view(values[name].shape)
+                descend(means, task.recipe)
+
+                is_real = batch.weights != 0
+                weighted = torch.where(is_real, clipped.losses * batch.weights, 0)
+                losses[:active] += weighted.sum(dim=(1, 2)) * clipping.microbatch_size
+                over = ~(clipped.norms <= clipping.clip) & is_real.any(dim=2)
+                lengths = [total.reshape(active, -1).norm(dim=1) for total in clipped.sums.values()]
+                tally.add(Tally(units, over.sum(), torch.stack(lengths).norm(dim=0).sum()))
+
+        for each in (tally, *(plan.expected_noise(len(start)) for plan in plans)):
+            self.privacy.tally.add(each)
+        drawn = sent([sum(map(len, plan.batches)) for plan in plans], start.device, start.dtype)
+        buffers = {n: b.expand(len(chunk), *b.shape) for n, b in task.start.buffers.items()}
+        return Updates(
+            chunk, [store.finish() for store in stores.values()], buffers, losses / drawn
+        )
+
+
+def _steps(
+    task: Task, plans: Sequence[PrivateRound], data: ClientData
+) -> Iterator[tuple[Microbatches, int]]:
+    """Each step's padded microbatches, and how many are real. `plans` come longest first."""
+    dtype = task.start.parameters.dtype
+    tables = [[_row_table(plan, batch) for batch in plan.batches] for plan in plans]
+    shapes = np.zeros((len(tables[0]), len(plans), 2), dtype=np.int64)
+    for client, steps in enumerate(tables):
+        shapes[: len(steps), client] = [table.shape for table in steps]
+    units = shapes[..., 0].sum(axis=1)
+    # Each new shape costs a convolution library some set-up, so large counts are rounded up.
+    shapes[..., 0] += np.where(shapes[..., 0] > 128, -shapes[..., 0] % 8, 0)
+    layout = np.full((*shapes.shape[:2], *shapes.max(axis=(0, 1)).clip(1)), PADDING)
+    for client, steps in enumerate(tables):
+        for step, table in enumerate(steps):
+            layout[step, client, : table.shape[0], : table.shape[1]] = table
+
+    all_rows = data.placed(without_padding(layout))
+    all_weights = sent(layout != PADDING, data.device).to(dtype) / plans[0].clipping.microbatch_size
+    if data.weights is not None:
+        own = data.weights[sent(all_rows, data.device)]
+        all_weights = torch.where(all_weights != 0, all_weights * own, 0).to(dtype)
+    for step, step_shapes in enumerate(shapes):
+        active = sum(len(plan.batches) > step for plan in plans)
+        count, width = step_shapes.max(axis=0).clip(1).tolist()
+        rows, weights = (t[step, :active, :count, :width] for t in (all_rows, all_weights))
+        x, y = data.batch(rows, (task.seed, task.round, step))
+        sizes = (layout[step, :active, :count] != PADDING).sum(axis=2)
+        yield Microbatches(x, y, weights, sizes), int(units[step])
+
+
+def _row_table(plan: PrivateRound, batch: np.ndarray) -> np.ndarray:
+    places = plan.clipping.microbatches(len(batch), plan.slots)
+    return np.where(places == PADDING, PADDING, batch[places])

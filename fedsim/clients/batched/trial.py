@@ -1,0 +1,129 @@
+"""A short trial of both engines on the user's model, before the batched one is trusted with it.
+
+A model's layers do not tell what its `forward` does, so we try it: four tiny clients, two steps,
+in float64 where the model allows. A device has other kernels for the model's own type, so that is
+tried too.
+"""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedsim.clients.batched.engine import BatchedEngine
+from fedsim.clients.batched.private import PrivateBatchedEngine
+from fedsim.clients.engine import Engine, Failure
+from fedsim.clients.loop import LoopEngine
+from fedsim.clients.task import Recipe, Task
+from fedsim.data.examples import Resident
+from fedsim.data.federation import ClientData
+from fedsim.inputs import floats_as
+from fedsim.kernels import float32_products
+from fedsim.learning.flat import flatten
+from fedsim.learning.optimizers.configs import SGDConfig
+from fedsim.learning.state import ModelState, trainable
+from fedsim.privacy.one_pass import Microbatches
+from fedsim.vmap.probing import draws_random_numbers, probe_copy, without_dropout
+
+_SIZES = (8, 8, 7, 6)  # two that share a chunk in any case, and two that need padding
+_RECIPE = Recipe(SGDConfig(lr=0.01), batch_size=4)
+
+
+class CannotBatch(Exception):
+    """The message says why."""
+
+
+def verified(engine: BatchedEngine) -> BatchedEngine:
+    """`engine`, told whether it may pad. Raises CannotBatch if it cannot equal the loop."""
+    own = next(iter(trainable(engine.model).values())).dtype
+    with without_dropout(), float32_products():
+        try:
+            may_pad = _may_pad(engine, torch.float64, tolerance=1e-7)
+        except (CannotBatch, RuntimeError, TypeError):  # the model or device insists on its type
+            return replace(engine, may_pad=_may_pad(engine, own, tolerance=5e-3))
+        if own != torch.float64:
+            _try_own_type(replace(engine, may_pad=may_pad), own)
+    return replace(engine, may_pad=may_pad)
+
+
+def try_clipping(engine: PrivateBatchedEngine) -> None:
+    """Raises whatever keeps the model from running with a lane for each example."""
+    parameters = trainable(engine.model)
+    dtype, device = next(iter(parameters.values())).dtype, engine.data.device
+    x, y = _few_rows(engine.data, dtype).batch(
+        torch.arange(4, device=device).view(2, 2, 1), (0, 0, 0)
+    )
+    values = {name: p.expand(2, *p.shape) for name, p in parameters.items()}
+    batch = Microbatches(x, y, y.new_ones(2, 2, 1, dtype=dtype), np.ones((2, 2), np.int64))
+    engine.one_pass().clip(values, batch, clip=1.0)
+
+
+def _may_pad(engine: BatchedEngine, dtype: torch.dtype, tolerance: float) -> bool:
+    trial, task, expected = _small(engine, dtype, _RECIPE)
+    if expected is None:  # random results cannot be compared. Padding could skew them.
+        _try_isolation(replace(trial, may_pad=False), task, tolerance)
+        return False
+    for may_pad in (True, False):
+        if _agree(_outcome(replace(trial, may_pad=may_pad), task), expected, tolerance):
+            return may_pad
+    raise CannotBatch("in a trial, its result differed from the loop's")
+
+
+def _try_isolation(engine: BatchedEngine, task: Task, tolerance: float) -> None:
+    """With other rows at the first client, the rest must end as they did."""
+    rows = engine.data.rows.copy()
+    rows[: _SIZES[0]] = rows[-_SIZES[0] :]
+    changed = replace(engine, data=replace(engine.data, rows=rows))
+    if not _agree(_outcome(changed, task)[2:], _outcome(engine, task)[2:], tolerance):
+        raise CannotBatch("in a trial, one client's rows changed another's result")
+
+
+def _try_own_type(engine: BatchedEngine, dtype: torch.dtype) -> None:
+    """One step, since a deep model magnifies rounding with each. It finds gross faults only."""
+    trial, task, expected = _small(engine, dtype, replace(_RECIPE, steps=1))
+    found = _outcome(trial, task)
+    rounding = torch.finfo(dtype).eps * float(task.start.parameters.norm())  # of end minus start
+    if expected is not None and not _agree(found, expected, 5e-2, rounding):
+        raise CannotBatch(f"in a trial in {dtype}, its result differed from the loop's")
+
+
+def _small(
+    engine: BatchedEngine, dtype: torch.dtype, recipe: Recipe
+) -> tuple[BatchedEngine, Task, list[Tensor] | None]:
+    """The engine on a few rows, its task, and the loop's result unless the model is random."""
+    model, data = probe_copy(engine.model, dtype), _few_rows(engine.data, dtype)
+    criterion = engine.criterion
+    if isinstance(criterion, nn.Module):
+        criterion = copy.deepcopy(criterion).to(dtype)
+    task = Task(seed=0, round=0, start=ModelState.of(model), recipe=recipe)
+    expected = _outcome(LoopEngine(model, criterion, data), task)
+    is_random = draws_random_numbers(model, data.sample(4)[0])
+    trial = replace(engine, model=model, criterion=criterion, data=data)
+    return trial, task, None if is_random else expected
+
+
+def _agree(found: list[Tensor], expected: list[Tensor], share: float, slack: float = 0.0) -> bool:
+    pairs = zip(found, expected, strict=True)
+    return all((a - b).norm() <= share * b.norm() + slack for a, b in pairs)
+
+
+def _few_rows(data: ClientData, dtype: torch.dtype) -> ClientData:
+    count = sum(_SIZES)
+    x, y = data.read(data.rows[np.linspace(0, len(data.rows) - 1, count).astype(int)])
+    examples = Resident(floats_as(dtype, x), y.to(dtype) if y.is_floating_point() else y)
+    return ClientData(examples, np.arange(count), np.cumsum([0, *_SIZES]))
+
+
+def _outcome(engine: Engine, task: Task) -> list[Tensor]:
+    """Each client's update and buffers."""
+    outcome = {}
+    for updates in engine.train(task, range(len(_SIZES))):
+        if isinstance(updates, Failure):
+            raise CannotBatch(f"in a trial, it raised {updates.reason}")
+        for index, client in enumerate(updates.clients):
+            update = updates.of(index)
+            buffers = flatten(stack[index].to(update) for stack in updates.buffers.values())
+            outcome[client] = [update, buffers.nan_to_num(0, 0, 0)]
+    return [part for client in sorted(outcome) for part in outcome[client]]

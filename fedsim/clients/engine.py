@@ -1,0 +1,85 @@
+"""The interface of an engine, and what it hands back."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from fedsim.clients.task import Task
+from fedsim.learning.state import Buffers
+from fedsim.privacy.norms import squared_norms
+from fedsim.tensors import silenced
+
+
+class Change(Protocol):
+    """How far some of the parameters moved, for each of K clients, however that is stored."""
+
+    def of(self, index: int) -> Tensor:
+        """One client's change, flat."""
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        """The flat sum of the clients' changes, by `weights` `[K]`. Zero silences even a NaN."""
+
+    def magnitudes(self) -> Tensor:
+        """`[K]`: at least the 1-norm of each change, so finite only if all of that change is."""
+
+    def squared_norms(self) -> Tensor:
+        """`[K]`. Privacy clips by them, so they must not come out too small."""
+
+
+@dataclass(frozen=True)
+class DenseChange:
+    values: Tensor  # [K, parameters]
+
+    def of(self, index: int) -> Tensor:
+        return self.values[index]
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        return weights @ silenced(self.values, weights)
+
+    def magnitudes(self) -> Tensor:
+        return self.values.norm(1, dim=1)
+
+    def squared_norms(self) -> Tensor:
+        return squared_norms(self.values)
+
+
+@dataclass(frozen=True)
+class Updates:
+    """What K clients made of a task. An update is the end minus the start."""
+
+    clients: list[int]
+    changes: list[Change]  # end to end, they cover the flat parameter tensor
+    buffers: Buffers  # each [K, ...], as they are at the end
+    losses: Tensor  # [K], the mean over all rows trained on
+
+    def of(self, index: int) -> Tensor:
+        return torch.cat([change.of(index) for change in self.changes])
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        return torch.cat([change.weighted_sum(weights) for change in self.changes])
+
+    def buffers_of(self, index: int) -> Buffers:
+        return {name: stack[index] for name, stack in self.buffers.items()}
+
+    def magnitudes(self) -> Tensor:
+        return torch.stack([change.magnitudes() for change in self.changes]).sum(dim=0)
+
+    def norms(self) -> Tensor:
+        return torch.stack([change.squared_norms() for change in self.changes]).sum(dim=0).sqrt()
+
+
+@dataclass(frozen=True)
+class Failure:
+    client: int
+    reason: str
+
+
+class Engine(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def train(self, task: Task, clients: Sequence[int]) -> Iterator[Updates | Failure]:
+        """Train `clients`, which all hold rows, a few at a time and in any repeatable order."""

@@ -1,0 +1,64 @@
+"""Layers that stay at the client. The server never learns them, and sees an update of zero."""
+
+from collections.abc import Callable, Sequence
+
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from fedsim.clients.methods.method import ClientView, Method, Steps, Training
+from fedsim.errors import InputError, suggestion
+from fedsim.learning.state import Weights, trainable
+
+_NORMALISATIONS = (_NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
+
+
+class LocalLayers(Method):
+    """All of them, so that each client trains alone. A subclass picks fewer."""
+
+    def layers(self, model: nn.Module) -> list[nn.Module]:
+        return [model]
+
+    def server_model(self, make_model: Callable[[], nn.Module]) -> nn.Module:
+        model = make_model()
+        local = {id(t) for m in self.layers(model) for t in (*m.parameters(), *m.buffers())}
+        named = (*trainable(model).items(), *model.named_buffers())
+        self._names = [name for name, tensor in named if id(tensor) in local]
+        if not self._names:
+            raise InputError("this model has no such layer with anything to keep")
+        return model
+
+    def fit(self, client: ClientView) -> Steps:
+        trained = yield Training(self.personalize(client))
+        client.state = self._local(trained)
+        return trained | self._local(client.received)
+
+    def personalize(self, client: ClientView) -> Weights:
+        return client.received | (client.state or self._local(client.initial))
+
+    def _local(self, weights: Weights) -> Weights:
+        return {name: weights[name] for name in self._names}
+
+
+class FedPer(LocalLayers):
+    """Arivazhagan et al., arXiv 1912.00818: the named layers, by default the last that trains."""
+
+    def __init__(self, local: Sequence[str] = ()) -> None:
+        if not isinstance(local, list | tuple) or not all(type(name) is str for name in local):
+            raise InputError(f'local should be a list of layers, such as ["fc3"], not {local!r}')
+        self.local = local
+
+    def layers(self, model: nn.Module) -> list[nn.Module]:
+        known = dict(model.named_modules(remove_duplicate=False))
+        for name in self.local:
+            if name not in known:
+                hint = suggestion(name, filter(None, known)).rstrip(".")
+                raise InputError(f"the model has no layer {name!r}. {hint}")
+        last = list(trainable(model))[-1].rpartition(".")[0]
+        return [known[name] for name in self.local or [last]]
+
+
+class FedBN(LocalLayers):
+    """Li et al., arXiv 2102.07623: the normalisation layers, with their running statistics."""
+
+    def layers(self, model: nn.Module) -> list[nn.Module]:
+        return [module for module in model.modules() if isinstance(module, _NORMALISATIONS)]

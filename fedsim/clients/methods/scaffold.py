@@ -1,0 +1,40 @@
+"""SCAFFOLD (Karimireddy et al., arXiv 1910.06378), with option II for the control variates."""
+
+import torch
+from torch import nn
+
+from fedsim.clients.methods.method import ClientView, Method, Steps, Training
+from fedsim.learning.optimizers.configs import OptimizerConfig
+from fedsim.learning.state import Weights, trainable
+
+
+class Scaffold(Method):
+    """`c_i` estimates a client's gradient and `c` everyone's. Their difference cancels drift."""
+
+    def server_state(self, model: nn.Module) -> Weights:
+        return {name: torch.zeros_like(p) for name, p in trainable(model).items()}
+
+    def fit(self, client: ClientView) -> Steps:
+        x, c = client.received, client.server_state
+        c_i = client.state or {name: torch.zeros_like(c[name]) for name in c}
+
+        y = yield Training(x, correction={name: c[name] - c_i[name] for name in c})
+
+        for name, sgd in client.optimizers.items():
+            reach = _reach(sgd, client.steps)
+            change = (x[name] - y[name]) / reach - c[name] if reach else torch.zeros_like(c[name])
+            client.state[name], client.report[name] = c_i[name] + change, change
+        return y
+
+    def aggregate(self, server_state: Weights, report: Weights, share: float) -> Weights:
+        return {name: c + share * report[name] for name, c in server_state.items()}
+
+
+def _reach(sgd: OptimizerConfig, steps: int) -> float:
+    """How far a constant gradient of 1 moves a weight: the paper's K times eta, with momentum."""
+    settings, velocity, total = sgd.defaults, 1.0, 0.0
+    for _ in range(steps):
+        total += 1 + settings["momentum"] * velocity if settings["nesterov"] else velocity
+        if settings["momentum"]:
+            velocity = settings["momentum"] * velocity + 1 - settings["dampening"]
+    return sgd.lr * total
