@@ -1,4 +1,4 @@
-"""The two ways in which a run ends badly, and help with wording them."""
+"""The two ways in which a run ends badly, and help with wording messages."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -33,3 +33,17 @@ def describe(error: BaseException) -> str:
     """Another library's exception, on one line."""
     first_line = str(error).strip().partition("\n")[0].rstrip(".")
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def quoted(text: str) -> str:
+    return repr(text if len(text) <= 60 else f"{text[:57]}...")
+
+
+def listed(texts: Iterable[str], most: int = 8) -> str:
+    shown = list(texts)
+    more = f" and {len(shown) - most:,} more" if len(shown) > most else ""
+    return ", ".join(map(quoted, shown[:most])) + more

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-import fedsim.data.tables.loading
+import fedsim.data.tables.loader
 from fedsim.simulation.loading import load_federation
 from fedsim.simulation.objects import Objects
 

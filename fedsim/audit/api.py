@@ -13,7 +13,7 @@ from fedsim.audit.slate import slate_places
 from fedsim.audit.staging import stage, without_notices
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
-from fedsim.experiment.privacy import PrivacySettings
+from fedsim.experiment.settings import PrivacySettings
 from fedsim.learning.flat import flatten
 from fedsim.learning.state import trainable
 from fedsim.randomness import stream

@@ -15,14 +15,14 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import torch
 
-from fedsim.data.division.hold_out import hash_rows
-from fedsim.data.division.split import NATURAL, federate
 from fedsim.data.examples import Resident
+from fedsim.data.partitioning.hold_out import hash_rows
+from fedsim.data.partitioning.split import NATURAL, federate
 from fedsim.data.rules import DataRules
 from fedsim.data.source import Source
 from fedsim.data.tables.files import find_sets
 from fedsim.errors import InputError
-from fedsim.experiment.data import DataSettings
+from fedsim.experiment.settings import DataSettings
 from fedsim.inputs import input_tensors
 from fedsim.simulation.loading import load_whole_source
 from fedsim.simulation.objects import Objects

@@ -16,7 +16,7 @@ from fedsim.audit.slate import add_slate, descent_of
 from fedsim.clients.faults import ScalingEngine
 from fedsim.data.federation import Federation
 from fedsim.experiment import Experiment
-from fedsim.experiment.model import ModelSettings
+from fedsim.experiment.settings import ModelSettings
 from fedsim.privacy.client_level import AdaptiveClientLevel
 from fedsim.rounds.simulated_grid import Nodes, SimulatedGrid
 from fedsim.simulation.modelling import build_model

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedsim.data.wording import counted
-from fedsim.errors import InputError
+from fedsim.errors import InputError, counted
 from fedsim.terminal import console, printable
 
 if TYPE_CHECKING:
@@ -33,7 +32,7 @@ Resume = Annotated[
 def working_on(file: Path, assignments: list[str] | None) -> Iterator["Experiment"]:
     """Load the experiment, and name its file in any later complaint about the input."""
     from fedsim.experiment import Experiment
-    from fedsim.experiment.reading import parse_assignments
+    from fedsim.experiment.loader import parse_assignments
 
     experiment = Experiment.load(file, parse_assignments(assignments or ()))
     try:

@@ -38,7 +38,7 @@ def compare(
     from fedsim.comparison.arms import stand_in_budget
     from fedsim.comparison.folder import output_folder
     from fedsim.comparison.results import load_comparison
-    from fedsim.experiment.reading import parse_assignments
+    from fedsim.experiment.loader import parse_assignments
 
     epsilons = _values("--epsilon", ",".join(epsilon)) if epsilon else None
     beside = _values("--baselines", ",".join(baselines)) if baselines else None
@@ -82,7 +82,7 @@ def _variations(options: list[str]) -> dict[str, list[Any]]:
 
 def _values(option: str, text: str) -> list[Any]:
     """TOML values or bare words, between commas. A list, table or string may hold commas too."""
-    from fedsim.experiment.reading import parse_value
+    from fedsim.experiment.loader import parse_value
 
     values, pending = [], []
     for piece in text.split(","):

@@ -27,9 +27,8 @@ Out = Annotated[
 
 def init(data: Data = None, assignments: Assignments = None, out: Out = None) -> None:
     """Look at some data, and write an experiment file that runs as it is."""
-    from fedsim.experiment.paths import anchored
-    from fedsim.experiment.reading import parse_assignments
-    from fedsim.simulation.starter import starter
+    from fedsim.cli.starter import starter
+    from fedsim.experiment.loader import anchored, parse_assignments
 
     source = anchored("data.source", data or "digits", Path.cwd())
     file = out or Path(f"{_name(source)}.toml")

@@ -14,9 +14,8 @@ from torch.optim import Optimizer
 
 from fedsim.clients.schedule import batch_sizes, draw_schedule, needs_two_rows
 from fedsim.clients.task import Recipe, Task
-from fedsim.data.examples import Moment
+from fedsim.data.examples import Moment, join_blocks
 from fedsim.data.federation import ClientData, Indices
-from fedsim.data.on_demand import join_blocks
 from fedsim.device_errors import raise_device_error
 from fedsim.errors import describe
 from fedsim.learning.callbacks.fitting import fit_client

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.errors import InputError, suggestion
-from fedsim.experiment import Experiment, reading
-from fedsim.experiment.reading import Settings
+from fedsim.experiment import Experiment, loader
+from fedsim.experiment.loader import Settings
 from fedsim.simulation.baselines import FEDERATING
 
 PLAIN, CLIPPING, FEDERATED = "plain", "clipping", "federated"
@@ -90,7 +90,7 @@ def design(
 
     designed = []
     for arm in arms:
-        overrides = {k: reading.anchored(k, v, Path.cwd()) for k, v in arm.variant.items()}
+        overrides = {k: loader.anchored(k, v, Path.cwd()) for k, v in arm.variant.items()}
         for name in selectors[arm.name]:
             overrides |= _overrides(arm, name, tables.get(name, {}), fixed)
         try:
@@ -103,7 +103,7 @@ def design(
 
 def stand_in_budget(file: Path, overrides: Settings, epsilons: Any) -> Settings:
     """An override with which a [privacy] table that leaves its budget to `epsilons` will load."""
-    privacy = reading.overridden(reading.read(file), overrides).get("privacy")
+    privacy = loader.overridden(loader.read(file), overrides).get("privacy")
     if epsilons is None or not isinstance(privacy, dict) or "noise_multiplier" in privacy:
         return {}
     return {} if "epsilon" in privacy else {"privacy.epsilon": 1.0}  # every arm replaces it
@@ -187,7 +187,7 @@ def _distinct(what: str, given: Any) -> list[Any]:
 
 def _selectors(arm: Arm, experiment: Experiment) -> list[str]:
     """The names in [compare] that reach this arm. The narrowest is last, and wins."""
-    settings = reading.overridden(experiment.model_dump(), arm.variant)
+    settings = loader.overridden(experiment.model_dump(), arm.variant)
     is_private = arm.treatment not in _UNUSED and settings.get("privacy") is not None
     names = [_PRIVATE if is_private else PLAIN, *arm.labels, arm.treatment, arm.name]
     return list(dict.fromkeys(filter(None, names)))

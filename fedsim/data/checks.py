@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from fedsim.data.federation import Indices, Target
-from fedsim.data.wording import counted, listed
-from fedsim.errors import InputError
+from fedsim.errors import InputError, counted, listed
 from fedsim.inputs import Inputs, input_tensors
 
 logger = logging.getLogger(__name__)

@@ -1,15 +1,20 @@
-"""Where a data set's rows are kept, and the one way to read them."""
+"""Where a data set's rows are kept, in memory or on demand, and the one way to read them."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsim.inputs import Inputs, each_input, input_tensors, pick
 from fedsim.tensors import raw_bytes, sent
 
+Indices = NDArray[np.int64]
+Block = tuple[Inputs, Tensor]  # the inputs and labels of some rows
 Moment = tuple[int, int, int]  # of a training step: the seed, the round and the step
 SAME_DRAWS: Moment = (-1, -1, -1)  # at which every row's transform draws alike, wherever it lies
 
@@ -81,3 +86,76 @@ def at(examples: Examples, moment: Moment | None) -> Examples:
 
 def widen(tensor: Tensor) -> Tensor:
     return tensor.double() if tensor.dtype == torch.float32 else tensor
+
+
+@dataclass(frozen=True)
+class OnDemand:
+    read: Callable[[Indices, Moment | None], Block]  # new tensors on the CPU, for one row or more
+    count: int
+    labels: Tensor | None
+    signature: bytes
+    device: torch.device = torch.device("cpu")  # noqa: RUF009 (it is immutable)
+    is_wide: bool = False
+    moment: Moment | None = None
+
+    def __len__(self) -> int:
+        return self.count
+
+    def at(self, moment: Moment | None) -> "OnDemand":
+        return replace(self, moment=moment)
+
+    def take(self, rows: Tensor) -> Block:
+        if not len(rows):  # a Poisson batch may be empty, and still needs its shape
+            x, y = self.take(rows.new_zeros(1))
+            return each_input(lambda tensor: tensor[:0], x), y[:0]
+        x, y = self.read(rows.cpu().numpy(), self.moment)
+        return each_input(self._placed, x), self._placed(y)
+
+    def to(self, device: torch.device) -> "OnDemand":
+        labels = None if self.labels is None else self.labels.to(device)
+        return replace(self, device=device, labels=labels)
+
+    def widened(self) -> "OnDemand":
+        return replace(self, is_wide=True)
+
+    def digest(self) -> bytes:
+        return self.signature
+
+    def _placed(self, tensor: Tensor) -> Tensor:
+        return sent(widen(tensor) if self.is_wide else tensor, self.device)
+
+
+def concatenate(parts: Sequence[Examples]) -> Examples:
+    """One after the other. They are on the CPU, and their rows are alike in shape and type."""
+    if len(parts) == 1:
+        return parts[0]
+    held = [(part.x, part.y) for part in parts if isinstance(part, Resident)]
+    if len(held) == len(parts):
+        return Resident(*join_blocks(held))
+    starts = np.cumsum([0, *map(len, parts)])
+
+    def read(rows: Indices, moment: Moment | None) -> Block:
+        homes = np.searchsorted(starts, rows, side="right") - 1
+        blocks = [
+            at(parts[home], moment).take(torch.from_numpy(rows[homes == home] - starts[home]))
+            for home in np.unique(homes)
+        ]
+        if len(blocks) == 1:
+            return blocks[0]
+        restore = torch.from_numpy(np.argsort(np.argsort(homes, kind="stable")))
+        return Resident(*join_blocks(blocks)).take(restore)
+
+    known = [part.labels for part in parts if part.labels is not None]
+    return OnDemand(
+        read,
+        int(starts[-1]),
+        torch.cat(known) if len(known) == len(parts) else None,
+        hashlib.sha256(b"".join(part.digest() for part in parts)).digest(),
+    )
+
+
+def join_blocks(blocks: Sequence[Block]) -> Block:
+    inputs, labels = zip(*blocks, strict=True)
+    if isinstance(inputs[0], Tensor):
+        return torch.cat(inputs), torch.cat(labels)
+    return {key: torch.cat([x[key] for x in inputs]) for key in inputs[0]}, torch.cat(labels)

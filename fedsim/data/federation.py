@@ -7,14 +7,12 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsim.data.examples import Examples, Moment, Resident, at
+from fedsim.data.examples import Examples, Indices, Moment, Resident, at
 from fedsim.inputs import Inputs, each_input
 from fedsim.tensors import sent
 
-Indices = NDArray[np.int64]
 # (inputs, their rows, (seed, round, step)) -> inputs. A row's result depends on nothing else, so
 # it is the same in any batch and either engine.
 Augmentation = Callable[[Inputs, Tensor, Moment], Inputs]

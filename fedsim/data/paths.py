@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedsim.data.wording import listed
+from fedsim.errors import listed
 
 logger = logging.getLogger(__name__)
 

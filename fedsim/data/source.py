@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from fedsim.data.examples import Examples
+from fedsim.data.examples import Examples, Resident
 from fedsim.data.federation import Indices, Target
+from fedsim.errors import counted
 
-UNDEALT = -1  # the owner of a row of a shared set, until it is dealt to a client
+UNASSIGNED = -1  # the owner of a row of a shared set, until it is dealt to a client
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Source:
     test_rows: int = 0
     validation_rows: int = 0
     client_names: tuple[str, ...] | None = None  # if it has clients of its own
-    # For the clients' rows, or for all rows. `len(client_names)` stands for nobody. See UNDEALT.
+    # For the clients' rows, or for all rows. `len(client_names)` stands for nobody. See UNASSIGNED.
     owners: Indices | None = None
     weights: Tensor | None = None  # for all rows
     schema: dict[str, Any] | None = None
@@ -50,9 +52,32 @@ class Source:
     def public_splits(self) -> frozenset[str]:
         """The separate sets in which no row is a client's. Ask before a partition replaces them."""
         owners = np.empty(0) if self.owners is None else self.owners[self.train_rows :]
-        is_owned = (owners != UNDEALT) & (owners < (self.num_clients or 0))
+        is_owned = (owners != UNASSIGNED) & (owners < (self.num_clients or 0))
         splits = {
             "validation": self.validation_rows and not is_owned[: self.validation_rows].any(),
             "test": self.test_rows and not is_owned[self.validation_rows :].any(),
         }
         return frozenset(split for split, is_public in splits.items() if is_public)
+
+
+def describe_source(source: Source) -> str:
+    rows = f"{source.train_rows:,} rows"
+    if source.num_clients is not None:
+        rows += f" of {counted(source.num_clients, 'client')}"
+    for count, use in (source.validation_rows, "validation"), (source.test_rows, "testing"):
+        rows += f", {count:,} for {use}" if count else ""
+    x, _ = source.examples.take(torch.zeros(1, dtype=torch.int64))
+    inputs = _form(x) if isinstance(x, Tensor) else ", ".join(f"{k} {_form(x[k])}" for k in x)
+    weights = "" if source.weights is None else "; a weight for each row"
+    manner = "" if isinstance(source.examples, Resident) else " Rows are read or made when needed."
+    return f"Data: {rows}; inputs {inputs}; {_asked_for(source.target)}{weights}.{manner}"
+
+
+def _form(x: Tensor) -> str:
+    return f"{'x'.join(map(str, x.shape[1:])) or 'one'} {str(x.dtype).removeprefix('torch.')}"
+
+
+def _asked_for(target: Target) -> str:
+    if target.kind == "number":
+        return f"{counted(target.outputs, 'number')} to predict"
+    return f"{target.outputs:,} classes" + " for each token" * (target.kind == "tokens")

@@ -14,9 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fedsim.data.examples import Examples, Moment, Resident
+from fedsim.data.examples import Block, Examples, Moment, OnDemand, Resident
 from fedsim.data.federation import Indices
-from fedsim.data.on_demand import Block, OnDemand
 from fedsim.errors import InputError
 from fedsim.inputs import Inputs, first_input, input_tensors
 

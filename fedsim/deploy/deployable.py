@@ -2,7 +2,7 @@
 
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
-from fedsim.experiment.deploy import DeploySettings
+from fedsim.experiment.settings import DeploySettings
 
 
 def deployable(experiment: Experiment) -> Experiment:

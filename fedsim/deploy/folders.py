@@ -10,8 +10,7 @@ from pydantic import Field, ValidationError, model_validator
 
 from fedsim.deploy.formats import check_format
 from fedsim.errors import InputError, describe, suggestion
-from fedsim.experiment.problems import explain
-from fedsim.experiment.sections import Positive, Section
+from fedsim.experiment.sections import Positive, Section, explain
 from fedsim.results.folder import holding
 
 FORMAT = 1  # of the two files here, and of the layout of their folders

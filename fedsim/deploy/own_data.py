@@ -5,14 +5,14 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from fedsim.data.augment import augmented
-from fedsim.data.division.split import NATURAL, federate
+from fedsim.data.augmentation import augmented
 from fedsim.data.federation import ClientData, Federation
+from fedsim.data.partitioning.split import NATURAL, federate
 from fedsim.data.rules import DataRules
 from fedsim.deploy.outline import Outline
 from fedsim.deploy.placeholder import placeholder
 from fedsim.errors import InputError
-from fedsim.experiment.data import DataSettings
+from fedsim.experiment.settings import DataSettings
 from fedsim.simulation.loading import load_federation, load_whole_source
 from fedsim.simulation.objects import Objects
 

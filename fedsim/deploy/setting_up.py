@@ -12,7 +12,7 @@ import torch
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
 
 from fedsim.data.builtin.sources import BUILT_IN
-from fedsim.data.tables import is_table
+from fedsim.data.tables.files import is_table
 from fedsim.deploy import keys
 from fedsim.deploy.bundle import write_app, write_experiment
 from fedsim.deploy.deployable import deployable

@@ -1,5 +1,5 @@
 """The experiment file: its schema, and reading it."""
 
-from fedsim.experiment.schema import Experiment
+from fedsim.experiment.loader import Experiment
 
 __all__ = ["Experiment"]

@@ -12,9 +12,9 @@ from torch import Tensor
 from fedsim.data import checks
 from fedsim.data.files import images
 from fedsim.data.files.parts import as_inputs
-from fedsim.data.tables import is_table
+from fedsim.data.tables.files import is_table
+from fedsim.data.tables.settings import TableSettings
 from fedsim.errors import InputError, describe
-from fedsim.experiment.tables import TableSettings
 from fedsim.results.run import Run
 
 Block = tuple[dict[str, Sequence[Any]], Tensor]  # columns that say where each row is, and inputs
@@ -48,7 +48,7 @@ def read_inputs(run: Run, data: Path) -> Iterator[Block]:
 
 
 def _of_tables(schema_file: Path, data: Path, settings: dict[str, Any]) -> Iterator[Block]:
-    from fedsim.data.tables.new_rows import read_new_rows
+    from fedsim.data.tables.loader import read_new_rows
     from fedsim.data.tables.schema import read_schema
 
     keys = TableSettings.model_fields.keys() - {"header"}  # the schema's names tell a header

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from fedsim import models
 from fedsim.clients.methods.fedem import Mixture
 from fedsim.errors import InputError
-from fedsim.experiment.model import ModelSettings
 from fedsim.experiment.sections import FROM_PYTHON
+from fedsim.experiment.settings import ModelSettings
 from fedsim.randomness import seeded_globals, stream
 from fedsim.user_code import complete_options, load_function
 

@@ -10,8 +10,7 @@ from flwr.serverapp.strategy import Strategy
 from pydantic import Field, TypeAdapter, ValidationError
 
 from fedsim.errors import InputError, suggestion
-from fedsim.experiment.problems import cause
-from fedsim.experiment.sections import Count, Fraction, NonNegative, Positive
+from fedsim.experiment.sections import Count, Fraction, NonNegative, Positive, cause
 from fedsim.rounds.optimizing import ServerOptimizer
 from fedsim.user_code import complete_options, describe_located
 

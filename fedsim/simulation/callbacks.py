@@ -5,7 +5,7 @@ from typing import Any
 
 from fedsim.errors import InputError, suggestion
 from fedsim.experiment.sections import FROM_PYTHON
-from fedsim.experiment.training import ClientSettings, ServerSettings
+from fedsim.experiment.settings import ClientSettings, ServerSettings
 from fedsim.learning.callbacks.context import DEFAULT_OPTIMIZER
 from fedsim.learning.callbacks.hooks import hooks_of, is_built_in, listed
 from fedsim.learning.callbacks.registry import BUILT_IN

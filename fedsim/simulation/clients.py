@@ -24,8 +24,8 @@ from fedsim.clients.task import Recipe
 from fedsim.data.federation import Federation, Target
 from fedsim.errors import InputError, describe
 from fedsim.experiment import Experiment
-from fedsim.experiment.optimizing import options_of
 from fedsim.experiment.sections import FROM_PYTHON
+from fedsim.experiment.settings import options_of
 from fedsim.learning.batches import Criterion
 from fedsim.learning.callbacks.clipping import GradientClipping
 from fedsim.learning.optimizers.configs import by_parameter

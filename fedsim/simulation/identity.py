@@ -13,7 +13,7 @@ from torch import nn
 
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
-from fedsim.experiment.paths import CODE_KEYS, PATH_KEYS
+from fedsim.experiment.loader import CODE_KEYS, PATH_KEYS
 from fedsim.experiment.sections import FROM_PYTHON
 from fedsim.simulation.preparation import Setup
 from fedsim.tensors import raw_bytes

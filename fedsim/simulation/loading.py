@@ -7,25 +7,23 @@ from typing import Any
 
 import torch
 
-from fedsim.data.augment import augmented
+from fedsim.data.augmentation import augmented
 from fedsim.data.builtin import synthetic
 from fedsim.data.builtin.sources import BUILT_IN, is_idx_folder, load_source
 from fedsim.data.checks import infer_target
-from fedsim.data.description import describe_source
-from fedsim.data.division.flower_partitions import partitioned, require_flower_datasets
-from fedsim.data.division.split import NATURAL, federate
 from fedsim.data.federation import Federation
 from fedsim.data.files.layouts import load_files
+from fedsim.data.partitioning.partitions import partitioned, require_flower_datasets
+from fedsim.data.partitioning.split import NATURAL, federate
 from fedsim.data.rules import DataRules
-from fedsim.data.source import Source
-from fedsim.data.tables import is_table, load_table
-from fedsim.data.torch_sets import functions
-from fedsim.data.torch_sets.datasets import from_datasets
+from fedsim.data.source import Source, describe_source
+from fedsim.data.tables.files import is_table
+from fedsim.data.tables.settings import TableSettings
+from fedsim.data.torch_datasets.datasets import call_function, from_datasets, splits_of
 from fedsim.errors import InputError
-from fedsim.experiment.data import DataSettings, SyntheticSettings
-from fedsim.experiment.paths import anchored
+from fedsim.experiment.loader import anchored
 from fedsim.experiment.sections import FROM_PYTHON
-from fedsim.experiment.tables import TableSettings
+from fedsim.experiment.settings import DataSettings, SyntheticSettings
 from fedsim.randomness import seeded_globals, stream
 from fedsim.simulation.objects import Objects
 from fedsim.user_code import split_reference
@@ -100,7 +98,7 @@ def _partitioner(partition: str | None, clients: int, seed: int) -> Any:
         return None
     require_flower_datasets()
     own_seed = int(stream(seed, "partitioner's seed").integers(2**31))
-    return functions.call(partition, "data.partition", seed, num_partitions=clients, seed=own_seed)
+    return call_function(partition, "data.partition", seed, num_partitions=clients, seed=own_seed)
 
 
 def load_whole_source(
@@ -127,9 +125,11 @@ def _read(data: DataSettings, objects: Objects, seed: int) -> tuple[Source, set[
     elif data.source is None:
         raise InputError(f"data.source: this key is required. Choose from: {', '.join(BUILT_IN)}.")
     elif split_reference(data.source):
-        splits = functions.splits_of(functions.call(data.source, "data.source", seed))
+        splits = splits_of(call_function(data.source, "data.source", seed))
         source, keys = _from_splits(splits, data, seed), {"num_classes"}
     elif is_table(data.source):  # which says for itself what it read
+        from fedsim.data.tables.loader import load_table  # imports pandas
+
         return load_table(data.source, data, objects.data_rules == DataRules.PRIVATE), _TABLE_KEYS
     elif (path := Path(data.source)).is_absolute() and not is_idx_folder(path):
         keys = {"num_classes", "classes", "image_size"}
@@ -170,7 +170,7 @@ def _from_splits(
         if reference and splits.get(split) is not None:
             raise InputError(f"data.{split}: the source has a {split} set already. Remove one.")
         if reference:
-            splits[split] = functions.call(reference, f"data.{split}", seed)
+            splits[split] = call_function(reference, f"data.{split}", seed)
     return from_datasets(
         splits["train"],
         splits.get("test"),

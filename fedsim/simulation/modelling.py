@@ -13,7 +13,7 @@ from fedsim.data import token_ids
 from fedsim.data.examples import widen
 from fedsim.data.federation import Federation, Target
 from fedsim.errors import InputError
-from fedsim.experiment.model import ModelSettings
+from fedsim.experiment.settings import ModelSettings
 from fedsim.inputs import Inputs, cloned, each_input
 from fedsim.learning.state import trainable
 from fedsim.privacy.refusals import watching_backbone

@@ -15,8 +15,7 @@ from fedsim.clients.methods.method import Method
 from fedsim.clients.methods.server_side import ServerSide
 from fedsim.data.federation import Federation
 from fedsim.data.rules import DataRules
-from fedsim.data.wording import counted
-from fedsim.errors import InputError
+from fedsim.errors import InputError, counted
 from fedsim.evaluation.objective import Objective
 from fedsim.experiment import Experiment
 from fedsim.experiment.sections import FROM_PYTHON

@@ -8,8 +8,8 @@ from torch import nn
 
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
-from fedsim.experiment.optimizing import options_of
 from fedsim.experiment.sections import FROM_PYTHON
+from fedsim.experiment.settings import options_of
 from fedsim.randomness import seeded_globals, stream
 from fedsim.rounds import strategies
 from fedsim.rounds.optimizing import ServerOptimizer

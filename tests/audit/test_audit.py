@@ -9,7 +9,7 @@ from fedsim import Experiment
 from fedsim.audit import api, audit
 from fedsim.audit.canaries import canary_count
 from fedsim.cli import main
-from fedsim.data.division.hold_out import HoldOut
+from fedsim.data.partitioning.hold_out import HoldOut
 from fedsim.data.tables.delimited import Expected
 from fedsim.simulation.forecast import forecast
 from tests.audit.breaking import (

@@ -12,7 +12,7 @@ from torch import nn
 from fedsim.clients.batched import low_rank
 from fedsim.clients.task import Recipe, Task
 from fedsim.data.builtin.sources import load_source
-from fedsim.data.division.split import federate
+from fedsim.data.partitioning.split import federate
 from fedsim.learning.state import ModelState
 from fedsim.models import BUILT_IN
 from fedsim.optim import AdamConfig, LambConfig, SGDConfig

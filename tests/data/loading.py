@@ -2,7 +2,7 @@ from pathlib import Path
 
 import torch
 
-from fedsim.experiment.data import DataSettings
+from fedsim.experiment.settings import DataSettings
 from fedsim.simulation.loading import load_federation
 from fedsim.simulation.objects import Objects
 

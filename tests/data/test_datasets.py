@@ -3,9 +3,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
-from fedsim.data.division.split import federate
 from fedsim.data.federation import Target
-from fedsim.data.torch_sets.datasets import from_datasets
+from fedsim.data.partitioning.split import federate
+from fedsim.data.torch_datasets.datasets import from_datasets
 from fedsim.errors import InputError
 
 X = torch.arange(12.0).reshape(4, 3)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
-from fedsim.data.torch_sets.datasets import from_datasets
+from fedsim.data.torch_datasets.datasets import from_datasets
 from fedsim.errors import InputError
 from tests.data.loading import load
 

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedsim.data.division.partitions import PARTITIONS, Division, deal
+from fedsim.data.partitioning.partitions import PARTITIONS, PartitionOptions, deal
 
 LABELS = np.arange(6000) % 10
 
@@ -11,7 +11,7 @@ LABELS = np.arange(6000) % 10
 def holdings(partition, clients, alpha=0.5, seed=0):
     """Rows of each class at each client: [clients, classes]."""
     rng = np.random.default_rng(seed)
-    owners = PARTITIONS[partition](LABELS, Division(clients, alpha, 2), rng)
+    owners = PARTITIONS[partition](LABELS, PartitionOptions(clients, alpha, 2), rng)
     return np.bincount(owners * 10 + LABELS, minlength=clients * 10).reshape(clients, 10)
 
 

@@ -6,10 +6,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedsim.data.division.partitions import PARTITIONS
-from fedsim.data.division.split import federate
 from fedsim.data.examples import Resident
 from fedsim.data.federation import Target
+from fedsim.data.partitioning.partitions import PARTITIONS
+from fedsim.data.partitioning.split import federate
 from fedsim.data.rules import DataRules
 from fedsim.data.source import Source
 from fedsim.errors import InputError

@@ -6,8 +6,8 @@ import torch
 from scipy.stats import kstest
 from sklearn.linear_model import LogisticRegression
 
-from fedsim.data.division import population
 from fedsim.data.federation import Runs
+from fedsim.data.partitioning import split
 from fedsim.errors import InputError
 from tests.data.loading import load, own_rows
 
@@ -110,7 +110,7 @@ def test_what_needs_all_rows_is_refused(setting):
 
 def test_any_large_population_is_scored_by_a_sample(monkeypatch):
     whole = load("digits", clients=100)
-    monkeypatch.setattr(population, "SCORED_CLIENTS", 10)
+    monkeypatch.setattr(split, "SCORED_CLIENTS", 10)
     capped = load("digits", clients=100)
     assert np.array_equal(capped.train.rows, whole.train.rows)
     assert len(scored := np.flatnonzero(capped.test.sizes)) == capped.scored_clients == 10

@@ -15,7 +15,7 @@ import typer.main
 
 import fedsim
 from fedsim.cli import app, main
-from fedsim.experiment.reading import parse_assignments
+from fedsim.experiment.loader import parse_assignments
 from tests.docs.manual import SPANS, blocks
 from tests.docs.scripts import SCRIPTS, words_of
 from tools.docs import ROOT

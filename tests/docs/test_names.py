@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from fedsim import Experiment
-from fedsim.experiment.keys import dotted_keys
+from fedsim.experiment.sections import dotted_keys
 from tests.docs.manual import PAGES, SPANS, blocks
 from tools.docs import ROOT
 

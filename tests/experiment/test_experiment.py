@@ -5,7 +5,7 @@ import pytest
 
 from fedsim import Experiment
 from fedsim.errors import InputError
-from fedsim.experiment.reading import parse_assignments
+from fedsim.experiment.loader import parse_assignments
 
 TEXT = '# Café\nrounds = 3\n[data]\nsource = "digits"\n[client]\nepochs = 2\n'
 

@@ -13,11 +13,11 @@ from torch.utils.data import TensorDataset
 
 import fedsim
 from fedsim.callbacks import KeepBest
+from fedsim.data.tables.column_types import read_column
 from fedsim.data.tables.formats import read_table
-from fedsim.data.tables.kinds import read_column
-from fedsim.data.tables.record import Record
+from fedsim.data.tables.settings import TableSettings
+from fedsim.data.tables.table import Notes
 from fedsim.errors import InputError
-from fedsim.experiment.tables import TableSettings
 from fedsim.optim import PrivateOptimizer
 from fedsim.vmap import probing, rules
 from tests.support import CLASSES, CRITERION, datasets, small_mlp
@@ -244,7 +244,7 @@ def test_but_not_lines_that_are_no_data_in_any_place(table):
 def test_a_missing_code_with_a_decimal_comma_holds_with_or_without_a_word_beside_it(last, tmp_path):
     (file := tmp_path / "rows.csv").write_text(f"a;y\n1,5;0\n-99,9;1\n3,5;0\n{last};1\n")
     settings = TableSettings(label="y", decimal=",", missing=["-99,9"])
-    read = read_column(read_table(file, [], settings, Record()), "a", "number", settings, Record())
+    read = read_column(read_table(file, [], settings, Notes()), "a", "number", settings, Notes())
     np.testing.assert_equal(read[:3], [1.5, np.nan, 3.5])
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedsim
-from fedsim.experiment.optimizing import ScheduleSettings
+from fedsim.experiment.settings import ScheduleSettings
 from fedsim.optim import AdamConfig
 from tests.support import CLASSES, datasets, small_mlp
 

@@ -10,10 +10,9 @@ from pydantic.fields import FieldInfo
 from fedsim import Experiment, models
 from fedsim.clients import methods
 from fedsim.data.builtin import sources
-from fedsim.experiment.data import PARTITIONS
-from fedsim.experiment.keys import table_of
-from fedsim.experiment.paths import CODE_KEYS, PATH_KEYS
-from fedsim.experiment.sections import OR_NONE, Named
+from fedsim.experiment.loader import CODE_KEYS, PATH_KEYS
+from fedsim.experiment.sections import OR_NONE, Named, table_of
+from fedsim.experiment.settings import PARTITIONS
 from fedsim.learning.callbacks import registry as callbacks
 from fedsim.optim import AdamConfig, LambConfig, SGDConfig
 from fedsim.rounds import strategies

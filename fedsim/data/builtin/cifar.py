@@ -11,8 +11,15 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 import torch
 
-from fedsim.data.builtin import idx
-from fedsim.data.builtin.download import DELETE, REPLACE, cache_of, fill_cache
+from fedsim.data.builtin.download import (
+    DELETE,
+    GZIP_MAGIC,
+    REPLACE,
+    cache_of,
+    fill_cache,
+    find,
+    unpack,
+)
 from fedsim.data.examples import Resident
 from fedsim.data.federation import Target
 from fedsim.data.source import Source
@@ -89,7 +96,7 @@ def _own_files(cifar: Cifar, folder: Path, cure: str) -> tuple[Path, dict[str, b
         if (home / cifar.batches[-1]).is_file():
             paths = [home / name for name in (*cifar.batches, cifar.names_file)]
             return home, {path.name: _read(path, cure) for path in paths if path.is_file()}
-    path = folder if folder.is_file() else idx.find(folder, cifar.archive.removesuffix(".gz"))
+    path = folder if folder.is_file() else find(folder, cifar.archive.removesuffix(".gz"))
     if path is None:
         raise InputError(
             f"data.folder: {folder} holds neither {cifar.archive} nor its files, such as "
@@ -97,7 +104,7 @@ def _own_files(cifar: Cifar, folder: Path, cure: str) -> tuple[Path, dict[str, b
         )
     content = _read(path, cure)
     files = _members(cifar, path, content, cure)
-    if content.startswith(idx.GZIP_MAGIC) and not _is_published(cifar, content):
+    if content.startswith(GZIP_MAGIC) and not _is_published(cifar, content):
         logger.warning("%s is not the published %s. It is used as it is.", path, cifar.name)
     return path, files
 
@@ -113,7 +120,7 @@ def _members(cifar: Cifar, path: Path, content: bytes, cure: str) -> dict[str, b
     """Read into memory, so no path in the archive reaches the disk."""
     files = {}
     try:
-        with tarfile.open(fileobj=io.BytesIO(idx.unpack(content)), mode="r:") as archive:
+        with tarfile.open(fileobj=io.BytesIO(unpack(content)), mode="r:") as archive:
             for member in archive:
                 name = PurePosixPath(member.name).name
                 is_wanted = member.isfile() and name in (*cifar.batches, cifar.names_file)

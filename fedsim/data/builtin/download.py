@@ -1,6 +1,8 @@
 """Downloading a published data set, once, into the user's cache."""
 
+import gzip
 import io
+import zlib
 from collections.abc import Callable, Mapping
 from http.client import HTTPException
 from pathlib import Path
@@ -15,6 +17,7 @@ from fedsim.files import write_atomically
 from fedsim.terminal import console
 
 TIMEOUT_SECONDS = 30.0  # of silence, not for the whole download
+GZIP_MAGIC = b"\x1f\x8b"
 CHUNK_BYTES = 2**16
 # What to do about a damaged file: one in the cache, and one of the user's own.
 DELETE = "Delete it, and the next run will download it again."
@@ -67,3 +70,20 @@ def _receive(url: str) -> bytes:
         while chunk := response.read(CHUNK_BYTES):
             progress.advance(task, content.write(chunk))
     return content.getvalue()
+
+
+def find(folder: Path, name: str) -> Path | None:
+    """The file, unpacked if both forms are there, since that is quicker to read."""
+    return next((path for path in (folder / name, folder / f"{name}.gz") if path.is_file()), None)
+
+
+def unpack(content: bytes) -> bytes:
+    # Browsers unpack a download without renaming it, so the suffix proves nothing.
+    if not content.startswith(GZIP_MAGIC):
+        return content
+    try:
+        return gzip.decompress(content)
+    except EOFError as error:
+        raise ValueError("is truncated: its gzip stream ends early") from error
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise ValueError(f"is corrupt ({describe(error)})") from error

@@ -1,6 +1,9 @@
 """MNIST, Fashion-MNIST, and any other data set of the same four IDX files."""
 
+import hashlib
 import logging
+import math
+import struct
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,8 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedsim.data.builtin import idx
-from fedsim.data.builtin.download import DELETE, REPLACE, cache_of, fill_cache
+from fedsim.data.builtin.download import DELETE, REPLACE, cache_of, fill_cache, find, unpack
 from fedsim.data.checks import counted_classes
 from fedsim.data.examples import Resident
 from fedsim.data.federation import Target
@@ -19,6 +21,13 @@ from fedsim.errors import InputError
 
 logger = logging.getLogger(__name__)
 
+FILE_NAMES = (
+    "train-images-idx3-ubyte",
+    "train-labels-idx1-ubyte",
+    "t10k-images-idx3-ubyte",
+    "t10k-labels-idx1-ubyte",
+)
+UNSIGNED_BYTE = 0x08
 SYSTEM_FOLDER = Path("/usr/share/datasets")
 
 
@@ -26,7 +35,7 @@ SYSTEM_FOLDER = Path("/usr/share/datasets")
 class Published:
     name: str
     url: str  # of the folder that holds the gzipped files
-    checksums: tuple[str, ...]  # of the unpacked files, in the order of idx.FILE_NAMES
+    checksums: tuple[str, ...]  # of the unpacked files, in the order of FILE_NAMES
     classes: tuple[str, ...]
 
 
@@ -101,13 +110,13 @@ def _read_files(folder: Path, cure: str) -> list[_File]:
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Point data.folder at the four IDX files.")
     files = []
-    for name in idx.FILE_NAMES:
-        if not (path := idx.find(folder, name)):
+    for name in FILE_NAMES:
+        if not (path := find(folder, name)):
             raise InputError(
                 f"{folder} lacks {name}. It needs these files, gzipped or not: "
-                f"{', '.join(idx.FILE_NAMES)}."
+                f"{', '.join(FILE_NAMES)}."
             )
-        files.append(_File(path, *idx.read(path, cure)))
+        files.append(_File(path, *read(path, cure)))
     return files
 
 
@@ -150,10 +159,42 @@ def _obtain(published: Published) -> tuple[Path, str]:
 
 
 def _missing(published: Published, folder: Path) -> dict[str, str]:
-    files = zip(idx.FILE_NAMES, published.checksums, strict=True)
-    return {name: checksum for name, checksum in files if not idx.find(folder, name)}
+    files = zip(FILE_NAMES, published.checksums, strict=True)
+    return {name: checksum for name, checksum in files if not find(folder, name)}
 
 
 def _verify(checksum: str, content: bytes) -> None:
-    if idx.checksum(idx.unpack(content)) != checksum:
+    if checksum(unpack(content)) != checksum:
         raise ValueError("does not have the published checksum")
+
+
+def read(path: Path, cure: str) -> tuple[NDArray[np.uint8], str]:
+    """The array in one of the four files, and the checksum of its unpacked bytes."""
+    try:
+        content = unpack(path.read_bytes())
+        return _parse(content, dimensions=3 if "idx3" in path.name else 1), checksum(content)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read ({error.strerror}). {cure}") from error
+    except ValueError as error:
+        raise InputError(f"{path} {error}. {cure}") from error
+
+
+def checksum(unpacked: bytes) -> str:
+    """Of the unpacked bytes, because distributions pack the same files differently."""
+    return hashlib.md5(unpacked, usedforsecurity=False).hexdigest()
+
+
+def _parse(content: bytes, dimensions: int) -> NDArray[np.uint8]:
+    header = struct.Struct(f">4s{dimensions}I")
+    if len(content) < header.size:
+        raise ValueError(f"is truncated: its {len(content)} bytes do not hold an IDX header")
+    magic, *shape = header.unpack_from(content)
+    if magic != bytes([0, 0, UNSIGNED_BYTE, dimensions]):
+        raise ValueError(f"is not a {dimensions}-dimensional IDX file of unsigned bytes")
+    promised, found = math.prod(shape), len(content) - header.size
+    if found != promised:
+        fault = "truncated" if found < promised else "corrupt"
+        raise ValueError(f"is {fault}: its header promises {promised:,} values, not {found:,}")
+    if not promised:
+        raise ValueError("holds no data")
+    return np.frombuffer(content, np.uint8, offset=header.size).reshape(shape)

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import torch
 
-from fedsim.data.builtin import idx, synthetic
+from fedsim.data.builtin import synthetic
 from fedsim.data.builtin.cifar import CIFAR10, CIFAR100, load_cifar
-from fedsim.data.builtin.mnist import FASHION_MNIST, MNIST, load_folder, load_published
+from fedsim.data.builtin.download import find
+from fedsim.data.builtin.mnist import FASHION_MNIST, FILE_NAMES, MNIST, load_folder, load_published
 from fedsim.data.examples import Resident
 from fedsim.data.federation import Target
 from fedsim.data.source import Source
@@ -31,7 +32,7 @@ def load_source(source: str, folder: Path | None = None) -> Source:
 
 
 def is_idx_folder(path: Path) -> bool:
-    return any(idx.find(path, name) for name in idx.FILE_NAMES)
+    return any(find(path, name) for name in FILE_NAMES)
 
 
 def _load_digits(folder: Path | None) -> Source:

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from fedsim.data.examples import Moment, Resident
+from fedsim.data.examples import Block, Moment, OnDemand, Resident
 from fedsim.data.federation import Indices, Target
-from fedsim.data.on_demand import Block, OnDemand
 from fedsim.data.source import Source
 from fedsim.errors import InputError
 from fedsim.randomness import stream

@@ -18,8 +18,7 @@ from numpy.lib import format as npy
 from fedsim.data.files import parts
 from fedsim.data.files.parts import Part
 from fedsim.data.paths import SPLIT_NAMES
-from fedsim.data.wording import listed
-from fedsim.errors import InputError, describe
+from fedsim.errors import InputError, describe, listed
 
 logger = logging.getLogger(__name__)
 

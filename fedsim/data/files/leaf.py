@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedsim.data.files.parts import Part
-from fedsim.data.wording import counted, listed
-from fedsim.errors import InputError, describe
+from fedsim.errors import InputError, counted, describe, listed
 
 logger = logging.getLogger(__name__)
 

@@ -12,13 +12,11 @@ from torch import Tensor
 
 from fedsim.data import checks
 from fedsim.data.checks import naming_rows
-from fedsim.data.examples import Examples, Moment, Resident
+from fedsim.data.examples import Block, Examples, Moment, OnDemand, Resident, concatenate
 from fedsim.data.federation import Indices, Target
-from fedsim.data.on_demand import Block, OnDemand, concatenate
 from fedsim.data.paths import SPLITS, natural_order
-from fedsim.data.source import UNDEALT, Source
-from fedsim.data.wording import counted, listed
-from fedsim.errors import InputError
+from fedsim.data.source import UNASSIGNED, Source
+from fedsim.errors import InputError, counted, listed
 
 logger = logging.getLogger(__name__)
 
@@ -208,7 +206,7 @@ def _owners(parts: Sequence[Part]) -> tuple[tuple[str, ...] | None, Indices | No
     names = dict.fromkeys(n for part in parts if part.split == "train" for n in part.clients or ())
     numbers = {name: number for number, name in enumerate(names)}
     owners = [
-        np.full(len(part.y), UNDEALT)
+        np.full(len(part.y), UNASSIGNED)
         if part.clients is None
         else checks.owner_numbers(part.clients, numbers, part.name)[part.owners]
         for part in parts

@@ -1,29 +1,112 @@
 """Reading separated text: what lies around the data is left out, and each row must fit."""
 
+import csv
+import io
 import re
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 import numpy as np
 
 from fedsim.data.tables import limits
+from fedsim.data.tables.categories import name_key, tidy, value_key
 from fedsim.data.tables.layout import Row, find_layout, find_separator, is_note, is_total
-from fedsim.data.tables.lines import FOOTER_ROWS, Line, Splitter
-from fedsim.data.tables.numbers import decimal_mark, is_number
-from fedsim.data.tables.parsing import parse
-from fedsim.data.tables.record import Record
+from fedsim.data.tables.parser import parse
 from fedsim.data.tables.schema import Schema
-from fedsim.data.tables.spelling import name_key, tidy, value_key
-from fedsim.data.tables.table import Cells, Table, Text
-from fedsim.data.wording import counted, quoted
-from fedsim.errors import InputError
+from fedsim.data.tables.table import Cells, Notes, Table, Text
+from fedsim.data.tables.values import decimal_mark, is_number
+from fedsim.errors import InputError, counted, quoted
 
 _SAMPLE_ROWS = 100
+BLOCK = 2**21  # characters
+FOOTER_ROWS = 10
+
+
+class Line(NamedTuple):
+    number: int
+    text: str
+    width: int
+    rows: int = 1  # more for a block of sound rows, which is passed on whole
+
+
+@dataclass(frozen=True)
+class Splitter:
+    path: Path
+    separator: str
+
+    def cells(self, line: str) -> list[str]:
+        if '"' not in line:
+            return [cell.strip() for cell in line.split(self.separator)]
+        reader = csv.reader(io.StringIO(line), delimiter=self.separator, skipinitialspace=True)
+        return [cell.strip() for cell in next(reader)]
+
+    def joined(self, cells: list[str]) -> str:
+        line = io.StringIO()
+        csv.writer(line, delimiter=self.separator, lineterminator="\n").writerow(cells)
+        return line.getvalue()
+
+    def rows(
+        self, lines: Iterator[str], number: int = 1, more: Iterable[str] = ()
+    ) -> Generator[Line, None, int]:
+        """Those that are not blank, and then the next number. The last may go on in `more`."""
+        blank = f'{self.separator} \t\n"\xa0\x1a'
+        dialect = csv.reader((), delimiter=self.separator, skipinitialspace=True).dialect
+        for line in lines:
+            line = line.replace("\0", "")
+            if self.separator == " ":
+                line = " ".join(line.split()) + "\n"
+            taken = [line]
+            if line[:1] in blank and not line.strip(blank):
+                pass
+            elif '"' not in line:
+                yield Line(number, line, line.count(self.separator) + 1)
+            else:
+                try:
+                    width = len(next(csv.reader(_taking(chain(lines, more), taken), dialect)))
+                    if len(taken) > 1:  # else a lost quote would swallow rows, up to the next one
+                        next(csv.reader(taken, dialect, strict=True))
+                except csv.Error:
+                    raise InputError(
+                        f'{self.path}, line {number}: a quote (") opens here and is not closed, or '
+                        "its cell is too long. Close or remove it."
+                    ) from None
+                yield Line(number, "".join(taken), width)
+            number += len(taken)
+        return number
+
+    def blocks(self, text: TextIO, number: int, width: int, header: str | None) -> Iterator[Line]:
+        """The rest of `text`. The last rows always come one by one."""
+        while block := text.read(BLOCK) + text.readline():
+            after = list(islice(text, FOOTER_ROWS))
+            if len(after) == FOOTER_ROWS and (rows := self._sound_rows(block, width, header)):
+                yield Line(number, block, width, rows)
+                number, block = number + rows, ""
+            number = yield from self.rows(chain(io.StringIO(block), after), number, text)
+
+    def _sound_rows(self, block: str, width: int, header: str | None) -> int:
+        """How many it has, if each line is plainly one row of `width` cells. Otherwise 0."""
+        bare = self.separator * (width - 1) + "\n"
+        if self.separator == " " or (header and header in block):
+            return 0
+        if block.startswith(bare) or f"\n{bare}" in block:
+            return 0
+        others = bytes(set(range(256)).difference(f'{self.separator}\n"\0'.encode()))
+        skeleton = block.encode().translate(None, others).replace(b'""', b"")
+        rows = len(skeleton) // width
+        return rows if skeleton == bare.encode() * rows else 0
+
+
+def _taking(lines: Iterator[str], taken: list[str]) -> Iterator[str]:
+    yield taken[0]
+    for line in lines:
+        taken.append(line.replace("\0", ""))
+        yield taken[-1]
+    raise csv.Error
 
 
 @dataclass(frozen=True)
@@ -41,7 +124,7 @@ class Expected:
 
 
 def read_delimited(
-    path: Path, text: TextIO, expected: Expected, record: Record, unit: str = "line"
+    path: Path, text: TextIO, expected: Expected, notes: Notes, unit: str = "line"
 ) -> Table:
     """`text` is the content of `path`."""
     where = f"{path}, {unit}"
@@ -52,10 +135,10 @@ def read_delimited(
 
     def leave_out(line: Line, what: str | None) -> None:
         if what:
-            record.add(f"{what}, left out", f"{where} {line.number}")
+            notes.add(f"{what}, left out", f"{where} {line.number}")
         if _has_label(splitter.cells(line.text), header, expected):
             why = f"{where} {line.number} has a label, so other rows decide that it is no data"
-            record.infer("data.source", why, "Remove it or, if it is data, move it to the middle.")
+            notes.infer("data.source", why, "Remove it or, if it is data, move it to the middle.")
 
     for at, line in enumerate(head[: layout.start]):
         is_expected = at == layout.header or re.match('(?i)"?sep=|```', line.text)
@@ -74,12 +157,12 @@ def read_delimited(
     def checked() -> Iterator[str]:
         for line in _without_footer(lines, splitter, sample, needed, leave_out):
             if line.text == header_text:
-                record.add("Repeated headers, left out", f"{where} {line.number}")
+                notes.add("Repeated headers, left out", f"{where} {line.number}")
                 continue
             if line.rows == 1 and _spans_rows(line, splitter.separator):
                 place, cure = f"{where} {line.number}", "If it is a stray one, remove it."
-                record.add("Quotes that join whole lines into one row", place, cure=cure)
-                record.infer("data.source", f"a quote at {place} joins whole lines", cure)
+                notes.add("Quotes that join whole lines into one row", place, cure=cure)
+                notes.infer("data.source", f"a quote at {place} joins whole lines", cure)
             numbers.extend(range(line.number, line.number + line.rows))
             limits.check(path, len(numbers) * layout.width, limits.CELLS, "cells")
             is_even = line.width == layout.width
@@ -88,7 +171,7 @@ def read_delimited(
     seen = decimal_mark(islice(chain.from_iterable(sample), 500))
     decimal = (expected.decimal or seen) if expected.by_cell else (seen or expected.decimal)
     if decimal == "," != expected.decimal:
-        record.infer_decimal(path)
+        notes.infer_decimal(path)
     texts = _text_columns(expected, header, layout.width, splitter.separator)
     columns = parse(checked(), splitter.separator, layout.width, sample, decimal, texts)
     if not numbers:

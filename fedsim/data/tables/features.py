@@ -1,19 +1,20 @@
-"""Learning each column's scale or categories, and turning rows into a model's inputs."""
+"""Learning each column's scale or categories, and encoding rows as inputs and labels."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
+from fedsim.data.checks import check_unknown_labels
 from fedsim.data.tables import limits
-from fedsim.data.tables.categories import UNKNOWN, learn_categories, positions
-from fedsim.data.tables.record import Record
-from fedsim.data.tables.schema import Feature, Kind
-from fedsim.data.tables.table import Cells, Numbers, Table, Text, is_missing
-from fedsim.data.tables.threads import in_threads
-from fedsim.data.wording import quoted
-from fedsim.errors import InputError
+from fedsim.data.tables.categories import UNKNOWN, learn_categories, positions, value_key
+from fedsim.data.tables.schema import Feature, Kind, Label
+from fedsim.data.tables.table import Cells, Notes, Numbers, Table, Text, in_threads, is_missing
+from fedsim.errors import InputError, listed, quoted
 
 _BLOCK = 2**20  # inputs that are filled at once, so that they stay in the cache
 
@@ -81,9 +82,68 @@ def encode(columns: Mapping[str, Cells], features: Sequence[Feature], place: str
     return torch.from_numpy(x)
 
 
-def note_unknown(table: Table, features: Sequence[Feature], record: Record) -> None:
+def note_unknown(table: Table, features: Sequence[Feature], notes: Notes) -> None:
     for feature in features:
         if isinstance(cells := table.columns[feature.name], Text):
             unknown = positions(cells, feature.categories) == UNKNOWN
             what = f"Cells of {quoted(feature.name)} in no known category, taken as missing"
-            record.add_rows(what, table, unknown, cells)
+            notes.add_rows(what, table, unknown, cells)
+
+
+_MOST_NUMBERED_CLASSES = 20
+
+
+def are_classes(numbers: Numbers) -> bool:
+    """Whether numbers stand for classes, as two values do, or a few whole ones that repeat."""
+    numbers = numbers[~np.isnan(numbers)]
+    distinct = pd.unique(numbers)
+    is_few = len(distinct) <= min(_MOST_NUMBERED_CLASSES, max(3, len(numbers) / 2))
+    return len(distinct) <= 2 or (is_few and not (distinct % 1).any())
+
+
+def learn_classes(name: str, cells: Text, positive: Sequence[Any] | None, place: str) -> Label:
+    if (count := np.count_nonzero(cells.counts())) > limits.CLASSES:
+        raise InputError(
+            f"data.label: {quoted(name)} has {count:,} values in {place}, and there can be at most "
+            f"{limits.CLASSES:,} classes. Is it the right column?"
+        )
+    classes = learn_categories(cells)
+    if len(classes) < 2:
+        raise InputError(
+            f"data.label: {quoted(name)} has only one class in {place}, {listed(classes)}, so "
+            "there is nothing to learn. Add rows of another, or name another column."
+        )
+    chosen = find_positive(classes, positive or (), name)
+    if len(chosen) == len(classes):
+        raise InputError(f"data.positive: that is every label of {quoted(name)}. Leave some out.")
+    return Label(name=name, type="category", categories=classes, positive=chosen)
+
+
+def find_positive(classes: list[str], positive: Sequence[Any], name: str) -> list[str]:
+    keys = set(map(value_key, classes))
+    if absent := [str(value) for value in positive if value_key(value) not in keys]:
+        raise InputError(
+            f"data.positive: {quoted(name)} has no label {listed(absent)}, only {listed(classes)}."
+        )
+    return [label for label in classes if value_key(label) in set(map(value_key, positive))]
+
+
+def without_unknown(table: Table, label: Label, known_to: str, notes: Notes) -> Table:
+    if label.type == "number":
+        return table
+    cells = Text.of(table.columns[label.name])
+    unknown = positions(cells, label.categories) == UNKNOWN
+    if count := int(unknown.sum()):
+        place, names = table.place(int(unknown.argmax())), learn_categories(cells[unknown])
+        check_unknown_labels(place, count, len(table), names, label.categories, known_to)
+    notes.add_rows(f"Rows with a label that {known_to} lacks, left out", table, unknown, cells)
+    return replace(table, columns=table.columns | {label.name: cells}).keeping(~unknown)
+
+
+def encode_labels(cells: Cells, label: Label) -> Tensor:
+    if not isinstance(cells, Text):
+        return torch.from_numpy((cells - label.shift) / label.scale).float()[:, None]
+    found = positions(cells, label.categories)
+    if label.positive:
+        found = np.isin(label.categories, label.positive).astype(found.dtype)[found]
+    return torch.from_numpy(found).long()

@@ -9,8 +9,7 @@ from pathlib import Path
 from fedsim.data.files.images import is_image
 from fedsim.data.paths import entries, report_left_out, split_of
 from fedsim.data.tables import limits
-from fedsim.data.wording import listed
-from fedsim.errors import InputError, suggestion
+from fedsim.errors import InputError, listed, suggestion
 
 logger = logging.getLogger(__name__)
 

@@ -1,32 +1,33 @@
 """Opening a file as what it is, whatever its name says: text, a workbook or Parquet."""
 
 import codecs
+import csv
 import gzip
+import io
+import warnings
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, Any
+from xml.etree.ElementTree import iterparse
 
 import numpy as np
 
 from fedsim.data.tables import limits
+from fedsim.data.tables.categories import find_name, tidy
 from fedsim.data.tables.delimited import Expected, read_delimited
-from fedsim.data.tables.record import Record
 from fedsim.data.tables.schema import Schema
-from fedsim.data.tables.spelling import tidy
-from fedsim.data.tables.table import Cells, Table, Text
-from fedsim.errors import InputError, describe
-
-if TYPE_CHECKING:
-    from fedsim.experiment.tables import TableSettings
+from fedsim.data.tables.settings import TableSettings
+from fedsim.data.tables.table import Cells, Notes, Table, Text
+from fedsim.errors import InputError, describe, listed, quoted
 
 
 def read_table(
     path: Path,
     names: Sequence[str],
-    settings: "TableSettings",
-    record: Record,
+    settings: TableSettings,
+    notes: Notes,
     schema: Schema | None = None,
 ) -> Table:
     """`names` are columns that the file is expected to have.
@@ -38,33 +39,32 @@ def read_table(
         with path.open("rb") as file:
             start = file.read(4)
         if start == b"PAR1":
-            return replace(_read_parquet(path, record), by_cell=expected.by_cell)
+            return replace(_read_parquet(path, notes), by_cell=expected.by_cell)
         if start == b"\xd0\xcf\x11\xe0" or path.suffix.lower() == ".ods":
             raise InputError(
                 f"{path}: .xls, .ods and locked workbooks cannot be read. Save it as .xlsx or CSV."
             )
         if start == b"PK\x03\x04":
-            return _read_workbook(path, settings.sheet, expected, record)
-        return _read_text(path, start.startswith(b"\x1f\x8b"), expected, record)
+            return _read_workbook(path, settings.sheet, expected, notes)
+        return _read_text(path, start.startswith(b"\x1f\x8b"), expected, notes)
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or describe(error)
         raise InputError(f"{path} cannot be read: {cause}.") from error
 
 
-def _read_workbook(path: Path, sheet: str | None, expected: Expected, record: Record) -> Table:
-    from fedsim.data.tables.workbook import read_sheet  # imports openpyxl
+def _read_workbook(path: Path, sheet: str | None, expected: Expected, notes: Notes) -> Table:
 
-    title, text = read_sheet(path, sheet, record)
-    table = read_delimited(path, text, expected, record, "row")
+    title, text = read_sheet(path, sheet, notes)
+    table = read_delimited(path, text, expected, notes, "row")
     return replace(table, sheet=title)
 
 
-def _read_text(path: Path, is_packed: bool, expected: Expected, record: Record) -> Table:
+def _read_text(path: Path, is_packed: bool, expected: Expected, notes: Notes) -> Table:
     opener: Any = gzip.open if is_packed else open
     with opener(path, "rb") as file:
         encodings = _encodings(file.read(4096), path)
     for encoding in encodings:
-        attempt = Record()
+        attempt = Notes()
         try:
             with opener(path, "rt", encoding=encoding) as text:
                 table = read_delimited(path, text, expected, attempt)
@@ -72,12 +72,12 @@ def _read_text(path: Path, is_packed: bool, expected: Expected, record: Record) 
             continue
         if encoding == "cp1252":
             cure = "If its letters come out wrong, save it as UTF-8."
-            record.add("Files read as Windows-1252", str(path), cure=cure)
+            notes.add("Files read as Windows-1252", str(path), cure=cure)
             with opener(path, "rt", encoding="utf-8", errors="ignore") as text:
                 if expected.by_cell and not all(line.isascii() for line in text):
                     what = f"{path} is partly UTF-8, so some cells decide how the others are read"
-                    record.infer("data.source", what, "Save all of it as UTF-8.")
-        record.extend(attempt)
+                    notes.infer("data.source", what, "Save all of it as UTF-8.")
+        notes.extend(attempt)
         return table
     raise InputError(f"{path}: the text is not in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
 
@@ -98,7 +98,7 @@ def _encodings(start: bytes, path: Path) -> list[str]:
     return ["utf-8-sig", "cp1252"]
 
 
-def _read_parquet(path: Path, record: Record) -> Table:
+def _read_parquet(path: Path, notes: Notes) -> Table:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -113,7 +113,7 @@ def _read_parquet(path: Path, record: Record) -> Table:
             if name in columns:
                 raise InputError(f"{path}: two columns are called {name!r}. Rename one of them.")
             if pa.types.is_nested(column.type):
-                record.add("Columns of lists or records, left out", f"{path} ({name!r})")
+                notes.add("Columns of lists or records, left out", f"{path} ({name!r})")
             else:
                 columns[name] = _arrow_cells(column)
     except pa.ArrowException as error:
@@ -133,3 +133,95 @@ def _arrow_cells(column: Any) -> Cells:
             return numbers
         column = column.cast(pa.string())
     return Text.of(column.to_pandas())
+
+
+def read_sheet(path: Path, name: str | None, notes: Notes) -> tuple[str, io.StringIO]:
+    """The sheet's title, and a line for each of its rows."""
+    from openpyxl.reader.excel import ExcelReader
+    from openpyxl.worksheet.cell_range import CellRange
+
+    try:
+        with warnings.catch_warnings(action="ignore"), path.open("rb") as file:  # about styles
+            reader = ExcelReader(file, read_only=True, data_only=True)
+            size = sum(member.file_size for member in reader.archive.infolist())
+            limits.check(path, size, limits.EXCEL_BYTES, "unpacked bytes")
+            reader.read()
+            sheet = _pick_sheet(reader.wb, name, path, notes)
+            rows = list(_rows(sheet))
+            members = {each.name: link.target for each, link in reader.parser.find_sheets()}
+            with reader.archive.open(members[sheet.title]) as xml:
+                ranges, uncomputed = _merged_and_uncomputed(xml)
+            merged = list(map(CellRange, ranges))
+    except InputError:
+        raise
+    except Exception as error:  # openpyxl raises whatever its parsers do
+        raise InputError(f"{path} is not a sound Excel workbook: {describe(error)}.") from error
+    if uncomputed:
+        what = "Formulas with no saved value, taken as missing"
+        cure = "Open the workbook in a spreadsheet program and save it."
+        notes.add(what, f"{path}, cell {uncomputed[0]}", len(uncomputed), cure)
+    width, text = max(map(len, rows), default=0), io.StringIO()
+    limits.check(path, width * len(rows), limits.CELLS, "cells")
+    for row in filter(None, rows):
+        row += [""] * (width - len(row))
+    for cells in merged:
+        _fill_down(rows, cells)
+    writer = csv.writer(text, delimiter="\t", lineterminator="\n")
+    writer.writerows(row or [""] * width for row in rows)
+    text.seek(0)
+    return sheet.title, text
+
+
+def _pick_sheet(book: Any, name: str | None, path: Path, notes: Notes) -> Any:
+    if name is not None:
+        if found := find_name(name, book.sheetnames):
+            return book[found]
+        if len(book.sheetnames) > 1:
+            raise InputError(f"data.sheet: {path} has no {name!r}, only {listed(book.sheetnames)}.")
+        notes.add(f"Workbooks whose only sheet is not called {quoted(name)}", str(path))
+    visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+    tables = [sheet for sheet in visible if any(len(row) > 1 for row in _rows(sheet))]
+    if len(tables) > 1:
+        titles = listed(sheet.title for sheet in tables)
+        raise InputError(f"{path}: the sheets {titles} all hold data. Name one in data.sheet.")
+    return (tables or visible)[0]
+
+
+def _rows(sheet: Any) -> Iterator[list[str]]:
+    sheet.reset_dimensions()  # some programs store wrong ones
+    for values in sheet.iter_rows(values_only=True):
+        row = list(map(_as_text, values))
+        while row and not row[-1]:
+            row.pop()
+        yield row
+
+
+def _as_text(value: Any) -> str:
+    text = "" if value is None else " ".join(str(value).split())
+    # Beside text with decimal commas, 1.234 would be read as a thousand.
+    return f"{text}0" if type(value) is float and text[-4:-3] == "." and "e" not in text else text
+
+
+def _merged_and_uncomputed(xml: IO[bytes]) -> tuple[list[str], list[str]]:
+    """openpyxl tells of these only if it holds an object for every cell, in two copies."""
+    merged, uncomputed = [], []
+    for _, element in iterparse(xml):
+        space, _, tag = element.tag.rpartition("}")
+        if tag == "mergeCell":
+            merged.append(element.get("ref", ""))
+        elif tag == "row":
+            element.clear()
+        elif tag == "c" and element.find(f"{space}}}f") is not None:
+            value = element.findtext(f"{space}}}v")
+            is_text = element.get("t") == "inlineStr" or (element.get("t") == "str" and value == "")
+            if not (value or is_text):
+                uncomputed.append(element.get("r", "?"))
+    return merged, uncomputed
+
+
+def _fill_down(rows: list[list[str]], cells: Any) -> None:
+    """A merged cell holds for each row beside it. Across columns it is a title, and stays one."""
+    top, *below = rows[cells.min_row - 1 : cells.max_row] or [[]]
+    if (column := cells.min_col - 1) < len(top):
+        for row in filter(None, below):
+            row[column] = top[column]

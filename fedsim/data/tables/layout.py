@@ -8,9 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 
-from fedsim.data.tables.dates import is_date
-from fedsim.data.tables.numbers import is_number
-from fedsim.data.tables.spelling import NO_NUMBER, fold, name_key
+from fedsim.data.tables.categories import NO_NUMBER, fold, name_key
+from fedsim.data.tables.values import is_date, is_number
 
 Row = list[str]
 

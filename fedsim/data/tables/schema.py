@@ -19,7 +19,7 @@ from pydantic import (
 )
 
 from fedsim.data.federation import Target
-from fedsim.data.tables.spelling import MISSING, fold
+from fedsim.data.tables.categories import MISSING, fold
 from fedsim.errors import InputError, refuse_newer
 
 FORMAT: Final = 1

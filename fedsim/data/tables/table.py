@@ -1,15 +1,20 @@
-"""One file's cells, column by column."""
+"""One file's cells, column by column, and notes on what reading them left out or changed."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import logging
+import os
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from fedsim.data.federation import Indices
+from fedsim.errors import quoted
 
 Numbers = NDArray[np.float64]  # NaN where missing
 
@@ -92,3 +97,72 @@ class Table:
             return self
         columns = {name: cells[rows] for name, cells in self.columns.items()}
         return replace(self, columns=columns, lines=self.lines[rows])
+
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Notes:
+    counts: Counter[str] = field(default_factory=Counter)  # holds no cell, so it can be stored
+    inferred: dict[str, str] = field(default_factory=dict)  # by key: as a source has them
+    _unlogged: dict[str, tuple[str, str]] = field(default_factory=dict)
+
+    def add(self, what: str, place: str, count: int = 1, cure: str = "") -> None:
+        self.counts[what] += count
+        self._unlogged.setdefault(what, (place, cure))
+
+    def add_rows(
+        self,
+        what: str,
+        table: Table,
+        rows: NDArray[np.bool_],
+        cells: Text | None = None,
+        cure: str = "",
+    ) -> None:
+        if rows.any():
+            first = int(rows.argmax())
+            shown = "" if cells is None else f" ({quoted(cells.cell(first))})"
+            self.add(what, table.place(first) + shown, int(rows.sum()), cure)
+
+    def infer(self, key: str, what: str, cure: str) -> None:
+        """Some cells have decided how others are read."""
+        self.inferred.setdefault(key, f"{key}: {what}, which epsilon does not cover. {cure}")
+
+    def infer_decimal(self, path: Path) -> None:
+        self.infer(
+            "data.decimal", f"the decimal mark of {path} is learnt from its cells", "Give it."
+        )
+
+    def log(self) -> None:
+        for what, (place, cure) in self._unlogged.items():
+            count = self.counts[what]
+            where = f"{count:,}, the first at {place}" if count > 1 else place
+            logger.warning("%s", f"{what}: {where}. {cure}".strip())
+        self._unlogged.clear()
+
+    def extend(self, other: "Notes") -> None:
+        self.inferred = other.inferred | self.inferred
+        for what, (place, cure) in other._unlogged.items():
+            self.add(what, place, other.counts[what], cure)
+
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    return list(streamed(function, items))
+
+
+def streamed(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """In order. `items` are drawn only a little ahead, so large ones never pile up."""
+    workers = min(os.cpu_count() or 1, 8)
+    pending: deque[Future[Result]] = deque()
+    with ThreadPoolExecutor(workers) as pool:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

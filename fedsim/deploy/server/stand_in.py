@@ -12,7 +12,7 @@ import torch
 from fedsim.data.federation import ClientData, Federation
 from fedsim.deploy.outline import SPLITS, Outline
 from fedsim.deploy.placeholder import Placeholder, placeholder
-from fedsim.experiment.data import DataSettings
+from fedsim.experiment.settings import DataSettings
 from fedsim.simulation.objects import Objects
 from fedsim.simulation.preparation import Setup
 

@@ -18,7 +18,7 @@ from fedsim.deploy.processes import is_listening
 from fedsim.deploy.server.superlink import control
 from fedsim.errors import InputError, RunError, describe
 from fedsim.experiment import Experiment
-from fedsim.experiment.data import DataSettings
+from fedsim.experiment.settings import DataSettings
 
 _STOP_SECONDS = 30
 

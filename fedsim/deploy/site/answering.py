@@ -24,9 +24,8 @@ from fedsim.deploy.site import kept_state, run_rules, terms
 from fedsim.deploy.site.ledger import Release
 from fedsim.errors import RunError
 from fedsim.experiment import Experiment
-from fedsim.experiment.data import DataSettings
-from fedsim.experiment.paths import anchored
-from fedsim.experiment.training import ServerSettings
+from fedsim.experiment.loader import anchored
+from fedsim.experiment.settings import DataSettings, ServerSettings
 from fedsim.results import outputs
 from fedsim.rounds.records import NOT_FINITE, unpack_state
 from fedsim.simulation.identity import model_digest

@@ -14,7 +14,7 @@ from fedsim.deploy.site.run_rules import hold_out_key
 from fedsim.deploy.site.supernode import stay_joined
 from fedsim.deploy.site.terms import AT_SITES, describe_spend
 from fedsim.experiment import Experiment
-from fedsim.experiment.paths import anchored
+from fedsim.experiment.loader import anchored
 from fedsim.simulation.preparation import rules_for
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ def join(path: Path, data: str | None) -> None:
         experiment, outline = Experiment.load(site.path / EXPERIMENT), Outline.read(site.path)
         client, device = site.number_in(outline.sites), torch.device("cpu")
         # It would remark that the other clients have no rows here.
-        logging.getLogger("fedsim.data.division.split").setLevel(logging.WARNING)
+        logging.getLogger("fedsim.data.partitioning.split").setLevel(logging.WARNING)
         rules = rules_for(experiment)
         level = experiment.privacy.level if experiment.privacy else None
         key = hold_out_key(site.path, level, rules) if data else None

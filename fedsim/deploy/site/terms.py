@@ -4,7 +4,7 @@ from fedsim.deploy.folders import DEFAULT_DELTA, SiteFolder
 from fedsim.deploy.protocol import Refusal
 from fedsim.deploy.site.ledger import Release, SiteLedger
 from fedsim.deploy.site.run_rules import is_old
-from fedsim.experiment.privacy import PrivacySettings
+from fedsim.experiment.settings import PrivacySettings
 from fedsim.privacy.accounting import joint_epsilon
 from fedsim.privacy.guarantee import rounded_up
 

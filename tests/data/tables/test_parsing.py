@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedsim.data.tables import parsing
+from fedsim.data.tables import parser
 from fedsim.data.tables.table import Text
 
 NUMBERS = ["1", "-2.5", "+3", "1e-3", ".5", "7.", "4 ", "", "?", "NA", "nan", "inf"]
@@ -27,7 +27,7 @@ def test_both_readers_give_the_same_cells(separator, decimal, rows, odd):
     lines = (f"{n.replace('.', decimal)}{separator}{w}\n" for n, w in rows + [odd] * bool(odd))
     arguments = "".join(lines).encode(), separator, 2, {1}, decimal
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(parsing, "LARGE", 0)
-        found = parsing._parse_chunk(*arguments) if odd else parsing._by_arrow(*arguments)
-    expected = parsing._by_pandas(*arguments)
+        patch.setattr(parser, "LARGE", 0)
+        found = parser._parse_chunk(*arguments) if odd else parser._by_arrow(*arguments)
+    expected = parser._by_pandas(*arguments)
     assert [values(found[at]) for at in (0, 1)] == [values(expected[at]) for at in (0, 1)]

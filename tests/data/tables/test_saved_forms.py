@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 import torch
 
-from fedsim.data.tables import limits, lines, parsing
+from fedsim.data.tables import delimited, limits, parser
 from fedsim.errors import InputError
 from tests.data.tables.sample import HEADER, as_text, features, inputs, labels, load, rows, write
 
@@ -276,9 +276,9 @@ def test_blocks_of_a_large_file_are_read_as_its_lines_are(separator, tmp_path, m
     assert len(labels(by_line)) == 1500
     assert all(f"line {number}" in told for number in (401, 902, 1505))
     caplog.clear()
-    monkeypatch.setattr(lines, "BLOCK", 2000)
-    monkeypatch.setattr(parsing, "CHUNK", 9000)
-    monkeypatch.setattr(parsing, "CHUNK_PER_COLUMN", 1)
+    monkeypatch.setattr(delimited, "BLOCK", 2000)
+    monkeypatch.setattr(parser, "CHUNK", 9000)
+    monkeypatch.setattr(parser, "CHUNK_PER_COLUMN", 1)
     assert torch.equal(inputs(load(file)), inputs(by_line))
     assert caplog.text == told
     for at in (1200, 1213):  # a short and a long row together have the right number of cells

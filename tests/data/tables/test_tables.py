@@ -11,7 +11,7 @@ import torch
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from fedsim import Experiment
-from fedsim.data.division.hold_out import HoldOut
+from fedsim.data.partitioning.hold_out import HoldOut
 from fedsim.errors import InputError
 from tests.data.tables.sample import HEADER, features, inputs, labels, load, rows, write
 

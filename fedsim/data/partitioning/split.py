@@ -10,19 +10,20 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from fedsim.data.division import population
-from fedsim.data.division.hold_out import HoldOut
-from fedsim.data.division.partitions import PARTITIONS, Division, deal, rows_by_class
 from fedsim.data.examples import Resident
-from fedsim.data.federation import ClientData, Federation, Indices
+from fedsim.data.federation import ClientData, Federation, Indices, Runs
+from fedsim.data.partitioning.hold_out import HoldOut, held_counts
+from fedsim.data.partitioning.partitions import PARTITIONS, PartitionOptions, deal, rows_by_class
 from fedsim.data.rules import DataRules
-from fedsim.data.source import UNDEALT, Source
+from fedsim.data.source import UNASSIGNED, Source
 from fedsim.errors import InputError, suggestion
 from fedsim.randomness import stream
 
 logger = logging.getLogger(__name__)
 
 NATURAL = "natural"
+SCORED_CLIENTS = 10_000
+SCORED_CLIENTS_ON_DEMAND = 1000  # whose rows must be made again for each evaluation
 _QUANTILES = 10
 
 
@@ -48,13 +49,11 @@ def federate(
                 f"data.{'normalize' if normalize else 'partition'}: these clients are made on "
                 "demand, so their rows are never all at hand. Remove it, or lower data.clients."
             )
-        return population.federate_population(
-            source, test_fraction, validation_fraction, seed, device
-        )
+        return _federate_population(source, test_fraction, validation_fraction, seed, device)
     if partition != NATURAL:
-        division = Division(clients, alpha, shards_per_client)
+        options = PartitionOptions(clients, alpha, shards_per_client)
         source = replace(
-            source, client_names=None, owners=_partition(source, partition, division, seed)
+            source, client_names=None, owners=_partition(source, partition, options, seed)
         )
     elif source.client_names is None:
         raise InputError(
@@ -73,20 +72,20 @@ def federate(
     return _place(source, split, device, normalize)
 
 
-def _partition(source: Source, partition: str, division: Division, seed: int) -> Indices:
+def _partition(source: Source, partition: str, options: PartitionOptions, seed: int) -> Indices:
     if partition not in PARTITIONS:
         raise InputError(
             f"data.partition {partition!r} is unknown. {suggestion(partition, PARTITIONS)}"
         )
-    if division.clients > source.train_rows:
+    if options.clients > source.train_rows:
         raise InputError(
-            f"data.clients is {division.clients:,}, but there are only {source.train_rows:,} rows "
+            f"data.clients is {options.clients:,}, but there are only {source.train_rows:,} rows "
             "to divide among them. Lower data.clients."
         )
     if partition in ("dirichlet", "shards"):
         _require_strata(source, partition)
     strata = _strata(source)[: source.train_rows]
-    return PARTITIONS[partition](strata, division, stream(seed, "partition"))
+    return PARTITIONS[partition](strata, options, stream(seed, "partition"))
 
 
 def _require_strata(source: Source, partition: str) -> None:
@@ -133,9 +132,9 @@ def _split(
     assert source.owners is not None
     owners, ends = source.owners, np.cumsum([source.train_rows, source.validation_rows])
     train, validation, test = np.split(np.arange(len(source.examples)), ends)
-    owners = np.pad(owners, (0, len(source.examples) - len(owners)), constant_values=UNDEALT)
+    owners = np.pad(owners, (0, len(source.examples) - len(owners)), constant_values=UNASSIGNED)
     train = train[owners[train] < clients]  # a partitioner may leave rows out
-    if len(shared := np.flatnonzero(owners == UNDEALT)):
+    if len(shared := np.flatnonzero(owners == UNASSIGNED)):
         if source.client_names is not None:
             logger.info(
                 "Held-out rows that name no client are dealt out for per-client figures: %s.",
@@ -150,10 +149,10 @@ def _split(
         train, validation = holding_out(train, validation_fraction, "validation_fraction")
     if empty := clients - len(np.unique(owners[train])):
         logger.info("%d of the %d clients have no rows to train on.", empty, clients)
-    cap = population.SCORED_CLIENTS
+    cap = SCORED_CLIENTS
     if clients <= cap or not any(r[0] < source.train_rows for r in (test, validation) if len(r)):
         return _Split(clients, owners, train, test, validation, None)
-    is_scored = np.isin(owners, population.scored_sample(clients, cap, seed))
+    is_scored = np.isin(owners, _scored_sample(clients, cap, seed))
     is_scored[source.train_rows :] = True  # a separate set is scored whole
     test, validation = test[is_scored[test]], validation[is_scored[validation]]
     return _Split(clients, owners, train, test, validation, cap)
@@ -229,3 +228,47 @@ def _fingerprint(source: Source, split: _Split, normalize: bool) -> str:
     for array in arrays:
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()
+
+
+def _scored_sample(clients: int, cap: int, seed: int) -> Indices:
+    """The clients whose held-out rows are scored, in order."""
+    logger.info(
+        "Held-out rows are scored for a sample of %s of the %s clients.", f"{cap:,}", f"{clients:,}"
+    )
+    return np.sort(stream(seed, "scored clients").choice(clients, cap, replace=False))
+
+
+def _federate_population(
+    source: Source,
+    test_fraction: float,
+    validation_fraction: float,
+    seed: int,
+    device: torch.device,
+) -> Federation:
+    """A client's rows are alike, so its last ones are held out. No array has an entry per row."""
+    sizes = source.sizes
+    assert sizes is not None
+    starts, examples = sizes.cumsum() - sizes, source.examples.to(device)
+    digest = hashlib.sha256(source.examples.digest() + sizes.tobytes())
+    is_scored = np.zeros(len(sizes), dtype=bool)
+    if test_fraction or validation_fraction:
+        is_scored[_scored_sample(len(sizes), min(len(sizes), SCORED_CLIENTS_ON_DEMAND), seed)] = (
+            True
+        )
+
+    def by_client(starts: Indices, sizes: Indices) -> ClientData | None:
+        runs = Runs(starts, np.concatenate([[0], sizes.cumsum()]))
+        digest.update(runs.offsets.data)
+        return ClientData(examples, runs, runs.offsets) if len(runs) else None
+
+    held = {}
+    for split, fraction in {"test": test_fraction, "validation": validation_fraction}.items():
+        counts = held_counts(sizes, fraction, stream(seed, f"{split}_fraction"))
+        sizes = sizes - counts
+        held[split] = by_client(starts + sizes, counts * is_scored) if fraction else None
+    train = by_client(starts, sizes)
+    assert train is not None
+    return Federation(
+        *(train, held["test"], held["validation"], source.target, digest.hexdigest()),
+        scored_clients=int(is_scored.sum()) or None,
+    )

@@ -1,11 +1,13 @@
 """For `fedsim init`: the settings that a table probably needs."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from fedsim.data.tables import limits
+from fedsim.data.tables.categories import MISSING, name_key, value_key
+from fedsim.data.tables.column_types import infer_kind, is_identifier, read_words
 from fedsim.data.tables.columns import (
     common_names,
     expected_names,
@@ -15,14 +17,9 @@ from fedsim.data.tables.columns import (
 )
 from fedsim.data.tables.files import find_sets
 from fedsim.data.tables.formats import read_table
-from fedsim.data.tables.kinds import guess_kind, is_identifier, read_words
-from fedsim.data.tables.record import Record
-from fedsim.data.tables.spelling import MISSING, name_key, value_key
-from fedsim.data.tables.table import Table, Text, joined
+from fedsim.data.tables.settings import TableSettings
+from fedsim.data.tables.table import Notes, Table, Text, joined
 from fedsim.errors import InputError
-
-if TYPE_CHECKING:
-    from fedsim.experiment.tables import TableSettings
 
 _LABELS = ("label", "target", "class", "y", "outcome", "diagnosis", "response", "species")
 _CLIENTS = (
@@ -32,12 +29,12 @@ _CLIENTS = (
 _ROWS = 100_000
 
 
-def guess_settings(source: str, given: "TableSettings") -> dict[str, Any]:
+def suggest_settings(source: str, given: TableSettings) -> dict[str, Any]:
     """The label and the client column, unless `given` has them."""
     if given.schema:
         return {}
     files = find_sets(source, given.validation, given.test)["source"]
-    tables = [read_table(file, expected_names(given), given, Record()) for file in files]
+    tables = [read_table(file, expected_names(given), given, Notes()) for file in files]
     names = common_names(tables, given.columns)
     if given.columns:
         tables = with_header_replaced({"source": tables}, names)["source"]
@@ -67,12 +64,12 @@ def _client(table: Table, names: list[str]) -> str | None:
     return None
 
 
-def _label(tables: Sequence[Table], names: list[str], settings: "TableSettings") -> str:
+def _label(tables: Sequence[Table], names: list[str], settings: TableSettings) -> str:
     """A column with a telling name, or else the last that could be predicted."""
     telling = [name for word in _LABELS for name in names if name_key(name) == word]
     for name in (*telling, *reversed(names)):
         parts = [table.columns[name][:_ROWS] for table in tables if name in table.columns]
-        kind = guess_kind(parts, settings)
+        kind = infer_kind(parts, settings)
         if kind == "date" or is_identifier(name, kind, parts):
             continue
         cells = read_words(joined(list(map(Text.of, parts))), set(map(value_key, MISSING)))

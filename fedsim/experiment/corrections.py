@@ -1,4 +1,4 @@
-"""Mending the slips in a hand-typed TOML file that can mean only one thing."""
+"""Correcting the mistakes in a hand-typed TOML file that can mean only one thing."""
 
 import re
 import tomllib
@@ -7,8 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from fedsim.experiment import keys
-from fedsim.experiment.sections import Named
+from fedsim.experiment.sections import Named, kinds_of, table_of
 
 _STRING_OR_COMMENT = re.compile(r"""("(?:\\.|[^"\\])*"|'[^']*'|#.*)""")
 _WINDOWS_PATH = re.compile(r'(?<![\\"])"((?:[A-Za-z]:)?[^"\\=]*(?:\\[^"\\]+)+\\?)"')
@@ -28,7 +27,7 @@ def parse(text: str) -> dict[str, Any]:
             if not place:
                 raise ValueError(f"not valid TOML: {error}. Is a bracket left open?") from None
             line = lines[at := int(place[1]) - 1]
-            lines[at] = _mended(line)
+            lines[at] = _corrected(line)
             if lines[at] == line:
                 cause = str(error).removesuffix(place[0])
                 if "overwrite" in cause or "twice" in cause:
@@ -43,7 +42,7 @@ def _with_slashes(line: str) -> str:
     return _WINDOWS_PATH.sub(lambda path: path[0].replace("\\", "/"), line)
 
 
-def _mended(line: str) -> str:
+def _corrected(line: str) -> str:
     if line.lstrip().startswith("```"):
         return ""
     parts = _STRING_OR_COMMENT.split(line)
@@ -61,7 +60,7 @@ def _mended(line: str) -> str:
     return line
 
 
-def respelt(table: dict[str, Any], schema: type[BaseModel]) -> dict[str, Any]:
+def normalized(table: dict[str, Any], schema: type[BaseModel]) -> dict[str, Any]:
     """With keys and choices in the schema's letter case, and numbers out of their quotes."""
     result: dict[str, Any] = {}
     for key, value in table.items():
@@ -73,11 +72,11 @@ def respelt(table: dict[str, Any], schema: type[BaseModel]) -> dict[str, Any]:
 
 
 def _as_expected(value: Any, annotation: Any) -> Any:
-    kinds, table = list(keys.kinds(annotation)), keys.table_of(annotation)
+    kinds, table = list(kinds_of(annotation)), table_of(annotation)
     if isinstance(value, dict):
-        return respelt(value, table) if table else value
+        return normalized(value, table) if table else value
     if isinstance(value, str) and table and issubclass(table, Named):
-        return respelt({"name": value}, table)["name"]
+        return normalized({"name": value}, table)["name"]
     if isinstance(value, str):
         text = folded(value)
         if text in kinds:

@@ -1,4 +1,4 @@
-"""Saying what was read."""
+"""The summary of its tables that a run prints."""
 
 import logging
 from collections import Counter
@@ -7,19 +7,17 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from fedsim.data.federation import Indices, Target
-from fedsim.data.tables.categories import spellings
-from fedsim.data.tables.record import Record
+from fedsim.data.tables.categories import spellings, value_key
 from fedsim.data.tables.schema import Schema
-from fedsim.data.tables.spelling import value_key
-from fedsim.data.tables.table import Table, Text, joined
-from fedsim.data.wording import counted, listed, quoted
+from fedsim.data.tables.table import Notes, Table, Text, joined
+from fedsim.errors import counted, listed, quoted
 
 logger = logging.getLogger(__name__)
 
 _SPELL_ALIKE = "If they mean the same, spell them alike."
 
 
-def tell_files(sets: Mapping[str, Sequence[Table]], clients: Sequence[str] | None) -> None:
+def log_files(sets: Mapping[str, Sequence[Table]], clients: Sequence[str] | None) -> None:
     for key, tables in sets.items():
         rows = counted(sum(map(len, tables)), "row" if key == "source" else f"{key} row")
         files = tables[0].path.name if len(tables) == 1 else counted(len(tables), "file")
@@ -30,7 +28,7 @@ def tell_files(sets: Mapping[str, Sequence[Table]], clients: Sequence[str] | Non
         logger.info("Clients: %s.", listed(clients))
 
 
-def tell_columns(schema: Schema, left_out: Mapping[str, str], is_supplied: bool) -> None:
+def log_columns(schema: Schema, left_out: Mapping[str, str], is_supplied: bool) -> None:
     label, classes = schema.label, schema.label.target.classes
     if len(classes) == 2:
         kind = f"{quoted(classes[1])} (positive) or {quoted(classes[0])}"
@@ -53,7 +51,7 @@ def tell_columns(schema: Schema, left_out: Mapping[str, str], is_supplied: bool)
     logger.info("That makes %s, with scaling and categories %s.", inputs, origin)
 
 
-def tell_untrained(target: Target, y: np.ndarray, train: Indices) -> None:
+def log_untrained(target: Target, y: np.ndarray, train: Indices) -> None:
     if target.classes and len(unseen := np.setdiff1d(np.unique(y), np.unique(y[train]))):
         logger.warning(
             "All rows of %s are held out, so training never sees that label.",
@@ -61,7 +59,7 @@ def tell_untrained(target: Target, y: np.ndarray, train: Indices) -> None:
         )
 
 
-def note_spellings(tables: Sequence[Table], names: Sequence[str | None], record: Record) -> None:
+def note_spellings(tables: Sequence[Table], names: Sequence[str | None], notes: Notes) -> None:
     """Tell of spellings that were merged, and of a file whose own share nothing with the rest."""
     for name in filter(None, names):
         parts = [table.columns[name] for table in tables]
@@ -72,13 +70,13 @@ def note_spellings(tables: Sequence[Table], names: Sequence[str | None], record:
         for key in keys:
             if key.endswith(".") and key[:-1] in keys:
                 what = f"Values of {quoted(name)} that differ by a full stop, kept apart"
-                record.add(what, listed([keys[key[:-1]], keys[key]]), cure=_SPELL_ALIKE)
+                notes.add(what, listed([keys[key[:-1]], keys[key]]), cure=_SPELL_ALIKE)
         if merged := [group for group in groups if len(group) > 1]:
             what = f"Values of {quoted(name)} with several spellings, taken as one"
-            record.add(what, listed(merged[0]), len(merged))
+            notes.add(what, listed(merged[0]), len(merged))
         found = [{value_key(group[0]) for group in spellings(Text.of(part))} for part in parts]
         files = Counter(key for own in found for key in own)
         for table, own in zip(tables, found, strict=True):
             if 1 < len(own) < len(files) and all(files[key] == 1 for key in own):
                 what = f"Files that share no value of {quoted(name)} with the others"
-                record.add(what, f"{table.path} ({listed(sorted(own))})", cure=_SPELL_ALIKE)
+                notes.add(what, f"{table.path} ({listed(sorted(own))})", cure=_SPELL_ALIKE)

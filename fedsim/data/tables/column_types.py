@@ -1,25 +1,26 @@
-"""Telling a column's type from its cells, and reading the cells as that type."""
+"""Inferring a column's type from its cells, and reading the cells as that type."""
 
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from fedsim.data.tables import limits
-from fedsim.data.tables.dates import is_date, read_dates
-from fedsim.data.tables.numbers import is_number, read_number, read_numbers, without_unit
-from fedsim.data.tables.record import Record
+from fedsim.data.tables.categories import MISSING, NO_NUMBER, fold, tidy, value_key
 from fedsim.data.tables.schema import Kind
-from fedsim.data.tables.spelling import MISSING, NO_NUMBER, fold, tidy, value_key
-from fedsim.data.tables.table import Cells, Numbers, Table, Text, is_missing, joined
-from fedsim.data.wording import quoted
-from fedsim.errors import InputError
-
-if TYPE_CHECKING:
-    from fedsim.experiment.tables import TableSettings
+from fedsim.data.tables.settings import TableSettings
+from fedsim.data.tables.table import Cells, Notes, Numbers, Table, Text, is_missing, joined
+from fedsim.data.tables.values import (
+    is_date,
+    is_number,
+    read_dates,
+    read_number,
+    read_numbers,
+    without_unit,
+)
+from fedsim.errors import InputError, quoted
 
 _SAMPLE = 1_000
 _FEW = 20  # distinct values
@@ -29,7 +30,7 @@ _IDENTIFIER = re.compile(
 )
 
 
-def guess_kind(parts: Sequence[Cells], settings: "TableSettings") -> Kind:
+def infer_kind(parts: Sequence[Cells], settings: TableSettings) -> Kind:
     """From one column of several files. A few words among numbers do not make it a category."""
     if not any(isinstance(part, Text) for part in parts):
         return "number"
@@ -77,13 +78,13 @@ def is_identifier(name: str, kind: Kind, parts: Sequence[Cells]) -> bool:
 
 
 def read_column(
-    table: Table, name: str, kind: Kind, settings: "TableSettings", record: Record
+    table: Table, name: str, kind: Kind, settings: TableSettings, notes: Notes
 ) -> Cells:
     cells = table.columns[name]
     if kind == "category":
         return read_words(cells, _markers(MISSING, settings))
     if isinstance(cells, Text) or kind == "date":
-        numbers = _read_text(table, name, kind, settings, record)
+        numbers = _read_text(table, name, kind, settings, notes)
     else:
         numbers = cells
     if codes := [code for code in settings.missing or () if is_number(str(code))]:
@@ -108,24 +109,24 @@ def read_words(cells: Cells, blanks: set[str]) -> Text:
 
 
 def _read_text(
-    table: Table, name: str, kind: Kind, settings: "TableSettings", record: Record
+    table: Table, name: str, kind: Kind, settings: TableSettings, notes: Notes
 ) -> Numbers:
     cells = table.columns[name]
     if settings.missing:  # which may list a date
         cells = read_words(cells, _markers((), settings))
     if kind == "date":
-        numbers = read_dates(cells, name, table, settings.day_first, record)
+        numbers = read_dates(cells, name, table, settings.day_first, notes)
     else:
         cells = Text.of(cells)
         bare, unit = without_unit(cells.values)
         if unit:
-            record.add(
+            notes.add(
                 f"Files with {quoted(name)} in {quoted(unit)}, read as numbers", str(table.path)
             )
             if any(map(is_number, cells.values)):
                 what = f"the unit of {quoted(name)} is learnt from some of its cells"
-                record.infer("data.source", what, "Write it in all of them, or in none.")
-        numbers = read_numbers(Text(cells.codes, bare), name, table, settings.decimal, record)
+                notes.infer("data.source", what, "Write it in all of them, or in none.")
+        numbers = read_numbers(Text(cells.codes, bare), name, table, settings.decimal, notes)
     text, blanks = Text.of(cells), _markers(NO_NUMBER, settings)
     is_word = np.zeros(len(text.values), dtype=bool)
     for code in np.unique(text.codes[np.isnan(numbers) & (text.codes >= 0)]):
@@ -139,11 +140,11 @@ def _read_text(
             "data.missing, or give its type in data.types."
         )
     cure = "Correct them, list them in data.missing, or give the column's type in data.types."
-    record.add_rows(
+    notes.add_rows(
         f"Cells of {quoted(name)} that are no {kind}, taken as missing", table, strays, text, cure
     )
     return numbers
 
 
-def _markers(usual: Sequence[str], settings: "TableSettings") -> set[str]:
+def _markers(usual: Sequence[str], settings: TableSettings) -> set[str]:
     return {*map(fold, usual), *map(value_key, settings.missing or ())}

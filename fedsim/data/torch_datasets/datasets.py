@@ -1,5 +1,6 @@
-"""A user's torch data sets as a source."""
+"""A user's torch data sets as a source, passed in or returned by `file.py:function`."""
 
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import count, islice
@@ -18,14 +19,13 @@ from fedsim.data.checks import (
     naming_rows,
     owner_numbers,
 )
-from fedsim.data.examples import Resident
+from fedsim.data.examples import Block, Resident, concatenate, join_blocks
 from fedsim.data.federation import Indices
-from fedsim.data.on_demand import Block, concatenate, join_blocks
-from fedsim.data.source import UNDEALT, Source
-from fedsim.data.torch_sets.items import Collator
-from fedsim.data.torch_sets.lazy import LazyRows, Survey, survey
+from fedsim.data.source import UNASSIGNED, Source
+from fedsim.data.torch_datasets.items import Collator, LazyRows, Survey, survey
 from fedsim.errors import InputError, describe
 from fedsim.randomness import seeded_globals, stream
+from fedsim.user_code import describe_located, load_function, split_reference
 
 _BLOCK_ROWS = 4096
 _CPU = torch.device("cpu")
@@ -87,12 +87,12 @@ def _named(given: Any, split: str, clients: dict[str, Any] | None) -> tuple[dict
     """The data sets under the names that errors use, and the owner of each."""
     own = _by_client(given)
     if own is None:
-        return {f"The {split} set": given}, np.array([UNDEALT])
+        return {f"The {split} set": given}, np.array([UNASSIGNED])
     if split == "training":
         return {f"Client {name}": dataset for name, dataset in own.items()}, np.arange(len(own))
     named = {f"The {split} set of client {name}": dataset for name, dataset in own.items()}
     if clients is None:
-        return named, np.full(len(own), UNDEALT)
+        return named, np.full(len(own), UNASSIGNED)
     numbers = {name: number for number, name in enumerate(clients)}
     return named, owner_numbers(own, numbers, f"the {split} set")
 
@@ -185,3 +185,44 @@ def _weights(
             checked_weights(torch.as_tensor(values).detach().to(_CPU, dtype), size, name)
         )
     return checked
+
+
+_SPLITS = {"train", "validation", "test"}
+
+
+def call_function(reference: str, key: str, seed: int, /, **offered: Any) -> Any:
+    """Pass the function those of `offered` that it accepts. Its random draws follow the seed."""
+    if not split_reference(reference):
+        raise InputError(
+            f"{key}: the source is torch data sets, so this must be one too. "
+            'Name a function that returns it, as "file.py:function".'
+        )
+    with seeded_globals(stream(seed, key), torch.device("cpu")):
+        function = load_function(reference, key, {})
+        try:
+            names = inspect.signature(function).parameters
+            result = function(**{name: offered[name] for name in offered if name in names})
+        except Exception as error:
+            raise InputError(f"{key}: calling it raised {describe_located(error)}") from error
+    if result is None:
+        raise InputError(f"{key}: {reference} returned None. Have it return what it makes.")
+    return result
+
+
+def splits_of(result: Any) -> dict[str, Any]:
+    """A source function's result, under `train` and perhaps `validation` and `test`."""
+    if isinstance(result, tuple):
+        if len(result) != 2:
+            raise InputError(
+                f"data.source: it returned a tuple of {len(result)}. A tuple is (train, test). "
+                "Return clients as a list or a dict."
+            )
+        return {"train": result[0], "test": result[1]}
+    if isinstance(result, Mapping) and "train" in result:
+        if others := [repr(key) for key in result if key not in _SPLITS]:
+            raise InputError(
+                f"data.source: it returned a dict with 'train' and {', '.join(others)}. "
+                "Beside 'train' there may be only 'validation' and 'test'."
+            )
+        return dict(result)
+    return {"train": result}

@@ -13,7 +13,6 @@ import torch
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from fedsim.data.division.population import held_counts
 from fedsim.data.examples import SAME_DRAWS, Examples, Resident, at
 from fedsim.data.federation import Indices
 from fedsim.data.rules import DataRules
@@ -87,6 +86,13 @@ def _by_position(owners: Indices, fraction: float, key: str, seed: int) -> Mask:
     held = np.empty(len(owners), dtype=bool)
     held[order[np.argsort(clients << 32 | lots, kind="stable")]] = places < counts[clients]
     return held
+
+
+def held_counts(sizes: Indices, fraction: float, rng: Generator) -> Indices:
+    """`fraction` of each client's rows, but never its last. Client c takes the c-th draw."""
+    # Rounding at random keeps the fraction right over many small clients.
+    counts = np.floor(sizes * fraction + rng.random(len(sizes))).astype(np.int64)
+    return np.minimum(counts, sizes - 1)
 
 
 def _mixed(bits: Hashes, rng: Generator) -> Hashes:

@@ -3,9 +3,7 @@
 import warnings
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, PlainValidator, WithJsonSchema
-
-from fedsim.experiment.sections import Section
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainValidator, WithJsonSchema
 
 
 def _check_column(column: Any) -> Any:
@@ -34,7 +32,9 @@ _Cells = Annotated[list[_Cell], _one_or_more]
 warnings.filterwarnings("ignore", 'Field name "schema" in "TableSettings"')
 
 
-class TableSettings(Section):
+class TableSettings(BaseModel):
+    model_config = ConfigDict(frozen=True, strict=True, use_attribute_docstrings=True)
+
     test: str | None = None
     """A separate test set, of the same kind as the source."""
     validation: str | None = None

@@ -2,44 +2,51 @@
 
 import logging
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from fedsim.data.division.hold_out import hash_rows
+from fedsim.data.checks import OF_STRANGERS
 from fedsim.data.examples import Resident
 from fedsim.data.federation import Indices
-from fedsim.data.source import Source
-from fedsim.data.tables import telling
+from fedsim.data.partitioning.hold_out import hash_rows
+from fedsim.data.paths import client_names
+from fedsim.data.source import UNASSIGNED, Source
+from fedsim.data.tables import summary
+from fedsim.data.tables.categories import find_name, learn_categories, positions, value_key
+from fedsim.data.tables.column_types import infer_kind, read_column, read_words
 from fedsim.data.tables.columns import (
+    Roles,
     common_names,
     expected_names,
+    find_roles,
     renamed,
     require,
     respelt,
+    roles_in_schema,
     with_header_replaced,
 )
-from fedsim.data.tables.features import encode, learn_feature, moments, note_unknown
-from fedsim.data.tables.files import find_sets
+from fedsim.data.tables.features import (
+    are_classes,
+    encode,
+    encode_labels,
+    learn_classes,
+    learn_feature,
+    moments,
+    note_unknown,
+    without_unknown,
+)
+from fedsim.data.tables.files import find_files, find_sets
 from fedsim.data.tables.formats import read_table
-from fedsim.data.tables.kinds import guess_kind
-from fedsim.data.tables.labels import are_classes, encode_labels, learn_classes, without_unknown
-from fedsim.data.tables.record import Record
-from fedsim.data.tables.roles import Roles, find_roles, roles_in_schema
-from fedsim.data.tables.rows import find_owners, find_weights, usable_rows
-from fedsim.data.tables.schema import FORMAT, Label, Schema, read_schema
-from fedsim.data.tables.spelling import find_name, value_key
-from fedsim.data.tables.table import Cells, Table, Text, joined
-from fedsim.data.tables.threads import in_threads
-from fedsim.data.wording import listed, quoted
-from fedsim.errors import InputError
-
-if TYPE_CHECKING:
-    from fedsim.experiment.tables import TableSettings
+from fedsim.data.tables.schema import FORMAT, Kind, Label, Schema, read_schema
+from fedsim.data.tables.settings import TableSettings
+from fedsim.data.tables.table import Cells, Notes, Table, Text, in_threads, is_missing, joined
+from fedsim.errors import InputError, listed, quoted
 
 logger = logging.getLogger(__name__)
 
@@ -54,23 +61,24 @@ class _Reading:
     roles: Roles
     label: Label
     supplied: Schema | None
-    record: Record
+    notes: Notes
 
     def column(self, name: str) -> Cells:
         return joined([table.columns[name] for table in self.tables])
 
 
-def load(place: str, settings: "TableSettings", by_cell: bool) -> Source:
-    record = Record()
+def load_table(place: str, settings: TableSettings, by_cell: bool = False) -> Source:
+    """With `by_cell` and a schema, the settings say how cells are written, and no cell does."""
+    notes = Notes()
     try:
-        return _load(place, settings, by_cell, record)
+        return _load(place, settings, by_cell, notes)
     finally:  # what was left out may explain a refusal
-        record.tell()
+        notes.log()
 
 
-def _load(place: str, settings: "TableSettings", by_cell: bool, record: Record) -> Source:
+def _load(place: str, settings: TableSettings, by_cell: bool, notes: Notes) -> Source:
     supplied = read_schema(Path(settings.schema)) if settings.schema else None
-    sets, names = _read_sets(place, settings, supplied, by_cell, record)
+    sets, names = _read_sets(place, settings, supplied, by_cell, notes)
     if supplied:
         roles = roles_in_schema(supplied, sets["source"], names, settings)
     else:
@@ -79,27 +87,27 @@ def _load(place: str, settings: "TableSettings", by_cell: bool, record: Record) 
     _check_keys_apply([table for tables in sets.values() for table in tables], roles, settings)
 
     labels = [table.columns[roles.label] for table in sets["source"]]
-    kind = roles.label_kind or guess_kind(labels, settings)
+    kind = roles.label_kind or infer_kind(labels, settings)
     if kind == "date":
         raise InputError(f"data.label: {quoted(roles.label)} holds dates. Name another column.")
     label = supplied.label if supplied else None
     for key, tables in sets.items():
-        sets[key] = [usable_rows(table, roles, kind, settings, record) for table in tables]
+        sets[key] = [usable_rows(table, roles, kind, settings, notes) for table in tables]
         if not any(map(len, sets[key])):
             raise InputError(f"data.{key}: {tables[0].path} has no row that can be used.")
         if label is None:
             label = _learn_label(sets[key], roles, settings, place)
             kind = label.type
         known_to = "the schema" if supplied else "training"
-        sets[key] = [without_unknown(table, label, known_to, record) for table in sets[key]]
+        sets[key] = [without_unknown(table, label, known_to, notes) for table in sets[key]]
     assert label is not None
 
     own, *separate = sets.values()
     tables = [table for tables in sets.values() for table in tables]
-    reading = _Reading(place, tables, names, roles, label, supplied, record)
+    reading = _Reading(place, tables, names, roles, label, supplied, notes)
     clients, owners = None, None
     if len(own) > 1 or settings.client_column is not None:
-        clients, owners = find_owners(own, separate, roles.client, record)
+        clients, owners = find_owners(own, separate, roles.client, notes)
     y = encode_labels(reading.column(label.name), label)
     source = Source(
         Resident(torch.empty(len(y), 0), y),
@@ -110,16 +118,16 @@ def _load(place: str, settings: "TableSettings", by_cell: bool, record: Record) 
         owners=owners,
         weights=find_weights(own, roles.weight, len(y)) if roles.weight else None,
         hashes=partial(_hashes, reading, sum(map(len, own))),
-        inferred=tuple(record.inferred.values()) if supplied else (),
+        inferred=tuple(notes.inferred.values()) if supplied else (),
     )
-    telling.tell_files(sets, clients)
+    summary.log_files(sets, clients)
     if not supplied:
-        telling.note_spellings(own, [label.name, *roles.features, roles.client], record)
+        summary.note_spellings(own, [label.name, *roles.features, roles.client], notes)
     return replace(source, fit=partial(_fit, source, reading))
 
 
 def _read_sets(
-    place: str, settings: "TableSettings", supplied: Schema | None, by_cell: bool, record: Record
+    place: str, settings: TableSettings, supplied: Schema | None, by_cell: bool, notes: Notes
 ) -> tuple[Sets, list[str]]:
     files = find_sets(place, settings.validation, settings.test)
     given = settings.columns or (supplied.columns if supplied else None)
@@ -127,7 +135,7 @@ def _read_sets(
     expected = given or in_schema or expected_names(settings)
     schema = supplied if by_cell else None
     own = files.pop("source")
-    sets = {"source": [read_table(file, expected, settings, record, schema) for file in own]}
+    sets = {"source": [read_table(file, expected, settings, notes, schema) for file in own]}
     names = common_names(sets["source"], given)
     if supplied and not sets["source"][0].has_header and not given:
         raise InputError(
@@ -137,7 +145,7 @@ def _read_sets(
     if supplied:
         names = respelt(names, in_schema)
     for key, held_out in files.items():
-        sets[key] = [read_table(file, names, settings, record, schema) for file in held_out]
+        sets[key] = [read_table(file, names, settings, notes, schema) for file in held_out]
     if settings.columns:
         sets = with_header_replaced(sets, names)
     return {key: [renamed(t, names) for t in tables] for key, tables in sets.items()}, names
@@ -158,7 +166,7 @@ def _check_columns(sets: Sets, names: list[str], roles: Roles, is_strict: bool) 
             roles.left_out.update(dict.fromkeys(others, "not in the clients' files"))
 
 
-def _check_keys_apply(tables: list[Table], roles: Roles, settings: "TableSettings") -> None:
+def _check_keys_apply(tables: list[Table], roles: Roles, settings: TableSettings) -> None:
     """With a schema it is no error: the same keys then serve sites whose files differ."""
     sheets = [table.sheet for table in tables if table.sheet is not None]
     has_sheet = any(find_name(settings.sheet or "", [title]) for title in sheets)
@@ -179,7 +187,7 @@ def _check_keys_apply(tables: list[Table], roles: Roles, settings: "TableSetting
             logger.warning("data.%s has no effect, as %s.", key, cause)
 
 
-def _learn_label(own: list[Table], roles: Roles, settings: "TableSettings", place: str) -> Label:
+def _learn_label(own: list[Table], roles: Roles, settings: TableSettings, place: str) -> Label:
     cells = joined([table.columns[roles.label] for table in own])
     if (
         isinstance(cells, Text)
@@ -215,16 +223,16 @@ def _fit(source: Source, reading: _Reading, train: Indices) -> Source:
     constant = {name: "the same in every training row" for name in columns if name not in used}
     left_out = reading.roles.left_out | constant
     for table in reading.tables:
-        note_unknown(table, schema.features, reading.record)
+        note_unknown(table, schema.features, reading.notes)
     x, y = encode(columns, schema.features, reading.place), encode_labels(labels, schema.label)
-    telling.tell_columns(schema, left_out, is_supplied=reading.supplied is not None)
-    telling.tell_untrained(schema.label.target, y.numpy(), train)
-    reading.record.tell()
+    summary.log_columns(schema, left_out, is_supplied=reading.supplied is not None)
+    summary.log_untrained(schema.label.target, y.numpy(), train)
+    reading.notes.log()
     read = {
         "files": len(reading.tables),
         "rows": len(y),
         "columns_left_out": left_out,
-        "notes": dict(reading.record.counts),
+        "notes": dict(reading.notes.counts),
     }
     return replace(
         source,
@@ -247,3 +255,110 @@ def _learn_schema(
     if label.type == "number":
         label = label.model_copy(update=moments(np.asarray(labels)[train]))
     return Schema(format=FORMAT, label=label, features=features, columns=reading.names)
+
+
+def usable_rows(
+    table: Table, roles: Roles, label_kind: Kind, settings: TableSettings, notes: Notes
+) -> Table:
+    kinds = roles.features | {roles.label: label_kind}
+    if roles.weight in table.columns:
+        kinds[roles.weight] = "number"
+    columns = {name: read_column(table, name, k, settings, notes) for name, k in kinds.items()}
+    gaps = {"Rows with no label, left out": is_missing(columns[roles.label])}
+    if roles.client in table.columns:  # "NA" may well be a site
+        columns[roles.client] = read_words(table.columns[roles.client], {"", "?"})
+        gaps["Rows with no client, left out"] = is_missing(columns[roles.client])
+    if settings.drop_incomplete:
+        gaps["Incomplete rows, left out"] = np.any([is_missing(c) for c in columns.values()], 0)
+    kept = np.ones(len(table), dtype=bool)
+    for what, rows in gaps.items():
+        notes.add_rows(what, table, rows & kept)
+        kept &= ~rows
+        if not kept.any():
+            cause = what.partition(",")[0].lower()
+            notes.add("Files with no usable row", f"{table.path} ({cause})")
+            break
+    return replace(table, columns=columns).keeping(kept)
+
+
+def find_owners(
+    own: Sequence[Table], separate: Sequence[Sequence[Table]], column: str | None, notes: Notes
+) -> tuple[tuple[str, ...], Indices]:
+    """The clients, and each row's. Held-out rows that name none are left to be dealt out."""
+    cells = joined(_owner_cells(own, column))
+    names = learn_categories(cells) if column else cells.values
+    owners = [positions(cells, names).astype(np.int64)]
+    for tables in separate:
+        for table, part in zip(tables, _held_out_owners(tables, column, names), strict=True):
+            if part is None:
+                owners.append(np.full(len(table), UNASSIGNED))
+                continue
+            found = positions(part, names)
+            notes.add_rows(OF_STRANGERS, table, found < 0, part)
+            owners.append(np.where(found < 0, len(names), found))
+    return tuple(names), np.concatenate(owners)
+
+
+def find_weights(own: Sequence[Table], column: str, rows: int) -> Tensor:
+    """Rows past the clients' own are never trained on, and weigh 1."""
+    for table in own:
+        weights = np.asarray(table.columns[column])
+        if not (is_sound := weights >= 0).all():
+            row = int(is_sound.argmin())
+            found = "missing" if np.isnan(weights[row]) else f"{weights[row]:g}"
+            raise InputError(
+                f"{table.place(row)}: the weight in {quoted(column)} is {found}. Give it a number "
+                "from 0 up."
+            )
+    weights = joined([table.columns[column] for table in own])
+    if not weights.any():
+        raise InputError(f"data.weight_column: {quoted(column)} is 0 in every row.")
+    return torch.from_numpy(np.pad(weights, (0, rows - len(weights)), constant_values=1)).float()
+
+
+def _held_out_owners(
+    tables: Sequence[Table], column: str | None, clients: Sequence[str]
+) -> Sequence[Text | None]:
+    """None for a file that names no owners. Files' names count only if one is a client's."""
+    if column:
+        return [Text.of(t.columns[column]) if column in t.columns else None for t in tables]
+    parts = _owner_cells(tables, None)
+    is_named = any((positions(part, clients) >= 0).any() for part in parts)
+    return parts if is_named else [None] * len(tables)
+
+
+def _owner_cells(tables: Sequence[Table], column: str | None) -> list[Text]:
+    if column:
+        return [Text.of(table.columns[column]) for table in tables]
+    names = client_names([table.path for table in tables])
+    return [Text(np.zeros(len(t), np.int32), [n]) for t, n in zip(tables, names, strict=True)]
+
+
+def read_new_rows(
+    source: str, schema: Schema, settings: TableSettings
+) -> list[tuple[Table, Tensor]]:
+    """Each file, and its inputs."""
+    notes = Notes()
+    used = [feature.name for feature in schema.features]
+    names = schema.columns or [*used, schema.label.name]
+    unlabelled = [name for name in names if name != schema.label.name]
+    found = []
+    for file in find_files(source, "DATA"):
+        table = read_table(file, names, settings, notes)
+        if settings.columns or names[0] == "column 0":
+            for choice in (names, unlabelled):
+                (table,) = with_header_replaced({"source": [table]}, choice)["source"]
+        table = renamed(table, names, unlabelled, used)
+        require(table, used, names)
+        columns = {
+            f.name: read_column(table, f.name, f.type, settings, notes) for f in schema.features
+        }
+        table = replace(table, columns=columns)
+        note_unknown(table, schema.features, notes)
+        for feature in schema.features:
+            if feature.type != "category" and not feature.flag_missing:
+                what = f"Missing values of {quoted(feature.name)}, filled in"
+                notes.add_rows(what, table, is_missing(columns[feature.name]))
+        found.append((table, encode(columns, schema.features, str(file))))
+    notes.log()
+    return found

@@ -1,4 +1,4 @@
-"""From a TOML file and `--set` overrides to plain settings, with absolute paths."""
+"""`fedsim.Experiment`: from a TOML file and `--set` overrides to settings with absolute paths."""
 
 import codecs
 import copy
@@ -6,14 +6,44 @@ import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+import tomli_w
+from pydantic import ValidationError
 
 from fedsim.errors import InputError
-from fedsim.experiment import slips
-from fedsim.experiment.keys import dotted_keys
-from fedsim.experiment.paths import anchored
-from fedsim.experiment.sections import Named
-from fedsim.experiment.top_level import TopLevelSettings
+from fedsim.experiment import corrections
+from fedsim.experiment.sections import Named, dotted_keys, explain
+from fedsim.experiment.settings import TopLevelSettings
+from fedsim.user_code import split_reference
+
+
+class Experiment(TopLevelSettings):
+    """An experiment's settings. Pass them as keywords, with dicts for tables, or `load` a file."""
+
+    def __init__(self, /, **settings: Any) -> None:
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise InputError(explain(error, type(self))) from None
+
+    @classmethod
+    def load(cls, path: Path | str, overrides: Mapping[str, Any] | None = None) -> Self:
+        """Read an experiment file. `overrides` maps dotted keys to values, as `--set` does."""
+        settings = read(Path(path))
+        try:
+            return cls(**overridden(settings, overrides or {}))
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+
+    def updated(self, overrides: Mapping[str, Any]) -> Self:
+        """A copy with other values for some dotted keys."""
+        return type(self)(**overridden(self.model_dump(exclude_unset=True), overrides))
+
+    def to_toml(self) -> str:
+        """The text of an experiment file with these settings."""
+        return tomli_w.dumps(self.model_dump(exclude_none=True))
+
 
 Settings = dict[str, Any]
 
@@ -29,7 +59,9 @@ _ALTERNATIVES = ({"client.epochs", "client.steps"}, {"privacy.epsilon", "privacy
 def read(path: Path) -> Settings:
     file = path.expanduser().absolute()
     try:
-        settings = slips.respelt(slips.parse(_decoded(file.read_bytes())), TopLevelSettings)
+        settings = corrections.normalized(
+            corrections.parse(_decoded(file.read_bytes())), TopLevelSettings
+        )
     except OSError as error:
         raise InputError(f"{path}: cannot read the experiment file: {error.strerror}.") from None
     except UnicodeDecodeError:
@@ -47,7 +79,7 @@ def _lower_built_in_names(settings: Settings, folder: Path) -> None:
         if isinstance(table, dict) and isinstance(name := table.get(key), str):
             is_word = re.fullmatch(r" *[\w-]{1,40} *", name)
             if is_word and not (folder / name).exists():
-                table[key] = slips.folded(name)
+                table[key] = corrections.folded(name)
 
 
 def _decoded(content: bytes) -> str:
@@ -99,3 +131,45 @@ def overridden(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
                 table.pop(next(iter(pair - {key})).rpartition(".")[2], None)
         table[name] = copy.deepcopy(value)
     return settings
+
+
+PATH_KEYS = (
+    *("data.folder", "data.test", "data.validation", "data.schema"),
+    "client.sample_weights",
+)
+# These may be `file.py:function`, and so may their `name`.
+CODE_KEYS = (
+    *("data.source", "data.test", "data.validation", "data.partition"),
+    *("model", "model.loss", "model.metric"),
+    *("client.method", "client.callbacks", "server.strategy", "server.callbacks"),
+)
+
+
+def anchored(key: str, value: Any, base: Path) -> Any:
+    """`value`, with each path in it taken as relative to `base`."""
+    if key == "compare" and isinstance(value, dict):
+        return {arm: anchored("", overrides, base) for arm, overrides in value.items()}
+    if isinstance(value, dict):
+        return {k: anchored(f"{key}.{k}" if key else k, v, base) for k, v in value.items()}
+    if isinstance(value, list):
+        return [anchored(key, item, base) for item in value]
+    if not isinstance(value, str):
+        return value
+    if key.removesuffix(".name") in CODE_KEYS and (reference := split_reference(value)):
+        return f"{_absolute(reference[0], base)}:{reference[1]}"
+    if key == "client.sample_weights" and value in ("balanced", "none"):
+        return value
+    if key in PATH_KEYS or (key == "data.source" and _is_path(value, base)):
+        return str(_absolute(Path(value), base))
+    return value
+
+
+def _is_path(source: str, base: Path) -> bool:
+    from fedsim.data.builtin.sources import BUILT_IN  # imports torch
+
+    looks_so = any(mark in source for mark in "/.*?")
+    return source not in BUILT_IN and (looks_so or (base / source).exists())
+
+
+def _absolute(path: Path, base: Path) -> Path:
+    return (base / path.expanduser()).resolve()

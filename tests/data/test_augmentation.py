@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import Dataset, TensorDataset
 
 import fedsim
-from fedsim.data.augment import CropAndFlip
+from fedsim.data.augmentation import CropAndFlip
 from fedsim.errors import InputError
 from tests.data.loading import load
 

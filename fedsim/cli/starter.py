@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from fedsim.data.federation import Federation
-from fedsim.data.tables import is_table
-from fedsim.data.wording import counted
-from fedsim.errors import InputError
+from fedsim.data.tables.files import is_table
+from fedsim.errors import InputError, counted
 from fedsim.experiment import Experiment
-from fedsim.experiment.paths import PATH_KEYS
+from fedsim.experiment.loader import PATH_KEYS
 from fedsim.simulation.loading import load_federation
 from fedsim.simulation.objects import Objects
 
@@ -73,9 +72,9 @@ def starter(overrides: Mapping[str, Any], folder: Path) -> tuple[str, dict[str, 
     given = Experiment().updated(overrides).data
     guesses = {}
     if is_tabular := is_table(given.source or ""):
-        from fedsim.data.tables.guessing import guess_settings
+        from fedsim.data.tables.suggestions import suggest_settings
 
-        guesses = guess_settings(given.source or "", given)
+        guesses = suggest_settings(given.source or "", given)
     data = {"source": given.source} | guesses | given.model_dump(exclude_unset=True)
     trial = Experiment(data=data).data
     federation, decided = load_federation(trial, Objects(), 0, torch.device("cpu"))

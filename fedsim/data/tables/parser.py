@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedsim.data.tables.spelling import MISSING, NO_NUMBER
-from fedsim.data.tables.table import Cells, Text, joined
-from fedsim.data.tables.threads import streamed
+from fedsim.data.tables.categories import MISSING, NO_NUMBER
+from fedsim.data.tables.table import Cells, Text, joined, streamed
 
 CHUNK, CHUNK_PER_COLUMN = 2**22, 2**14  # characters
 LARGE = 2**20  # a chunk of this size is worth loading Arrow for

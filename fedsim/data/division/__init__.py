@@ -1,1 +1,0 @@
-"""Dividing a source among clients. `split.federate` does it."""

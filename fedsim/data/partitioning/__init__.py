@@ -1,0 +1,1 @@
+"""Partitioning a source among clients, and holding rows out. `split.federate` does both."""

@@ -1,0 +1,382 @@
+"""Every key of an experiment, table by table. `TopLevelSettings`, at the end, holds them all.
+
+The string under each field is its meaning in docs/reference.md, which `make docs` writes.
+"""
+
+import logging
+import math
+import re
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    ConfigDict,
+    Field,
+    WithJsonSchema,
+    field_validator,
+    model_validator,
+)
+
+from fedsim.data.tables.settings import TableSettings
+from fedsim.experiment.sections import (
+    OR_NONE,
+    Count,
+    Fraction,
+    Named,
+    NonNegative,
+    Positive,
+    Section,
+)
+from fedsim.user_code import split_reference
+
+PARTITIONS = ("iid", "dirichlet", "shards", "quantity", "natural")
+
+
+def _check_partition(name: str) -> str:
+    if name not in PARTITIONS and not split_reference(name):
+        known = ", ".join(map(repr, PARTITIONS))
+        raise ValueError(f'should be {known} or "file.py:function", not {name!r}')
+    return name
+
+
+class SyntheticSettings(Section):
+    alpha: Annotated[float, Field(ge=0, le=1000)] = 1.0
+    """The deviation of the mean of a client's rule. As in the original, it changes no label."""
+    beta: Annotated[float, Field(ge=0, le=1000)] = 1.0
+    """The deviation of the mean of a client's inputs."""
+    rows: Annotated[int, Field(ge=1, le=10_000)] | None = None
+    """How many rows each client has. By default, a long-tailed number from 50 up."""
+
+
+class DataSettings(Section, TableSettings):
+    source: str | None = None
+    """A built-in name, or your own file, folder or glob. Required, unless Python passes data."""
+    folder: str | None = None
+    """Where a built-in source's files are. With it, nothing is downloaded."""
+    synthetic: SyntheticSettings | None = None
+    """The settings of the source `synthetic`."""
+    image_size: Annotated[int, Field(ge=1, le=4096)] | None = None
+    """The side of the square to which a folder's images are scaled and cut."""
+    num_classes: Annotated[int, Field(ge=2, le=1_000_000)] | None = None
+    """How many classes or tokens numbered labels stand for. By default, the largest plus one."""
+    classes: Annotated[list[str], Field(min_length=2)] | None = None
+    """The classes in order, where images or arrays name theirs. By default, training's."""
+    normalize: bool = False
+    """Standardise each channel by the training rows' mean and deviation."""
+    augment: list[Literal["crop", "flip"]] | None = None
+    """Shift and mirror the training images at random, anew for each step."""
+    clients: Count | None = None
+    """How many clients share the training rows. 10, unless the source has clients of its own."""
+    partition: Annotated[str, AfterValidator(_check_partition)] | None = None
+    """How the rows are divided. `natural` if the source has clients of its own, else `iid`."""
+    alpha: Positive = 0.5
+    """The concentration for `dirichlet` and `quantity`. Smaller is more skewed."""
+    shards_per_client: Count = 2
+    """For `shards`: how many runs of rows, sorted by label, each client gets."""
+    test_fraction: Fraction = 0.2
+    """The chance that a row is held out for testing, if the source has no test set."""
+    validation_fraction: Fraction = 0.0
+    """The chance that one of the other rows is held out for tuning."""
+
+
+class ModelSettings(Named):
+    model_config = ConfigDict(extra="allow")
+
+    name: str = "mlp"
+    """The model's factory. Keys not listed here go to it."""
+    loss: str | None = None
+    """Gives a loss for each example. By default, the one that suits the task."""
+    metric: str | None = None
+    """Gives a value for each example. Its mean is reported as `test_metric`."""
+
+
+if TYPE_CHECKING:
+    from fedsim.learning.optimizers.configs import OptimizerConfig
+
+logger = logging.getLogger(__name__)
+
+
+class OptimizerSettings(Named):
+    model_config = ConfigDict(extra="allow")
+
+    name: Literal["sgd", "adam", "lamb"] = "sgd"
+    """The optimiser. Other keys are its options."""
+    lr: Positive | None = None
+    """The learning rate. By default 0.001, but for `sgd` 0.05 at clients and 1 at the server."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_config(cls, value: Any) -> Any:
+        if isinstance(value, dict | str):
+            return value
+        from fedsim.learning.optimizers.configs import OptimizerConfig  # imports torch
+
+        return options_of(value) if isinstance(value, OptimizerConfig) else value
+
+    @model_validator(mode="after")
+    def _check_options(self) -> Self:
+        if self.options:
+            self.config(sgd_lr=1.0)
+        return self
+
+    def config(self, sgd_lr: float) -> "OptimizerConfig":
+        from fedsim.learning.optimizers.configs import CONFIGS, from_options  # imports torch
+
+        lr = self.lr or (sgd_lr if self.name == "sgd" else CONFIGS[self.name].lr)
+        return from_options(self.name, {"lr": lr, **self.options})
+
+
+def options_of(config: "OptimizerConfig") -> dict[str, Any]:
+    groups = [{**group, "params": list(group["params"])} for group in config.params]
+    return {"name": config.name, **config.defaults, **({"params": groups} if groups else {})}
+
+
+class ScheduleSettings(Named):
+    name: Literal["constant", "linear", "cosine", "exponential", "steps"] = "constant"
+    """How the rate falls after the warm-up."""
+    warmup: Annotated[int, Field(ge=0)] = 0
+    """Rounds in which the rate first rises, in equal steps."""
+    rounds: Count | None = None
+    """For `linear` and `cosine`, the last round of the fall. By default, the experiment's last."""
+    final: Fraction | None = None
+    """For `linear` and `cosine`, the share of the rate left after the fall. By default, 0."""
+    factor: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Multiplies the rate after every round for `exponential`, and after some for `steps`."""
+    after: Annotated[list[Count], Field(min_length=1)] | None = None
+    """For `steps`, the rounds after which the rate falls."""
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        needed = {"exponential": ["factor"], "steps": ["factor", "after"]}.get(self.name, [])
+        allowed = ["rounds", "final"] if self.name in ("linear", "cosine") else needed
+        for key in ("rounds", "final", "factor", "after"):
+            if getattr(self, key) is None and key in needed:
+                raise ValueError(f"{self.name} needs {key}")
+            if getattr(self, key) is not None and key not in allowed:
+                raise ValueError(f"{self.name} takes no {key}. Remove it")
+        return self
+
+    def ending_at(self, rounds: int) -> Self:
+        falls = self.name in ("linear", "cosine")
+        if falls and (self.rounds or rounds) < rounds and not self.final:
+            logger.warning("A schedule's rate is 0 after round %d. Raise its rounds.", self.rounds)
+        return self.model_copy(update={"rounds": self.rounds or rounds}) if falls else self
+
+    def factor_in(self, round: int) -> float:
+        """What multiplies the rate in that round, counted from 1."""
+        done = round - 1 - self.warmup
+        if done < 0:
+            return round / (self.warmup + 1)
+        if self.factor is not None:
+            return self.factor ** (sum(round > r for r in self.after) if self.after else done)
+        if self.rounds is None:
+            return 1.0
+        progress, final = min(1, done / max(1, self.rounds - self.warmup)), self.final or 0
+        left = 1 - progress if self.name == "linear" else (1 + math.cos(math.pi * progress)) / 2
+        return final + (1 - final) * left
+
+
+class MethodSettings(Named):
+    model_config = ConfigDict(extra="allow")
+
+    name: str
+    """The client method. Other keys are its options."""
+
+
+class CallbackSettings(Named):
+    model_config = ConfigDict(extra="allow")
+
+    name: str
+    """The callback. Other keys are its options."""
+
+
+class ClientSettings(Section):
+    epochs: Count | None = None
+    """Passes over the client's rows in a round. 1 unless `steps` is given."""
+    steps: Count | None = None
+    """Batches in a round, instead of `epochs`."""
+    batch_size: Count = 32
+    """Examples in a step. Under sample-level privacy, the expected number."""
+    sample_weights: Annotated[Any, OR_NONE, WithJsonSchema({"type": ["string", "array"]})] = None
+    """`balanced`, a list with a weight for each class, or a `.npy` file with one for each row."""
+    optimizer: OptimizerSettings = OptimizerSettings()
+    """A client's optimiser. Its state starts afresh in every round."""
+    schedule: Annotated[ScheduleSettings | None, OR_NONE] = None
+    """How the clients' learning rate changes over the rounds."""
+    method: Annotated[MethodSettings | None, OR_NONE] = None
+    """What a client does with the model, beyond training it and sending it back."""
+    callbacks: Annotated[list[CallbackSettings] | None, OR_NONE] = None
+    """Called as a client trains. Each client gets its own copy of each."""
+
+    @field_validator("sample_weights")
+    @classmethod
+    def _check_weights(cls, value: Any) -> Any:
+        is_list = type(value) is list and any(value)
+        if is_list and all(type(w) in (int, float) and 0 <= w < math.inf for w in value):
+            return value
+        if value in (None, "balanced") or (isinstance(value, str) and value.endswith(".npy")):
+            return value
+        raise ValueError(
+            f'should be "balanced", a list of weights from 0 up, or a .npy file, not {value!r}'
+        )
+
+    @model_validator(mode="after")
+    def _check_length(self) -> Self:
+        if self.epochs and self.steps:
+            raise ValueError("give epochs or steps, not both")
+        return self
+
+
+class StrategySettings(Named):
+    model_config = ConfigDict(extra="allow")
+
+    name: str = "FedAvg"
+    """The Flower strategy. Other keys are its options."""
+
+
+class ServerSettings(Section):
+    strategy: StrategySettings = StrategySettings()
+    """How the clients' replies become the next model."""
+    optimizer: Annotated[OptimizerSettings | None, OR_NONE] = None
+    """Steps on the pseudo-gradient, with the strategy left at FedAvg."""
+    schedule: Annotated[ScheduleSettings | None, OR_NONE] = None
+    """How the rate of `server.optimizer` changes over the rounds."""
+    clients_per_round: Count | None = None
+    """The size of a cohort, by default all clients. At the client level, the expected size."""
+    evaluate_every: Count = 10
+    """Rounds between scores on the test data. The last round is always scored."""
+    callbacks: Annotated[list[CallbackSettings] | None, OR_NONE] = None
+    """Called around the run, and around each round."""
+
+    @model_validator(mode="after")
+    def _check_optimizer(self) -> Self:
+        if self.optimizer and (self.strategy.name != "FedAvg" or self.strategy.options):
+            raise ValueError(f"optimizer takes the place of {self.strategy.name}. Remove one")
+        if self.schedule and not self.optimizer:
+            raise ValueError('schedule needs an optimizer. For FedAvg, add optimizer = "sgd"')
+        return self
+
+
+class FaultSettings(Section):
+    dropout: Fraction = 0.0
+    """The chance that a picked client misses its round."""
+    hostile: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share of clients that attack. They are the same ones throughout."""
+    attack: Literal["scale", "flip"] = "scale"
+    """`scale` multiplies their updates. `flip` trains on class `classes - 1 - k` in place of k."""
+    scale: float = -10.0
+    """What the attack `scale` multiplies an update by."""
+
+    @model_validator(mode="after")
+    def _check_attack(self) -> Self:
+        if self.attack == "flip" and self.scale != FaultSettings.model_fields["scale"].default:
+            raise ValueError('scale needs attack = "scale". Remove one of them')
+        is_tuned = self.attack == "flip" or "scale" in self.model_fields_set
+        if is_tuned and "hostile" not in self.model_fields_set:
+            raise ValueError("an attack needs hostile, the share of clients that make it")
+        return self
+
+
+class Calibration(Section):
+    rounds: Count
+    """The rounds for which the noise was calibrated."""
+    epsilon: Positive
+    """The budget for which it was calibrated."""
+
+
+class PrivacySettings(Section):
+    level: Literal["sample", "client", "local"]
+    """What is protected: an example, a client's data, or a client's data from the server too."""
+    epsilon: Positive | None = None
+    """The budget. The noise is calibrated to it. Beside `noise_multiplier`, it is a limit."""
+    noise_multiplier: NonNegative | None = None
+    """The noise's deviation over the sensitivity. 0 clips alone, and protects nothing."""
+    delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
+    """The guarantee's delta. Keep it below one over the number of examples, or of clients."""
+    clip: Positive | Literal["adaptive"] = 1.0
+    """The largest norm of a gradient or an update. Only the client level takes `adaptive`."""
+    microbatch_size: Count = 1
+    """At the sample level, how many examples are clipped together, on average."""
+    count_noise: Positive | None = None
+    """The noise on an adaptive clip's count. A twentieth of the expected cohort by default."""
+    secure: bool = False
+    """Draw noise, batches and secret cohorts that no seed reproduces."""
+    calibrated_for: Calibration | None = None
+    """Filled in when a resumed run raises `rounds` or `epsilon`, since its noise stays the same."""
+
+    @field_validator("clip", mode="before")
+    @classmethod
+    def _check_clip(cls, clip: Any) -> Any:
+        if clip != "adaptive" and not (type(clip) in (int, float) and 0 < clip < math.inf):
+            raise ValueError(f'should be a number above 0 or "adaptive", not {clip!r}')
+        return clip
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        if self.epsilon is None and self.noise_multiplier is None:
+            raise ValueError("give epsilon or noise_multiplier")
+        if self.epsilon is not None and self.noise_multiplier == 0:
+            raise ValueError("no epsilon holds without noise. Remove it, or noise_multiplier")
+        if self.clip == "adaptive" and self.level != "client":
+            raise ValueError('an adaptive clip needs level = "client". Give clip a number')
+        if self.count_noise is not None and self.clip != "adaptive":
+            raise ValueError('count_noise needs clip = "adaptive"')
+        if self.microbatch_size != 1 and self.level != "sample":
+            raise ValueError('microbatch_size needs level = "sample". Remove it')
+        return self
+
+
+class DeploySettings(Section):
+    round_seconds: Annotated[float, Field(gt=0, le=1e7)] = 600.0
+    """How long a round waits for replies, and how long a run waits for its sites to join."""
+    min_replies: Count = 1
+    """With fewer sound replies than this, a round leaves the model as it was."""
+    max_examples: Count = 100_000_000
+    """The most training examples that a site may claim, and so the most weight."""
+
+
+class TopLevelSettings(Section):
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Fixes the split, the initial weights, the cohorts and the batches."""
+    rounds: Count = 10
+    """How many rounds to run."""
+    device: str = "auto"
+    """`cpu`, `cuda`, `cuda:1` or `mps`. `auto` takes CUDA if there is any, else the CPU."""
+    engine: Literal["auto", "batched", "loop"] = "auto"
+    """`auto` takes `batched` where it is valid and faster, and otherwise says why not."""
+    chunk_megabytes: Count | None = None
+    """The batched engine's working memory in MiB. By default 128, or a quarter of a CUDA device."""
+    kernels: Literal["repeatable", "fastest"] = "repeatable"
+    """On CUDA, `fastest` allows TF32, and kernels whose rounding varies from run to run."""
+    baseline: Annotated[Literal["pooled", "alone"] | None, OR_NONE] = None
+    """No federation: `pooled` trains one model on all rows, and `alone` a model at each client."""
+    data: DataSettings = DataSettings()
+    """The rows, and how they are divided among clients."""
+    model: ModelSettings = ModelSettings()
+    """The model, its loss and its metric."""
+    client: ClientSettings = ClientSettings()
+    """What a client does in a round."""
+    server: ServerSettings = ServerSettings()
+    """Who takes part in a round, and how their updates are combined."""
+    faults: Annotated[FaultSettings | None, OR_NONE] = None
+    """Clients that drop out or attack, in a simulation."""
+    privacy: PrivacySettings | None = None
+    """Differential privacy. Without this table there is none."""
+    deploy: DeploySettings | None = None
+    """For `fedsim deploy`. A simulation ignores it."""
+    compare: dict[str, dict[str, Any]] | None = None
+    """For `fedsim compare`: under an arm's name, the keys that it overrides. A run ignores it."""
+
+    @field_validator("device")
+    @classmethod
+    def _check_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:(0|[1-9][0-9]?))?", device):
+            raise ValueError(f"{device!r} is not auto, cpu, cuda, cuda:N or mps")
+        return device
+
+    @field_validator("compare", mode="before")
+    @classmethod
+    def _check_compare(cls, arms: Any) -> Any:
+        if arms is None or (type(arms) is dict and all(type(t) is dict for t in arms.values())):
+            return arms
+        raise ValueError("should hold only a table for each arm, such as [compare.plain]")
