@@ -1,11 +1,9 @@
 """Callbacks: objects with hooks, such as `on_epoch_end(context)`, that training calls."""
 
 from fedsim.learning.callbacks.best import EarlyStopping, KeepBest
-from fedsim.learning.callbacks.clipping import GradientClipping
-from fedsim.learning.callbacks.context import Context
-from fedsim.learning.callbacks.hooks import CallbackError
+from fedsim.learning.callbacks.hooks import CallbackError, Context
 from fedsim.learning.callbacks.logs import CSVLog, StatisticsMonitor
-from fedsim.learning.callbacks.scheduler import Scheduler
+from fedsim.learning.callbacks.optimization import GradientClipping, Scheduler
 from fedsim.learning.callbacks.tensorboard import TensorBoard
 
 __all__ = [
@@ -19,3 +17,15 @@ __all__ = [
     "StatisticsMonitor",
     "TensorBoard",
 ]
+
+
+# The callbacks that an experiment file can name.
+BUILT_IN: dict[str, type] = {
+    "CSVLog": CSVLog,
+    "EarlyStopping": EarlyStopping,
+    "GradientClipping": GradientClipping,
+    "KeepBest": KeepBest,
+    "Scheduler": Scheduler,
+    "StatisticsMonitor": StatisticsMonitor,
+    "TensorBoard": TensorBoard,
+}

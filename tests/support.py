@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from fedsim.clients.choice import choose_engine
 from fedsim.clients.engine import Failure
+from fedsim.clients.selection import choose_engine
 from fedsim.clients.task import Task
 from fedsim.data.examples import Resident
 from fedsim.data.federation import ClientData

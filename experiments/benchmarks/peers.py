@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 
 import fedsim
-from fedsim.clients.heap import keep_freed_memory
+from fedsim.clients.memory import keep_freed_memory
 
 from .common import SMALL_CLIENTS, Options, fedsim_side, header, length, ms, own_model, row, scratch
 from .replay import Replay, plain_loop, play, pooled

@@ -18,28 +18,32 @@ _REST = "the server, Flower's messages and the run folder"
 # A sample goes to the first part for which all the names in one of its lines are on the stack.
 _PARTS = {
     "statistics": ["learning.statistics"],
-    "drawing and reading batches": ["batched.steps", "cohort.schedule", "_steps"],
+    "drawing and reading batches": ["steps", "draw_schedule", "batch_size_table", "_steps"],
     "products with weights that clients share": [
-        "batched.low_rank lanes.products",
+        "batched.low_rank vmap.matmul",
         "batched.low_rank weighted_sum",
     ],
     "each client's past rows: products, and storing": ["batched.low_rank"],
-    "each client's own weights: products, and steps": ["batched.linear", "batched.descent"],
-    "private clipping: products": ["privacy.one_pass lanes.products"],
-    "private clipping: patches and norms": ["privacy.patches", "privacy.gradients"],
+    "each client's own weights: products, and steps": ["linear", "_Product", "optimizer_step"],
+    "private clipping: products": ["privacy.ghost_clipping vmap.matmul"],
+    "private clipping: patches and norms": [
+        "Window",
+        "_Patches",
+        "privacy.ghost_clipping privacy.norms",
+    ],
     "noise": ["privacy.chance"],
-    "convolution and pooling, forward": ["lanes.images"],
+    "convolution and pooling, forward": ["vmap.rules"],
     "the rest of the backward pass, with convolutions": ["_engine_run_backward"],
     "the rest of a step: activations, loss, vmap": ["_train_chunk"],
 }
 
 
 def _names_on_stack(frame: FrameType | None) -> set[str]:
-    """Each function's name, and the last two parts of its module's."""
+    """Each function's name, its class's, and the last two parts of its module's."""
     names = set()
     for each, _ in walk_stack(frame):
         module = each.f_globals.get("__name__", "")
-        names |= {each.f_code.co_name, ".".join(module.split(".")[-2:])}
+        names |= {*each.f_code.co_qualname.split("."), ".".join(module.split(".")[-2:])}
     return names
 
 

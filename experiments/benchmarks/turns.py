@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from fedsim.clients.heap import keep_freed_memory
+from fedsim.clients.memory import keep_freed_memory
 
 Facts = dict[str, Any]
 Tick = Callable[[Facts], None]

@@ -9,11 +9,10 @@ from pathlib import Path
 from torch import nn
 
 from fedsim.clients.states import ClientStates
-from fedsim.learning.callbacks.context import Context
-from fedsim.learning.callbacks.hooks import Hooks
+from fedsim.learning.callbacks.hooks import Context, Hooks
 from fedsim.learning.callbacks.packing import load_packed_state, packed_state
 
-_KEEPER = "callbacks"
+_OWNER = "callbacks"
 
 
 @dataclass(eq=False)
@@ -28,8 +27,8 @@ class ClientCallbacks:
     def of(self, client: int, round: int, model: nn.Module) -> Iterator[Hooks]:
         context = Context(model, round=round, client=client, folder=self.folder)
         hooks = Hooks(copy.deepcopy(self.originals), context)
-        if saved := self.states.get(client, _KEEPER):
+        if saved := self.states.get(client, _OWNER):
             load_packed_state(hooks, saved["state"])
         yield hooks
         if hooks.stateful():
-            self.states.put(client, _KEEPER, {"state": packed_state(hooks)})
+            self.states.put(client, _OWNER, {"state": packed_state(hooks)})

@@ -12,16 +12,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fedsim.clients.schedule import batch_sizes, draw_schedule, needs_two_rows
-from fedsim.clients.task import Recipe, Task
+from fedsim.clients.task import Recipe, Task, batch_sizes, draw_schedule, needs_two_rows
 from fedsim.data.examples import Moment, join_blocks
 from fedsim.data.federation import ClientData, Indices
 from fedsim.device_errors import raise_device_error
 from fedsim.errors import describe
-from fedsim.learning.callbacks.fitting import fit_client
 from fedsim.learning.learner import Learner, RawBatch
+from fedsim.learning.loops import fit_client
 from fedsim.learning.state import Buffers, ModelState, Weights, trainable
-from fedsim.privacy.optimizer import PrivateOptimizer, clipped_sum_of
+from fedsim.privacy.dp_sgd import PrivateOptimizer, clipped_sum_of
 from fedsim.privacy.sample_level import Planner
 from fedsim.randomness import seeded_torch, stream
 
@@ -77,7 +76,7 @@ class Client:
         total.slots, total.spacing, total.errors = plan.slots, plan.spacing, []
         unread: list[str] = []
         rows, sizes = np.concatenate(plan.batches), [len(rows) for rows in plan.batches]
-        loader = (self._sound_rows(*step, unread) for step in self._steps(task, rows, sizes))
+        loader = (self._readable_rows(*step, unread) for step in self._steps(task, rows, sizes))
         noise = partial(plan.noise, like=start.parameters)
         loss, _ = self.learner.fit_epoch(loader, self.data.weights, dp_noise=noise)
         privacy.tally.add(total.tally)
@@ -99,7 +98,7 @@ class Client:
     def _read(self, rows: Tensor, moment: Moment) -> RawBatch:
         return *self.data.batch(rows, moment), rows
 
-    def _sound_rows(self, rows: Tensor, moment: Moment, errors: list[str]) -> RawBatch:
+    def _readable_rows(self, rows: Tensor, moment: Moment, errors: list[str]) -> RawBatch:
         """The batch without the rows that cannot be read. A failed client would give them away."""
         if not len(rows):  # nothing is read, not even for the shapes
             return rows, rows, rows
@@ -110,10 +109,10 @@ class Client:
             if len(rows) == 1:
                 errors.append(describe(error))
                 return rows[:0], rows[:0], rows[:0]
-        singles = [self._sound_rows(row, moment, errors) for row in rows.split(1)]
-        sound = [single for single in singles if len(single[2])] or singles
-        x, y = join_blocks([(x, y) for x, y, _ in sound])
-        return x, y, torch.cat([row for _, _, row in sound])
+        singles = [self._readable_rows(row, moment, errors) for row in rows.split(1)]
+        readable = [single for single in singles if len(single[2])] or singles
+        x, y = join_blocks([(x, y) for x, y, _ in readable])
+        return x, y, torch.cat([row for _, _, row in readable])
 
 
 @torch.no_grad()

@@ -1,16 +1,17 @@
 """The loop engine: each client's Learner in turn. It takes any model, and defines what is right."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from fedsim.clients.client import Client
 from fedsim.clients.engine import DenseChange, Failure, Updates
-from fedsim.clients.frozen import holding_frozen
 from fedsim.clients.task import Task
 from fedsim.data.federation import ClientData
 from fedsim.device_errors import raise_device_error
-from fedsim.errors import describe
+from fedsim.errors import RunError, describe
 from fedsim.learning.batches import Criterion
 from fedsim.learning.learner import Learner
 from fedsim.privacy.sample_level import Planner
@@ -45,3 +46,40 @@ class LoopEngine:
             return Failure(id, describe(error))
         buffers = {name: buffer[None] for name, buffer in buffers.items()}
         return Updates([id], [DenseChange(update[None])], buffers, update.new_tensor([loss]))
+
+
+@contextmanager
+def holding_frozen(key: str, *models: nn.Module) -> Iterator[None]:
+    """Undo any change to them, so that no saved model holds it, and end the run."""
+    places = [
+        (f"{path}.{name}".lstrip("."), module, name, parameter)
+        for model in models
+        for path, module in model.named_modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if not parameter.requires_grad
+    ]
+    # By value, since a write through `.data` leaves a tensor's version as it was.
+    before = {parameter: parameter.clone() for parameter in {place[-1] for place in places}}
+    changed = []
+    try:
+        yield
+    finally:
+        for path, module, name, parameter in places:
+            parameter.grad = None
+            is_in_place = getattr(module, name, None) is parameter
+            if parameter.requires_grad or not is_in_place or _differ(parameter, before[parameter]):
+                changed.append(path)
+                parameter.requires_grad_(False).data = before[parameter]
+                setattr(module, name, parameter)
+    if changed:
+        raise RunError(
+            f"{key}: a client changed or unfroze the frozen parameter {changed[0]!r}, which the "
+            "server and all clients share. The change is undone. To train it, leave it unfrozen "
+            "in the model."
+        )
+
+
+def _differ(a: Tensor, b: Tensor) -> bool:
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return True
+    return not (a.equal(b) or torch.allclose(a, b, rtol=0, atol=0, equal_nan=True))

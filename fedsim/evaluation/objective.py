@@ -11,7 +11,7 @@ from fedsim.data.checks import IGNORED
 from fedsim.data.federation import Target
 from fedsim.learning.batches import Criterion, Metric, example_losses
 from fedsim.tensors import widened
-from fedsim.vmap.losses import is_row_wise
+from fedsim.vmap.program import is_row_wise
 
 
 @dataclass(frozen=True)

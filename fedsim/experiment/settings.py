@@ -91,7 +91,7 @@ class ModelSettings(Named):
 
 
 if TYPE_CHECKING:
-    from fedsim.learning.optimizers.configs import OptimizerConfig
+    from fedsim.learning.optimizers import OptimizerConfig
 
 logger = logging.getLogger(__name__)
 
@@ -109,7 +109,7 @@ class OptimizerSettings(Named):
     def _from_config(cls, value: Any) -> Any:
         if isinstance(value, dict | str):
             return value
-        from fedsim.learning.optimizers.configs import OptimizerConfig  # imports torch
+        from fedsim.learning.optimizers import OptimizerConfig  # imports torch
 
         return options_of(value) if isinstance(value, OptimizerConfig) else value
 
@@ -120,7 +120,7 @@ class OptimizerSettings(Named):
         return self
 
     def config(self, sgd_lr: float) -> "OptimizerConfig":
-        from fedsim.learning.optimizers.configs import CONFIGS, from_options  # imports torch
+        from fedsim.learning.optimizers import CONFIGS, from_options  # imports torch
 
         lr = self.lr or (sgd_lr if self.name == "sgd" else CONFIGS[self.name].lr)
         return from_options(self.name, {"lr": lr, **self.options})

@@ -1,7 +1,8 @@
 """The Learner: a model with what it takes to train it."""
 
+import logging
 from collections.abc import Iterable
-from itertools import chain
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,16 +12,19 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from fedsim.learning.batches import UNREDUCED, Criterion, Means, Metric, RawBatch, read_batch
-from fedsim.learning.callbacks import fitting
-from fedsim.learning.callbacks.context import DEFAULT_MODEL_NAME
+from fedsim.learning.callbacks.hooks import count
+from fedsim.learning.callbacks.progress import Interruption, Progress
 from fedsim.learning.callbacks.resuming import FitState
 from fedsim.learning.checkpoint import load_states, save_states
 from fedsim.learning.flat import copy_into, flatten, unflatten
-from fedsim.learning.modes import Modules, enter_training, evaluating
-from fedsim.learning.optimizers.configs import OptimizerConfig
+from fedsim.learning.loops import Loop, count_batches, standalone_hooks
+from fedsim.learning.optimizers import OptimizerConfig
 from fedsim.learning.private import NoiseSource, is_private
-from fedsim.learning.stepper import Findings, Stepper
-from fedsim.privacy.optimizer import PrivateOptimizer
+from fedsim.learning.statistics import DEFAULT_MODEL_NAME
+from fedsim.learning.stepper import Modules, StepCache, Stepper, enter_training, evaluating
+from fedsim.privacy.dp_sgd import PrivateOptimizer
+
+logger = logging.getLogger(__name__)
 
 _CALLBACKS = "callbacks_state_dict"
 
@@ -66,7 +70,7 @@ class Learner:
         self.model_name = model_name or DEFAULT_MODEL_NAME
         self.lr_scheduler = lr_scheduler
         self.is_binary_classification = is_binary_classification
-        self._findings, self._fit_state = Findings(), FitState()
+        self._cache, self._fit_state = StepCache(), FitState()
         self.n_modules = sum(1 for _ in model.modules())
         self.model_dim = sum(parameter.numel() for parameter in model.parameters())
 
@@ -103,14 +107,36 @@ class Learner:
         After each epoch the scheduler steps, and `validation` is scored. Ctrl-C ends the fit after
         the batch in hand.
         """
-        training = fitting.EpochOptions(weights, frozen_modules, dp_noise)
-        return fitting.fit(self, loader, epochs, validation, training, callbacks, verbose)
+        epochs, done = count("epochs", epochs), self._fit_state.epoch
+        own = count_batches("loader", loader, epochs)
+        held_out = 0 if validation is None else count_batches("validation", validation, epochs)
+        total = None if own is None or held_out is None else own + held_out
+        progress, interruption = Progress(total, done + epochs) if verbose else None, Interruption()
+        with standalone_hooks(self, callbacks, progress, interruption) as hooks:
+            loop, context = Loop(self, hooks), hooks.context
+            loop.prepare_fit(weights, frozen_modules, dp_noise)
+            self._fit_state.hand_to(hooks)
+            try:
+                with interruption.listening():
+                    loop.fit(repeat(loader, epochs), validation, done)
+            except KeyboardInterrupt:
+                context.batch = context.prediction = context.loss = context.iteration = None
+                context.is_training, context.is_stopping = False, True
+                self.free_gradients()  # they may be a microbatch's, with no noise
+                if progress:
+                    progress.clear()
+                logger.warning("Interrupted in epoch %d.", context.epoch)
+            hooks.call("on_fit_end")
+        return loop.history
 
     def evaluate(
         self, loader: Iterable[RawBatch], *, callbacks: Iterable[object] = (), verbose: bool = True
     ) -> dict[str, Any]:
         """`loss`, the metric under its function's name, and `seconds`, in evaluation mode."""
-        return fitting.evaluate(self, loader, callbacks, verbose)
+        batches = count_batches("loader", loader)
+        with standalone_hooks(self, callbacks, Progress(batches) if verbose else None) as hooks:
+            Loop(self, hooks).validate(loader, may_stop=True)
+        return {k.removeprefix("validation_"): v for k, v in hooks.context.metrics.items()}
 
     def predict(
         self, loader: Iterable[Any], *, callbacks: Iterable[object] = (), verbose: bool = True
@@ -119,7 +145,9 @@ class Learner:
 
         A batch is `x`, or a list or tuple that starts with it.
         """
-        return fitting.predict(self, loader, callbacks, verbose)
+        batches = count_batches("loader", loader)
+        with standalone_hooks(self, callbacks, Progress(batches) if verbose else None) as hooks:
+            return Loop(self, hooks).predict(loader)
 
     # Training
 
@@ -253,7 +281,7 @@ class Learner:
         if self.is_ready:
             self.free_gradients()
         self._model = self.optimizer = self.lr_scheduler = self.criterion = self.metric = None
-        self._findings, self._fit_state = Findings(), FitState()
+        self._cache, self._fit_state = StepCache(), FitState()
 
     def save_checkpoint(self, path: Path | str) -> None:
         """Write the state of the model, optimiser, scheduler and callbacks as one torch file."""

@@ -18,11 +18,17 @@ from fedsim.errors import describe
 from fedsim.inputs import pick
 from fedsim.learning.batches import Batch, Scores, map_tensors
 from fedsim.learning.state import trainable
-from fedsim.privacy.clipping import PADDING, ClippedSum, Clipping, without_padding
-from fedsim.privacy.one_pass import Microbatches, OnePass
-from fedsim.privacy.optimizer import PrivateOptimizer, clipped_sum_of
+from fedsim.privacy.dp_sgd import (
+    PADDING,
+    ClippedSum,
+    Clipping,
+    PrivateOptimizer,
+    clipped_sum_of,
+    without_padding,
+)
+from fedsim.privacy.ghost_clipping import GhostClipping, Microbatches
 from fedsim.tensors import sent
-from fedsim.vmap.trace import trace
+from fedsim.vmap.inspection import trace
 
 logger = logging.getLogger(__name__)
 
@@ -92,12 +98,12 @@ class PrivateBackward:
         self._criterion = criterion
         self._losses = losses
         self._metric = metric
-        self._one_pass: OnePass | None = None
+        self._ghost: GhostClipping | None = None
         is_ours = isinstance(optimizer, PrivateOptimizer)
         self._sum = clipped_sum_of(optimizer) if is_ours else ClippedSum(_clipping_of(optimizer))
 
     @property
-    def outlives_errors(self) -> bool:
+    def tolerates_errors(self) -> bool:
         """In a federation no row may raise, even in a trial. The model was tried beforehand."""
         return self._sum.errors is not None
 
@@ -109,7 +115,7 @@ class PrivateBackward:
         if type(self._optimizer) is not PrivateOptimizer or not self._optimizer.one_pass:
             return self._one_by_one(batch, table)
         try:
-            return self._in_one_pass(batch, table)
+            return self._by_ghost_clipping(batch, table)
         except Exception as error:
             raise_device_error(error)
             cause = describe(error)
@@ -142,16 +148,16 @@ class PrivateBackward:
             total, metric = total + loss.detach(), metric + self._metric(prediction, y)
         return total / len(batch.y), metric
 
-    def _in_one_pass(self, batch: Batch, table: np.ndarray) -> Scores:
+    def _by_ghost_clipping(self, batch: Batch, table: np.ndarray) -> Scores:
         optimizer, parameters = self._optimizer, trainable(self._model)
         if not all(map(torch.is_tensor, batch.x.values() if type(batch.x) is dict else [batch.x])):
             raise NotImplementedError("the input is neither a tensor nor a dict of them")
         stepped = (p for group in optimizer.param_groups for p in group["params"])
         if sum(p.requires_grad for p in stepped) != len(parameters):
             raise NotImplementedError("the optimizer trains parameters outside the model")
-        if self._one_pass is None:
+        if self._ghost is None:
             found = trace(self._model, map_tensors(itemgetter(slice(1)), batch.x))
-            self._one_pass = OnePass(self._model, self._losses, self._criterion, found)
+            self._ghost = GhostClipping(self._model, self._losses, self._criterion, found)
 
         rows, is_real = sent(without_padding(table), batch.y.device), table != PADDING
         weights = sent(is_real, batch.y.device).to(next(iter(parameters.values())).dtype)
@@ -164,7 +170,7 @@ class PrivateBackward:
             is_real.sum(axis=1)[None],
         )
         values = {name: parameter[None] for name, parameter in parameters.items()}
-        clipped = self._one_pass.clip(values, pieces, self._sum.clipping.clip)
+        clipped = self._ghost.clip(values, pieces, self._sum.clipping.clip)
 
         real = sent(np.flatnonzero(is_real), batch.y.device)
         metric = self._metric(clipped.predictions.flatten(0, 2)[real], pieces.y.flatten(0, 2)[real])

@@ -61,7 +61,8 @@ class ModelState:
 
     def is_finite(self, start: "ModelState") -> bool:
         return all_finite(self.parameters) and not any(
-            spoilt(buffer, start.buffers[name]).any() for name, buffer in self.buffers.items()
+            newly_non_finite(buffer, start.buffers[name]).any()
+            for name, buffer in self.buffers.items()
         )
 
 
@@ -70,6 +71,6 @@ def all_finite(tensor: Tensor) -> bool:
     return all(math.isfinite(extreme) for extreme in tensor.aminmax())
 
 
-def spoilt(buffer: Tensor, start: Tensor) -> Tensor:
-    """Where it is no longer finite. An attention mask, for one, starts with infinities."""
+def newly_non_finite(buffer: Tensor, start: Tensor) -> Tensor:
+    """Where only `start` is finite. An attention mask starts with infinities."""
     return start.isfinite() & ~buffer.isfinite()

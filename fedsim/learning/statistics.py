@@ -1,8 +1,14 @@
-"""Statistics of a model's parameters, keyed `{model}/{layer}/{W|b}/{data|grad}/{statistic}`."""
+"""Statistics of a model's parameters, keyed `{model}/{layer}/{W|b}/{data|grad}/{statistic}`.
+
+A run takes them every round, so they must be cheap: values go to the host in one transfer, and of
+a large group only those near a percentile are sorted.
+"""
 
 import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,13 +16,17 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from fedsim.errors import suggestion
-from fedsim.learning.callbacks.context import DEFAULT_MODEL_NAME
-from fedsim.learning.learner import Learner
-from fedsim.learning.summaries import PERCENTILES, STATISTICS, Summary, on_host, summarise
+from fedsim.learning.flat import flatten
+from fedsim.learning.stepper import Trainable
 from fedsim.privacy.norms import joint_norm
 
+DEFAULT_MODEL_NAME = "model"
 ALL_LAYERS = "*"
+STATISTICS = ("min", "max", "mean", "std")
+# The median of a normal distribution, and one, two and three deviations to either side.
+PERCENTILES = (0.13, 2.28, 15.87, 50.0, 84.13, 97.72, 99.87)
 
+_BINS = 2048
 _KINDS = {"weight": "W", "bias": "b", "W": "W", "b": "b"}
 _ATTRIBUTES = ("data", "grad")
 # A ParameterList adds `.0` to the name that its owner gave it, and a parametrisation `.original`.
@@ -24,33 +34,35 @@ _BIAS_NAME = re.compile(r"(^|[._])bias(es)?\d*(_\w*)?(\.\d+|\.original\d*)?$")
 
 
 def weight_statistics(
-    model: nn.Module | Learner, layer_name: str | None = None
+    model: nn.Module | Trainable, layer_name: str | None = None
 ) -> dict[str, float]:
     """Statistics of the weights, which are all the parameters that are not biases."""
     return parameter_statistics(model, "weight", "data", layer_name)
 
 
-def bias_statistics(model: nn.Module | Learner, layer_name: str | None = None) -> dict[str, float]:
+def bias_statistics(
+    model: nn.Module | Trainable, layer_name: str | None = None
+) -> dict[str, float]:
     """Statistics of the biases, which are the parameters with the word `bias` in their name."""
     return parameter_statistics(model, "bias", "data", layer_name)
 
 
 def weight_gradient_statistics(
-    model: nn.Module | Learner, layer_name: str | None = None
+    model: nn.Module | Trainable, layer_name: str | None = None
 ) -> dict[str, float]:
     """Statistics of the gradients of those weights that have one."""
     return parameter_statistics(model, "weight", "grad", layer_name)
 
 
 def bias_gradient_statistics(
-    model: nn.Module | Learner, layer_name: str | None = None
+    model: nn.Module | Trainable, layer_name: str | None = None
 ) -> dict[str, float]:
     """Statistics of the gradients of those biases that have one."""
     return parameter_statistics(model, "bias", "grad", layer_name)
 
 
 def parameter_statistics(
-    model: nn.Module | Learner, param_name: str, attr_name: str, layer_name: str | None = None
+    model: nn.Module | Trainable, param_name: str, attr_name: str, layer_name: str | None = None
 ) -> dict[str, float]:
     """Statistics of one kind of parameter. All are NaN if there is nothing to measure.
 
@@ -65,18 +77,18 @@ def parameter_statistics(
     module, model_name = _unwrapped(model)
     kind = _KINDS[param_name]
     group = _by_kind(_layer(module, layer_name), _biases(module))[kind]
-    summary = summarise(_read(group, attr_name).values())
+    summary = _summarise(_read(group, attr_name).values())
     return _keyed(summary.statistics, model_name, layer_name, kind, attr_name)
 
 
 def sparsity(
-    model: nn.Module | Learner, include_bias: bool = False, layer_name: str | None = None
+    model: nn.Module | Trainable, include_bias: bool = False, layer_name: str | None = None
 ) -> dict[str, float]:
     """How many weights, or weights and biases, are exactly zero."""
     module, model_name = _unwrapped(model)
     groups = _by_kind(_layer(module, layer_name), _biases(module))
     kind, group = ("Wb", groups["W"] + groups["b"]) if include_bias else ("W", groups["W"])
-    summary = summarise(_read(group, "data").values())
+    summary = _summarise(_read(group, "data").values())
     return _keyed(_zero_count(summary), model_name, layer_name, kind, "sparsity")
 
 
@@ -103,7 +115,7 @@ def as_statistics(
         raise ValueError(f"Percentiles must be between 0 and 100, not {levels}.")
     if data is not None and not isinstance(data, Tensor):
         data = torch.from_numpy(np.array(data))  # torch would read Python's floats as float32
-    summary = summarise([] if data is None else on_host([data]), chosen, levels)
+    summary = _summarise([] if data is None else _on_host([data]), chosen, levels)
     kind = _KINDS.get(param_name, param_name)
     return _keyed(summary.statistics, model_name, layer_name, kind, attr_name)
 
@@ -125,7 +137,7 @@ def round_statistics(
         pieces = [arrays[attribute][member] for member in group if member in arrays[attribute]]
         key = tuple(map(id, pieces))
         if key not in summaries:  # a model's only layer, or a tied one, repeats an earlier group
-            summaries[key] = summarise(pieces)
+            summaries[key] = _summarise(pieces)
         return summaries[key]
 
     row: dict[str, float] = {}
@@ -143,6 +155,19 @@ def round_statistics(
     return row
 
 
+def gradient_norm(model: nn.Module) -> float:
+    """Over all parameters. `joint_norm` is quick, but errs high where squares underflow."""
+    gradients = [p.grad for p in model.parameters() if p.grad is not None]
+    norm = float(joint_norm(gradients))
+    return norm if norm > 1e-12 else math.hypot(*(g.cpu().double().norm() for g in gradients))
+
+
+class Summary(NamedTuple):
+    statistics: dict[str, float]
+    size: int
+    zeros: int
+
+
 def _keyed(
     values: dict[str, float], model_name: str, layer_name: str | None, kind: str, attribute: str
 ) -> dict[str, float]:
@@ -155,12 +180,12 @@ def _require_known(what: str, name: str, known: Collection[str]) -> None:
         raise ValueError(f"Unknown {what} {name!r}. {suggestion(str(name), known)}")
 
 
-def _unwrapped(model: nn.Module | Learner) -> tuple[nn.Module, str]:
-    if isinstance(model, Learner):
-        return model.model, model.model_name
-    if not isinstance(model, nn.Module):
+def _unwrapped(model: nn.Module | Trainable) -> tuple[nn.Module, str]:
+    if isinstance(model, nn.Module):
+        return model, DEFAULT_MODEL_NAME
+    if not hasattr(model, "model_name"):
         raise TypeError(f"Expected a torch module or a Learner, not {type(model).__name__}.")
-    return model, DEFAULT_MODEL_NAME
+    return model.model, model.model_name
 
 
 def _layer(model: nn.Module, layer_name: str | None) -> nn.Module:
@@ -186,7 +211,7 @@ def _by_kind(layer: nn.Module, biases: set[Tensor]) -> dict[str, list[Tensor]]:
 def _read(parameters: Iterable[Tensor], attribute: str) -> dict[Tensor, np.ndarray]:
     """The `data` or `grad` of each parameter that has one."""
     found = {p: tensor for p in parameters if (tensor := getattr(p, attribute)) is not None}
-    return dict(zip(found, on_host(found.values()), strict=True))
+    return dict(zip(found, _on_host(found.values()), strict=True))
 
 
 def _zero_count(*summaries: Summary) -> dict[str, float]:
@@ -195,8 +220,70 @@ def _zero_count(*summaries: Summary) -> dict[str, float]:
     return {"zeros": sum(summary.zeros for summary in summaries)}
 
 
-def gradient_norm(model: nn.Module) -> float:
-    """Over all parameters. `joint_norm` is quick, but errs high where squares underflow."""
-    gradients = [p.grad for p in model.parameters() if p.grad is not None]
-    norm = float(joint_norm(gradients))
-    return norm if norm > 1e-12 else math.hypot(*(g.cpu().double().norm() for g in gradients))
+def _on_host(tensors: Collection[Tensor]) -> list[np.ndarray]:
+    """Each tensor as a flat array of float32 or float64, all moved in one transfer."""
+    flat = flatten(tensor.to_dense() for tensor in tensors).cpu()
+    if flat.is_complex():
+        raise ValueError("Complex values have no order, so no statistics. Measure their abs().")
+    if flat.dtype != torch.float64:  # numpy has no bfloat16, and float32 would round integers
+        flat = flat.float() if flat.is_floating_point() else flat.double()
+    values = flat.numpy()
+    bounds = accumulate((tensor.numel() for tensor in tensors), initial=0)
+    return [values[start:end] for start, end in pairwise(bounds)]
+
+
+def _summarise(
+    pieces: Collection[np.ndarray],
+    statistics: Sequence[str] = STATISTICS,
+    percentiles: Sequence[float] = PERCENTILES,
+) -> Summary:
+    values = np.concatenate([np.empty(0, np.float32), *pieces])
+    names = [*statistics, *(f"percentile/{index}" for index in range(len(percentiles)))]
+    low, high = (float(values.min()), float(values.max())) if len(values) else (math.nan, math.nan)
+    if math.isnan(low):
+        numbers = [math.nan] * len(names)
+    else:
+        known = {"min": low, "max": high, **_moments(values)}
+        numbers = [known[name] for name in statistics]
+        numbers += _percentiles(values, percentiles, low, high)
+    zeros = int(np.count_nonzero(values == 0))
+    return Summary(dict(zip(names, numbers, strict=True)), len(values), zeros)
+
+
+def _moments(values: np.ndarray) -> dict[str, float]:
+    # einsum, since `@` would wake the threads of numpy's BLAS, which then fight torch's.
+    with np.errstate(invalid="ignore", over="ignore"):
+        deviations = values.astype(np.float64)
+        mean = float(np.einsum("i->", deviations)) / len(values)
+        deviations -= mean
+        variance = float(np.einsum("i,i->", deviations, deviations)) / len(values)
+    return {"mean": mean, "std": math.sqrt(variance)}
+
+
+def _percentiles(
+    values: np.ndarray, levels: Sequence[float], low: float, high: float
+) -> list[float]:
+    positions = [level / 100 * (len(values) - 1) for level in levels]
+    ranks = np.array([(math.floor(at), math.ceil(at)) for at in positions], dtype=np.intp)
+    neighbours = _at_ranks(values, ranks, low, high).tolist()
+    # Unlike `below + share * (above - below)`, this keeps an infinity from turning into NaN.
+    return [
+        below if below == above else (1 - at % 1) * below + at % 1 * above
+        for at, (below, above) in zip(positions, neighbours, strict=True)
+    ]
+
+
+def _at_ranks(values: np.ndarray, ranks: np.ndarray, low: float, high: float) -> np.ndarray:
+    """Exactly `np.sort(values)[ranks]`, from sorting only the histogram bins that hold a rank.
+
+    On AMD's Zen 4, where numpy's AVX-512 sort is slow, this is several times faster than a sort.
+    """
+    if len(values) < _BINS or not 1e-30 < high - low < 1e30:  # few, or scaling would overflow
+        return np.sort(values)[ranks]
+    bins = ((values - low) * (_BINS / (high - low))).astype(np.intp)
+    counts = np.bincount(bins)
+    rank_bins = counts.cumsum().searchsorted(ranks, side="right")
+    is_kept = np.zeros(len(counts), dtype=bool)
+    is_kept[rank_bins] = True
+    dropped_below = np.where(is_kept, 0, counts).cumsum()[rank_bins]
+    return np.sort(values[is_kept.take(bins)])[ranks - dropped_below]

@@ -6,7 +6,6 @@ ledger                the count: the steps that a run has been charged, on disk
 tally                 diagnostics of clipping, which epsilon does not cover
 chance                seeded or secure randomness
 guarantee, refusals   what a run may claim, and the models for which it could not
-clipping, optimizer   one DP-SGD step
-one_pass              that step's clipped sum from one backward pass, by way of
-                      taps, patches, gradients and norms
+dp_sgd                one DP-SGD step, and the private optimiser
+ghost_clipping        that step's clipped sum from one backward pass, with ghost_hooks and norms
 """

@@ -5,11 +5,14 @@ underflow could take from it, and one that overflows clips its vector to zero.
 """
 
 from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from fedsim.tensors import widened
+from fedsim.tensors import silenced, widened
+from fedsim.vmap.matmul import summed_outer
 
 _BLOCK = 4096
 _IN_CACHE = 2**19  # values. On a CPU, a larger copy takes as long as its product
@@ -76,3 +79,82 @@ def finite(tensor: Tensor) -> Tensor:
 def _tiny(like: Tensor) -> float:
     """The most that a square can lose to underflow."""
     return torch.finfo(like.dtype).tiny
+
+
+class GradientStack(Protocol):
+    """A parameter's gradient in each copy, in the cheapest form that gives its norm and sum.
+
+    Copies run client by client: `scales` is `[clients, copies per client]`, and a sum is one per
+    client. A copy with a value that is not finite has a scale of zero.
+    """
+
+    def squared_norms(self) -> Tensor:
+        """`[copies]`."""
+
+    def weighted_sums(self, scales: Tensor) -> Tensor:
+        """`[clients, ...]`, with as many values for each client as the parameter has."""
+
+
+@dataclass(frozen=True)
+class Dense:
+    values: Tensor  # [copies, ...]
+
+    def squared_norms(self) -> Tensor:
+        return squared_norms(self.values)
+
+    def weighted_sums(self, scales: Tensor) -> Tensor:
+        return scales[:, None] @ silenced(self.values, scales).reshape(*scales.shape, -1)
+
+
+@dataclass(frozen=True)
+class Product:
+    """`G^T A`, never formed (Bu et al., arXiv 2210.00038)."""
+
+    inputs: Tensor  # A, [copies, rows, in]
+    gradients: Tensor  # G, [copies, rows, out]
+
+    def squared_norms(self) -> Tensor:
+        return product_squared_norms(self.inputs, self.gradients)
+
+    def weighted_sums(self, scales: Tensor) -> Tensor:
+        factors = self.gradients * scales.view(-1, 1, 1), self.inputs
+        return summed_outer(
+            *(silenced(t, scales).reshape(len(scales), -1, t.shape[2]) for t in factors)
+        )
+
+
+def product(inputs: Tensor, gradients: Tensor) -> GradientStack:
+    """With many rows, as in an early convolution, forming the gradient is the cheaper way."""
+    rows, width, height = inputs.shape[1], inputs.shape[2], gradients.shape[2]
+    if rows == 1 or 2 * rows * (width + height) < width * height:
+        return Product(inputs, gradients)
+    return Dense(gradients.mT @ inputs)
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """An embedding's: a product whose A has one-hot rows. Its size ignores the vocabulary."""
+
+    ids: Tensor  # [copies, rows]
+    gradients: Tensor  # [copies, rows, width]; of a repeated token, all but one row are zero
+    vocabulary: int
+
+    def squared_norms(self) -> Tensor:
+        return squared_norms(self.gradients)
+
+    def weighted_sums(self, scales: Tensor) -> Tensor:
+        clients, width = len(scales), self.gradients.shape[2]
+        scaled = silenced(self.gradients, scales) * scales.view(-1, 1, 1)
+        scaled = scaled.reshape(clients, -1, width)
+        places = self.ids.reshape(clients, -1, 1).expand_as(scaled)
+        return scaled.new_zeros(clients, self.vocabulary, width).scatter_add_(1, places, scaled)
+
+
+def lookup(ids: Tensor, gradients: Tensor, vocabulary: int) -> Lookup:
+    """A copy's rows for one token are added up first. They may be huge and cancel, and in a sum
+    over copies they would round the other copies' away.
+    """
+    ordered = ids.sort(dim=1).values
+    places = torch.searchsorted(ordered, ids.contiguous())[..., None].expand_as(gradients)
+    merged = gradients.new_zeros(gradients.shape).scatter_add_(1, places, gradients)
+    return Lookup(ordered, merged, vocabulary)

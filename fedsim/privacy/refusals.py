@@ -13,7 +13,7 @@ from fedsim.errors import InputError
 from fedsim.inputs import Inputs, cloned, pick
 from fedsim.randomness import seeded_torch, stream
 from fedsim.tensors import raw_bytes
-from fedsim.vmap.probing import backbone, draws_random_numbers, probe_copy, without_dropout
+from fedsim.vmap.inspection import backbone, draws_random_numbers, trial_copy, without_dropout
 
 _SWAP = "Use nn.GroupNorm or nn.LayerNorm in its place"
 _WRITES = (
@@ -109,16 +109,16 @@ def refuse_writing(model: nn.Module, x: Any) -> None:
 @torch.no_grad()
 def refuse_mixing(model: nn.Module, x: Inputs) -> None:
     """Private training runs each example alone, so such a model would not be the one it tests."""
-    probe = probe_copy(model, dtype=None)
+    trial = trial_copy(model, dtype=None)
     with without_dropout():
-        if draws_random_numbers(probe, x):
+        if draws_random_numbers(trial, x):
             return
-        together = probe(cloned(x))
+        together = trial(cloned(x))
         rows = torch.arange(len(together), device=together.device)
-        alone = torch.cat([probe(pick(x, row)) for row in rows.split(1)])
+        alone = torch.cat([trial(pick(x, row)) for row in rows.split(1)])
     # A row that is not finite on its own counts as zero in training, and says nothing of mixing.
-    is_sound = alone.reshape(len(alone), -1).isfinite().all(dim=1)
-    together, alone = together[is_sound].cpu().double(), alone[is_sound].cpu().double()
+    is_finite = alone.reshape(len(alone), -1).isfinite().all(dim=1)
+    together, alone = together[is_finite].cpu().double(), alone[is_finite].cpu().double()
     if not (together - alone).norm() <= 5e-3 * together.norm():
         raise InputError(
             "Sample-level privacy cannot cover this model: an example's output depends on the "

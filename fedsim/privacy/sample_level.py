@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from fedsim.privacy.chance import Chance, SecureChance
-from fedsim.privacy.clipping import Clipping
+from fedsim.privacy.dp_sgd import Clipping
 from fedsim.privacy.mechanism import PerClientMechanism, Terms
 from fedsim.privacy.tally import Tally
 

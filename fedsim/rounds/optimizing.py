@@ -9,7 +9,7 @@ from flwr.serverapp.strategy import FedAvg
 from torch import nn
 
 from fedsim.learning.flat import copy_into, flatten, unflatten
-from fedsim.learning.optimizers.configs import OptimizerConfig
+from fedsim.learning.optimizers import OptimizerConfig
 from fedsim.learning.state import copy_trainable, trainable
 from fedsim.rounds.records import pack_parameters, unpack_parameters
 

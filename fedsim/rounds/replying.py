@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedsim.clients.engine import Failure, Updates
 from fedsim.data.federation import Indices
-from fedsim.learning.state import Buffers, ModelState, all_finite, spoilt
+from fedsim.learning.state import Buffers, ModelState, all_finite, newly_non_finite
 from fedsim.rounds.averaging import StateMean
 from fedsim.rounds.records import NOT_FINITE, Reply
 from fedsim.tensors import fetched, sent
@@ -62,7 +62,7 @@ def _add_sound(mean: StateMean, updates: Updates, sizes: Indices, start: ModelSt
     """Returns whether each client was added."""
     like, is_sound = start.parameters, updates.losses.isfinite()
     for name, stack in updates.buffers.items():
-        is_sound &= ~spoilt(stack, start.buffers[name]).reshape(len(stack), -1).any(dim=1)
+        is_sound &= ~newly_non_finite(stack, start.buffers[name]).reshape(len(stack), -1).any(dim=1)
     counts = sent(sizes, like.device, like.dtype)
 
     def mean_update(counts: Tensor) -> Tensor:

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from fedsim.callbacks import BUILT_IN
 from fedsim.errors import InputError, suggestion
 from fedsim.experiment.sections import FROM_PYTHON
 from fedsim.experiment.settings import ClientSettings, ServerSettings
-from fedsim.learning.callbacks.context import DEFAULT_OPTIMIZER
-from fedsim.learning.callbacks.hooks import hooks_of, is_built_in, listed
-from fedsim.learning.callbacks.registry import BUILT_IN
-from fedsim.learning.callbacks.scheduler import Scheduler
+from fedsim.learning.callbacks.hooks import DEFAULT_OPTIMIZER, hooks_of, is_built_in, listed
+from fedsim.learning.callbacks.optimization import Scheduler
 from fedsim.simulation.naming import instance
 
 # How the names of the hooks begin that each side calls between on_fit_begin and on_fit_end.

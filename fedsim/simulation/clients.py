@@ -12,13 +12,12 @@ from torch import nn
 from fedsim.clients import methods
 from fedsim.clients.batched.engine import BatchedEngine, default_chunk_megabytes
 from fedsim.clients.callbacks import ClientCallbacks
-from fedsim.clients.choice import choose_engine
 from fedsim.clients.engine import Engine
 from fedsim.clients.faults import ScalingEngine, draw_hostile, with_flipped_labels
 from fedsim.clients.methods.engine import MethodEngine
-from fedsim.clients.methods.local_layers import LocalLayers
-from fedsim.clients.methods.lockstep import Lockstep
 from fedsim.clients.methods.method import Method, is_personal
+from fedsim.clients.methods.personalization import LocalLayers
+from fedsim.clients.selection import choose_engine
 from fedsim.clients.states import ClientStates
 from fedsim.clients.task import Recipe
 from fedsim.data.federation import Federation, Target
@@ -27,8 +26,8 @@ from fedsim.experiment import Experiment
 from fedsim.experiment.sections import FROM_PYTHON
 from fedsim.experiment.settings import options_of
 from fedsim.learning.batches import Criterion
-from fedsim.learning.callbacks.clipping import GradientClipping
-from fedsim.learning.optimizers.configs import by_parameter
+from fedsim.learning.callbacks.optimization import GradientClipping
+from fedsim.learning.optimizers import by_parameter
 from fedsim.learning.state import ModelState, copy_trainable
 from fedsim.privacy.sample_level import SampleLevel
 from fedsim.randomness import seeded_globals, stream
@@ -178,8 +177,9 @@ def build_clients(
     )
     batched = engine if isinstance(engine, BatchedEngine) else None
     if plan.method:
-        lockstep = Lockstep(engine, model, train)
-        engine = MethodEngine(plan.method, lockstep, models.served, criterion, states, room)
+        engine = MethodEngine(
+            plan.method, engine, model, train, models.served, criterion, states, room
+        )
         personal = engine if is_personal(plan.method) else None
     if faults and hostile is not None and faults.attack == "scale":
         engine = ScalingEngine(engine, np.where(hostile, faults.scale, 1.0))

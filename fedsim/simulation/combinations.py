@@ -9,14 +9,14 @@ import numpy as np
 from torch import nn
 
 from fedsim.clients import methods
-from fedsim.clients.methods.local_layers import LocalLayers
 from fedsim.clients.methods.method import is_personal
+from fedsim.clients.methods.personalization import LocalLayers
 from fedsim.data.federation import Federation
 from fedsim.errors import InputError
 from fedsim.learning.callbacks.best import KeepBest
-from fedsim.learning.callbacks.context import Context
+from fedsim.learning.callbacks.hooks import Context
 from fedsim.learning.callbacks.logs import CSVLog, StatisticsMonitor
-from fedsim.learning.callbacks.scheduler import Scheduler
+from fedsim.learning.callbacks.optimization import Scheduler
 from fedsim.simulation.clients import ClientPlan, Models
 
 logger = logging.getLogger(__name__)

@@ -19,7 +19,7 @@ from fedsim.learning.state import trainable
 from fedsim.privacy.refusals import watching_backbone
 from fedsim.randomness import seeded_globals, stream
 from fedsim.user_code import complete_options, describe_located
-from fedsim.vmap.probing import backbone, scratch_copy
+from fedsim.vmap.inspection import backbone, scratch_copy
 
 logger = logging.getLogger(__name__)
 

@@ -23,15 +23,15 @@ from fedsim.learning.flat import flatten
 from fedsim.learning.learner import Learner
 from fedsim.privacy import refusals
 from fedsim.privacy.client_level import AdaptiveClientLevel, ClientLevel
+from fedsim.privacy.dp_sgd import PrivateOptimizer
 from fedsim.privacy.local_level import LocalLevel
 from fedsim.privacy.mechanism import LEAST_CLIP, Mechanism, Terms
-from fedsim.privacy.optimizer import PrivateOptimizer
 from fedsim.privacy.sample_level import SampleLevel
 from fedsim.randomness import seeded_globals, stream
 from fedsim.rounds.cohorts import draw_cohort
 from fedsim.rounds.server import has_run
 from fedsim.rounds.strategy_state import SavedStrategy
-from fedsim.vmap.probing import draws_random_numbers, probe_copy, without_dropout
+from fedsim.vmap.inspection import draws_random_numbers, trial_copy, without_dropout
 
 logger = logging.getLogger(__name__)
 
@@ -139,7 +139,7 @@ def refuse_model(level: str, model: nn.Module, criterion: Criterion, data: Clien
             refusals.refuse_leaky_layers(model)
         refusals.refuse_max_norm(model)
         for is_training in (True, False):
-            refusals.refuse_writing(probe_copy(model, dtype=None).train(is_training), cloned(x))
+            refusals.refuse_writing(trial_copy(model, dtype=None).train(is_training), cloned(x))
         if level == "sample":
             refusals.refuse_mixing(model, x)
             _refuse_other_gradients(model, criterion, x, y)
@@ -147,7 +147,7 @@ def refuse_model(level: str, model: nn.Module, criterion: Criterion, data: Clien
 
 def _refuse_other_gradients(model: nn.Module, criterion: Criterion, x: Inputs, y: Tensor) -> None:
     """Both engines clip in one pass, so only a loop over the examples can tell if that is right."""
-    probe, sums = probe_copy(model, dtype=None), []
+    probe, sums = trial_copy(model, dtype=None), []
     with without_dropout(), float32_products():
         if draws_random_numbers(probe, x):
             return

@@ -7,8 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from fedsim.learning.callbacks.best import KeepBest
-from fedsim.learning.callbacks.context import DEFAULT_OPTIMIZER, Context
-from fedsim.learning.callbacks.hooks import Hooks
+from fedsim.learning.callbacks.hooks import DEFAULT_OPTIMIZER, Context, Hooks
 from fedsim.learning.callbacks.packing import load_packed_state, packed_state
 from fedsim.rounds.optimizing import ServerOptimizer
 from fedsim.rounds.server import Server

@@ -18,7 +18,7 @@ from fedsim.learning.state import Weights
 from fedsim.randomness import seeded_globals, stream
 from fedsim.rounds.screening import describe_failures
 from fedsim.simulation.preparation import Setup
-from fedsim.vmap.swapping import swapped
+from fedsim.vmap.program import reparametrized
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ def _parts(
         for client, entries in _own_entries(setup, round, np.flatnonzero(data.sizes).tolist()):
             places = np.arange(data.offsets[client], data.offsets[client + 1])
             is_left[places] = False
-            with swapped(model, entries):
+            with reparametrized(model, entries):
                 yield model, places
     yield model, np.flatnonzero(is_left)
 

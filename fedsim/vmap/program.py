@@ -1,10 +1,16 @@
-"""A model's forward pass over lanes, with rules standing in for chosen torch functions."""
+"""A model's forward pass and loss for many copies at once, under vmap.
+
+Rules stand in for chosen torch functions.
+"""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch._C._functorch import _add_batch_dim, _remove_batch_dim
 from torch._functorch.pyfunctorch import (
@@ -12,16 +18,20 @@ from torch._functorch.pyfunctorch import (
     temporarily_pop_interpreter_stack,
 )
 from torch._functorch.vmap import lazy_load_decompositions, vmap_increment_nesting
+from torch.func import vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from fedsim.device_errors import raise_device_error
 from fedsim.inputs import Inputs, each_input, first_input
 from fedsim.kernels import uncompiled
-from fedsim.vmap.swapping import swapped
+from fedsim.tensors import sent
 
-# rule(lanes, *arguments of the torch function) -> its result, or NotImplemented to leave it to vmap
+# rule(copies, *the torch function's arguments) -> its result, or NotImplemented to leave it to vmap
 Rule = Callable[..., Any]
 Rules = Mapping[Callable[..., Any], Rule]
+# (predictions, labels) -> a loss for each example
+Losses = Callable[[Tensor, Tensor], Tensor]
 
 
 def forward(
@@ -31,25 +41,25 @@ def forward(
     x: Inputs,
     rules: Rules,
 ) -> Tensor:
-    """`model(x[lane])` for every lane, stacked. Autograd works on the result as usual.
+    """`model(x[i])` for every copy i, stacked. Autograd works on the result as usual.
 
-    `parameters` and `buffers` have a leading lane dimension, and `buffers` are updated in place.
-    All lanes share whatever the two leave out.
+    `parameters` and `buffers` have a leading axis of copies, and `buffers` are updated in place.
+    All copies share whatever the two leave out.
     """
-    lanes = Lanes(len(first_input(x)), rules)
-    with uncompiled(), _inside_vmap(lanes.count) as level:
+    copies = Copies(len(first_input(x)), rules)
+    with uncompiled(), _inside_vmap(copies.count) as level:
         given = {n: _add_batch_dim(t, 0, level) for n, t in {**parameters, **buffers}.items()}
         state, x = dict(given), each_input(lambda t: _add_batch_dim(t, 0, level), x)
-        with swapped(model, state), _without_flattening(model), lanes:
+        with reparametrized(model, state), _without_flattening(model), copies:
             output = model(x)
         if not isinstance(output, Tensor):
             raise TypeError(f"the model returns a {type(output).__name__}, and not a tensor")
         reassigned = {
-            name: _remove_batch_dim(state[name], level, lanes.count, 0)
+            name: _remove_batch_dim(state[name], level, copies.count, 0)
             for name in buffers
             if state[name] is not given[name]
         }
-        output = _remove_batch_dim(output, level, lanes.count, 0)
+        output = _remove_batch_dim(output, level, copies.count, 0)
     for name, value in reassigned.items():
         buffers[name].copy_(value.detach())
     return output
@@ -68,7 +78,7 @@ def _inside_vmap(count: int) -> Iterator[int]:
 
 @contextmanager
 def _without_flattening(model: nn.Module) -> Iterator[None]:
-    """For cuDNN, a recurrent layer moves its weights into one block. A lane's have no storage."""
+    """For cuDNN, a recurrent layer moves its weights into one block. A copy's have no storage."""
     layers = [vars(module) for module in model.modules() if isinstance(module, nn.RNNBase)]
     for layer in layers:
         layer["flatten_parameters"] = lambda: None
@@ -79,15 +89,15 @@ def _without_flattening(model: nn.Module) -> Iterator[None]:
             del layer["flatten_parameters"]
 
 
-def refuse_strays(names: Iterable[str], gradients: Iterable[Tensor | None]) -> None:
-    """A gradient that reaches the model's own parameter, and no lane's, would be lost."""
+def refuse_unbatched(names: Iterable[str], gradients: Iterable[Tensor | None]) -> None:
+    """A gradient that reaches the model's own parameter, and no copy's, would be lost."""
     for name, gradient in zip(names, gradients, strict=True):
         if gradient is not None:
             raise RuntimeError(f"the model reaches {name} by a path that cannot be batched")
 
 
-class Lanes(TorchFunctionMode):
-    """Hands torch calls to their rules. Inside a rule, tensors still look like a single lane's."""
+class Copies(TorchFunctionMode):
+    """Hands torch calls to their rules. Inside a rule, tensors still look like a single copy's."""
 
     def __init__(self, count: int, rules: Rules) -> None:
         super().__init__()
@@ -103,7 +113,7 @@ class Lanes(TorchFunctionMode):
         return func(*args, **kwargs) if result is NotImplemented else result
 
     def stacked(self, function: Callable[..., Any], *tensors: Tensor | None) -> Any:
-        """Call `function` once for all lanes: its tensors and results are `[lanes, ...]`."""
+        """Call `function` once for all copies: its tensors and results are `[copies, ...]`."""
         # An autograd.Function with a vmap rule is the public way to do this, but costs half a
         # millisecond a call. These are the steps that it takes.
         level = retrieve_current_functorch_interpreter().level()
@@ -113,3 +123,64 @@ class Lanes(TorchFunctionMode):
         if isinstance(result, Tensor):
             return _add_batch_dim(result, 0, level)
         return tuple(_add_batch_dim(part, 0, level) for part in result)
+
+
+@contextmanager
+def reparametrized(model: nn.Module, tensors: dict[str, Tensor]) -> Iterator[None]:
+    """Stand `tensors` in for the model's own, tied names together. Afterwards, `tensors` holds
+    what the model left in place.
+
+    `torch.func.functional_call` does this too, but leaves the stand-in behind in a layer that the
+    model holds under two names.
+    """
+    entries = [
+        (f"{path}.{key}" if path else key, table, key, tensor)
+        for path, module in model.named_modules()
+        for table in (vars(module)["_parameters"], vars(module)["_buffers"])
+        for key, tensor in table.items()
+    ]
+    names = {id(tensor): name for name, _, _, tensor in entries if name in tensors}
+    places = [(table, key, t, names[id(t)]) for _, table, key, t in entries if id(t) in names]
+    for table, key, _, name in places:
+        table[key] = tensors[name]
+    try:
+        yield
+    finally:
+        for table, key, original, name in places:
+            tensors[name], table[key] = table[key], original
+
+
+def is_row_wise(criterion: object) -> bool:
+    """Known only of torch's own losses, and of ours that say so."""
+    is_torchs = type(criterion).__module__ == "torch.nn.modules.loss"
+    return is_torchs or getattr(criterion, "_is_row_wise", False)
+
+
+def stacked_losses(
+    losses: Losses, criterion: object, predictions: Tensor, y: Tensor, sizes: np.ndarray
+) -> Tensor:
+    """`[copies, rows]`, from `[copies, rows, ...]`. `losses` applies `criterion`.
+
+    A loss may look at its whole batch, so it sees one copy at a time. Rows past a copy's size are
+    padding. Other copies decide how many, so the loss does not see them.
+    """
+    if is_row_wise(criterion):
+        return losses(predictions.flatten(0, 1), y.flatten(0, 1)).view(y.shape[:2])
+    sizes, width = sizes.clip(1), y.shape[1]
+    if (sizes == width).all():
+        return _losses_of_each(losses, predictions, y)
+    order, parts = np.argsort(sizes, kind="stable"), []
+    distinct, counts = (each.tolist() for each in np.unique(sizes, return_counts=True))
+    for size, alike in zip(distinct, sent(order, y.device).split(counts), strict=True):
+        own = _losses_of_each(losses, predictions[alike, :size], y[alike, :size])
+        parts.append(F.pad(own, (0, width - size)))
+    return torch.cat(parts)[sent(np.argsort(order), y.device)]
+
+
+def _losses_of_each(losses: Losses, predictions: Tensor, y: Tensor) -> Tensor:
+    with uncompiled():
+        try:
+            return vmap(losses, randomness="different")(predictions, y)
+        except RuntimeError as error:  # it branches on a value, say
+            raise_device_error(error)
+        return torch.stack([losses(*pair) for pair in zip(predictions, y, strict=True)])

@@ -2,7 +2,7 @@
 
 import torch
 
-from fedsim.privacy import client_level, clipping, local_level, one_pass
+from fedsim.privacy import client_level, dp_sgd, ghost_clipping, local_level
 from fedsim.privacy.accounting.per_client import Accounts
 from fedsim.privacy.chance import SeededChance
 from fedsim.privacy.mechanism import Mechanism
@@ -52,7 +52,7 @@ def one_round_counted(patch, rounds):
 
 
 def no_clipping(patch, rounds):
-    for module in client_level, clipping, local_level, one_pass:
+    for module in client_level, dp_sgd, ghost_clipping, local_level:
         patch.setattr(module, "clip_scales", lambda norms, clip: torch.ones_like(norms))
 
 

@@ -16,7 +16,7 @@ from fedsim.data.partitioning.split import federate
 from fedsim.learning.state import ModelState
 from fedsim.models import BUILT_IN
 from fedsim.optim import AdamConfig, LambConfig, SGDConfig
-from fedsim.vmap import products
+from fedsim.vmap import matmul
 from tests.clients.zoo import VOCABULARY, ZOO
 from tests.support import CLASSES, client_data, make_engine, small_mlp, train_all
 
@@ -188,6 +188,6 @@ def test_a_round_of_many_small_clients_in_float32(source, name, partition, monke
     expected = mean_update("loop")
     assert expected.abs().max() > 1e-3
     # Either library for the products, whichever this processor would get.
-    for uses_onednn in {False, products._HAS_ONEDNN}:
-        monkeypatch.setattr(products, "_USES_ONEDNN", uses_onednn)
+    for uses_onednn in {False, matmul._HAS_ONEDNN}:
+        monkeypatch.setattr(matmul, "_USES_ONEDNN", uses_onednn)
         torch.testing.assert_close(mean_update("batched"), expected, atol=1e-5, rtol=0)

@@ -8,7 +8,7 @@ import pytest
 # Prints how many pages a later step has to get back from the system.
 STEPS = """
 import resource
-from fedsim.clients.heap import keep_freed_memory
+from fedsim.clients.memory import keep_freed_memory
 keep_freed_memory()
 for step in range(3):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt

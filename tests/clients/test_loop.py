@@ -11,8 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.utils import parameters_to_vector
 
-from fedsim.clients.schedule import batch_sizes, draw_schedule
-from fedsim.clients.task import Recipe, Task
+from fedsim.clients.task import Recipe, Task, batch_sizes, draw_schedule
 from fedsim.optim import SGDConfig
 from tests.support import client_data, make_engine, small_mlp, train_all
 

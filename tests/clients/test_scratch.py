@@ -1,7 +1,7 @@
 import torch
 
-from fedsim.clients.batched import scratch
-from fedsim.clients.batched.scratch import Scratch
+from fedsim.clients import memory
+from fedsim.clients.memory import Scratch
 from fedsim.clients.task import Recipe, Task
 from fedsim.learning.state import ModelState
 from fedsim.models import mlp
@@ -14,7 +14,7 @@ class Owner:
 
 
 def test_a_block_is_handed_on_only_once_its_owner_is_gone(monkeypatch):
-    monkeypatch.setattr(scratch, "LARGEST_KEPT_BLOCK", 0)
+    monkeypatch.setattr(memory, "LARGEST_KEPT_BLOCK", 0)
     store, like, first, second = Scratch(), torch.zeros(()), Owner(), Owner()
     held = store.empty(first, like, 4, 8)
     assert store.empty(second, like, 4, 8).data_ptr() != held.data_ptr()
@@ -24,7 +24,7 @@ def test_a_block_is_handed_on_only_once_its_owner_is_gone(monkeypatch):
 
 
 def test_updates_that_are_kept_survive_later_rounds_on_used_memory(monkeypatch):
-    monkeypatch.setattr(scratch, "LARGEST_KEPT_BLOCK", 0)
+    monkeypatch.setattr(memory, "LARGEST_KEPT_BLOCK", 0)
     model, recipe = mlp((40,), 3, hidden=[40, 40]).double(), Recipe(SGDConfig(0.1), batch_size=3)
     data = client_data([9, 7, 6, 3], (40,))
     batched, loop = (make_engine(name, model, data, recipe) for name in ("batched", "loop"))

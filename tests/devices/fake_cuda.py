@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fedsim.data.examples import Resident
-from fedsim.vmap import sequences
+from fedsim.vmap.rules import RECURRENT
 
 aten = torch.ops.aten
 CUDA, HOST = torch.device("cuda", 0), torch.device("cpu")
@@ -98,7 +98,7 @@ class _RealHost(TorchDispatchMode):
 
 class _NativeRecurrence(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        is_allowed = torch.backends.cudnn.enabled and func not in sequences.LANE_BY_LANE
+        is_allowed = torch.backends.cudnn.enabled and func not in RECURRENT
         with torch.backends.cudnn.flags(enabled=is_allowed):
             return func(*args, **(kwargs or {}))
 

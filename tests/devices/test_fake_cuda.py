@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from fedsim.clients.choice import choose_engine
+from fedsim.clients.selection import choose_engine
 from fedsim.clients.task import Recipe, Task
 from fedsim.learning.state import ModelState
 from fedsim.models import BUILT_IN, resnet20

@@ -141,7 +141,7 @@ class Fragile(nn.Module):
 
 @pytest.mark.parametrize("case", ["mean", "each", "hostile", "idle", "client"])
 def test_a_client_that_is_not_finite_is_left_out_with_no_wait(case, tmp_path, monkeypatch):
-    monkeypatch.setattr("fedsim.clients.choice.verified", lambda e: replace(e, may_pad=True))
+    monkeypatch.setattr("fedsim.clients.selection.verified", lambda e: replace(e, may_pad=True))
     clients = datasets([12, 12, 6, 6, 2, 2])
     for spoilt in clients[0], clients[2]:  # with one step, the loss stays finite
         spoilt.tensors[0].zero_()

@@ -19,7 +19,7 @@ from fedsim.data.tables.settings import TableSettings
 from fedsim.data.tables.table import Notes
 from fedsim.errors import InputError
 from fedsim.optim import PrivateOptimizer
-from fedsim.vmap import probing, rules
+from fedsim.vmap import inspection, rules
 from tests.support import CLASSES, CRITERION, datasets, small_mlp
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -44,7 +44,7 @@ def simulate(tmp_path):
 
 @pytest.mark.parametrize("is_large", [False, True])
 def test_no_run_changes_the_module_that_a_factory_hands_out(is_large, simulate, monkeypatch):
-    monkeypatch.setattr(probing, "_LARGEST_COPIED", 0 if is_large else 2**24)
+    monkeypatch.setattr(inspection, "_LARGEST_COPIED", 0 if is_large else 2**24)
     body = nn.Sequential(nn.Linear(6, 6).requires_grad_(False), nn.Linear(6, 6), nn.BatchNorm1d(6))
     before = copy.deepcopy(body.state_dict())
     run = simulate({}, model=lambda: nn.Sequential(body, nn.Linear(6, CLASSES)))
@@ -106,7 +106,7 @@ def test_so_does_it_in_a_learner():
 
 
 def test_any_model_that_one_pass_gets_wrong_is_refused(simulate, monkeypatch):
-    monkeypatch.setattr("fedsim.privacy.taps.Tap.lane_gradients", lambda *_: None)
+    monkeypatch.setattr("fedsim.privacy.ghost_hooks.Hook.gradients", lambda *_: None)
     with pytest.raises(InputError, match="differed from those of one example at a time"):
         simulate({"privacy": NOISY}, model=small_mlp)
 

@@ -4,7 +4,7 @@ import torch
 from scipy import stats
 
 from fedsim.privacy.chance import SecureChance, SeededChance
-from fedsim.privacy.clipping import PADDING, Clipping
+from fedsim.privacy.dp_sgd import PADDING, Clipping
 from fedsim.privacy.mechanism import Terms
 from fedsim.privacy.sample_level import KeptDraws, SampleLevel
 from fedsim.randomness import torch_stream

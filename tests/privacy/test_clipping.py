@@ -11,10 +11,10 @@ from torch import nn
 from fedsim import Learner
 from fedsim.learning.private import _warn_of_slow_path
 from fedsim.optim import PrivateOptimizer
-from fedsim.privacy import one_pass
+from fedsim.privacy import ghost_clipping
 from fedsim.privacy.chance import SeededChance
+from fedsim.privacy.dp_sgd import clipped_sum_of
 from fedsim.privacy.norms import joint_norm, product_squared_norms
-from fedsim.privacy.optimizer import clipped_sum_of
 from tests.clients import zoo
 from tests.support import CLASSES, CRITERION, small_mlp
 
@@ -66,7 +66,9 @@ MODELS = [
 def test_one_pass_equals_the_loop_over_microbatches(
     factory, shape, tokens, microbatch_size, monkeypatch
 ):
-    monkeypatch.setattr(one_pass, "_MOST_BYTES", 2**17)  # so that some batches are cut in pieces
+    monkeypatch.setattr(
+        ghost_clipping, "_MOST_BYTES", 2**17
+    )  # so that some batches are cut in pieces
     model, weights = factory().double(), 3 * torch.rand(11, dtype=torch.float64)
     batches = [batch_of(size, shape, tokens) for size in (11, 1, 7)]
     fast, slow = (

@@ -10,11 +10,10 @@ from torch.utils.data import TensorDataset
 import fedsim
 from fedsim.errors import InputError
 from fedsim.optim import PrivateOptimizer
-from fedsim.privacy import gradients
 from fedsim.privacy.chance import SecureChance
 from fedsim.privacy.client_level import AdaptiveClientLevel
 from fedsim.privacy.mechanism import LEAST_CLIP, Terms
-from fedsim.privacy.norms import clip_scales, product_squared_norms, squared_norms
+from fedsim.privacy.norms import clip_scales, lookup, product_squared_norms, squared_norms
 from tests.support import CLASSES, CRITERION, datasets
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -45,9 +44,9 @@ def test_nor_do_wide_rows_that_nearly_cancel(gap, dtype):
     assert (product_squared_norms(inputs, outputs.expand(100, 2, 1)) >= exact).all()
 
 
-def test_rows_of_one_token_that_cancel_leave_other_lanes_whole():
+def test_rows_of_one_token_that_cancel_leave_other_microbatches_whole():
     ids, rows = torch.zeros(2, 2).long(), torch.tensor([[[1.0], [0.0]], [[1e12], [-1e12]]])
-    assert gradients.lookup(ids, rows, 1).weighted_sums(torch.ones(1, 2)).item() == 1
+    assert lookup(ids, rows, 1).weighted_sums(torch.ones(1, 2)).item() == 1
 
 
 def clipped_sum(model, x, one_pass, clip):

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import TensorDataset, default_collate
 
 from fedsim.errors import InputError
-from fedsim.vmap import probing
+from fedsim.vmap import inspection
 from tests.support import datasets
 
 WORDS, LENGTH, WIDTH = 12, 5, 8
@@ -177,7 +177,7 @@ def test_batch_normalisation_is_averaged_alike_and_refused_under_privacy(train):
 
 @pytest.fixture
 def large_backbone(monkeypatch):
-    monkeypatch.setattr(probing, "_LARGEST_COPIED", 1000)
+    monkeypatch.setattr(inspection, "_LARGEST_COPIED", 1000)
 
 
 @pytest.mark.parametrize("engine", ["loop", "batched"])

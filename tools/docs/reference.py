@@ -7,13 +7,12 @@ from typing import Annotated, Any
 from pydantic import BaseModel, TypeAdapter
 from pydantic.fields import FieldInfo
 
-from fedsim import Experiment, models
+from fedsim import Experiment, callbacks, models
 from fedsim.clients import methods
 from fedsim.data.builtin import sources
 from fedsim.experiment.loader import CODE_KEYS, PATH_KEYS
 from fedsim.experiment.sections import OR_NONE, Named, table_of
 from fedsim.experiment.settings import PARTITIONS
-from fedsim.learning.callbacks import registry as callbacks
 from fedsim.optim import AdamConfig, LambConfig, SGDConfig
 from fedsim.rounds import strategies
 from tools.docs.values import describe, literal

@@ -1,1 +1,1 @@
-"""The batched engine: a chunk of clients as one tensor program, a lane for each client."""
+"""The batched engine: a chunk of clients, stacked, as one tensor program."""

@@ -7,12 +7,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from fedsim.clients.batched.scratch import Scratch
-from fedsim.clients.batched.stack import ModelStack, client_bytes
-from fedsim.clients.batched.steps import batch_size_table, steps
+from fedsim.clients.batched.stack import ModelStack, batch_size_table, client_bytes, steps
 from fedsim.clients.engine import Failure, Updates
-from fedsim.clients.schedule import batch_sizes, draw_schedule, needs_two_rows
-from fedsim.clients.task import Recipe, Task
+from fedsim.clients.memory import Scratch
+from fedsim.clients.task import Recipe, Task, batch_sizes, draw_schedule, needs_two_rows
 from fedsim.data.examples import Resident
 from fedsim.data.federation import ClientData
 from fedsim.device_errors import is_out_of_memory, raise_device_error
@@ -20,7 +18,7 @@ from fedsim.errors import describe
 from fedsim.learning.batches import Criterion
 from fedsim.randomness import seeded_torch, stream
 from fedsim.tensors import sent
-from fedsim.vmap.trace import Trace
+from fedsim.vmap.inspection import Trace
 
 logger = logging.getLogger(__name__)
 

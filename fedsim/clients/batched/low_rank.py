@@ -16,14 +16,13 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from fedsim.clients.batched.dense import Factors
-from fedsim.clients.batched.linear import LinearWeight
-from fedsim.clients.batched.scratch import Scratch
+from fedsim.clients.batched.parameters import Factors, LinearWeight
 from fedsim.clients.engine import Change
-from fedsim.learning.optimizers.configs import SGDConfig
+from fedsim.clients.memory import Scratch
+from fedsim.learning.optimizers import SGDConfig
 from fedsim.privacy.norms import joint_norm, product_squared_norms, rounding_allowance
 from fedsim.tensors import sent, silenced
-from fedsim.vmap.products import summed_outer, times
+from fedsim.vmap.matmul import matmul, summed_outer
 
 
 def pays(shape: torch.Size, rows: int) -> bool:
@@ -69,7 +68,7 @@ class LowRankWeight(LinearWeight):
     def _product(self, x: Tensor, start: Tensor, near: Tensor, far: Tensor) -> Tensor:
         clients, step, rows = len(x), len(self._rows_after) - 1, self._rows_after[-1]
         # Detached, because a view could not be overwritten by an in-place activation.
-        y = times(x.flatten(0, 1), start).unflatten(0, x.shape[:2]).detach()
+        y = matmul(x.flatten(0, 1), start).unflatten(0, x.shape[:2]).detach()
         if step:
             overlaps = torch.bmm(x, near[:clients, :rows].mT).mul_(self._scales[step, :rows])
             y.baddbmm_(overlaps, far[:clients, :rows], beta=1 + self._shrinkage[step])

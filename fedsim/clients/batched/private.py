@@ -7,19 +7,19 @@ from functools import partial
 import numpy as np
 import torch
 
-from fedsim.clients.batched.dense import DenseParameter
-from fedsim.clients.batched.descent import descend
 from fedsim.clients.batched.engine import BatchedEngine
+from fedsim.clients.batched.parameters import DenseParameter
+from fedsim.clients.batched.stack import optimizer_step
 from fedsim.clients.engine import Failure, Updates
 from fedsim.clients.loop import LoopEngine
 from fedsim.clients.task import Recipe, Task
 from fedsim.data.federation import ClientData
 from fedsim.learning.batches import example_losses
-from fedsim.learning.optimizers.configs import by_parameter
+from fedsim.learning.optimizers import by_parameter
 from fedsim.learning.state import trainable
 from fedsim.privacy.chance import with_noise
-from fedsim.privacy.clipping import PADDING, without_padding
-from fedsim.privacy.one_pass import Microbatches, OnePass
+from fedsim.privacy.dp_sgd import PADDING, without_padding
+from fedsim.privacy.ghost_clipping import GhostClipping, Microbatches
 from fedsim.privacy.sample_level import KeptDraws, PrivateRound, SampleLevel
 from fedsim.privacy.tally import Tally
 from fedsim.randomness import seeded_torch, stream
@@ -37,9 +37,9 @@ class PrivateBatchedEngine(BatchedEngine):
         self._planner = KeptDraws(self.privacy)
         return super().train(task, clients)
 
-    def one_pass(self) -> OnePass:
+    def ghost_clipping(self) -> GhostClipping:
         losses = partial(example_losses, self.criterion)
-        return OnePass(self.model.train(), losses, self.criterion, self.trace)
+        return GhostClipping(self.model.train(), losses, self.criterion, self.trace)
 
     def _batch_sizes(self, recipe: Recipe, client: int, fold: bool) -> tuple[int, ...]:
         expected = int(self.privacy.expected_batches[client])
@@ -60,7 +60,7 @@ class PrivateBatchedEngine(BatchedEngine):
         )
 
     def _train_chunk(self, task: Task, chunk: list[int]) -> Updates:
-        start, own, one_pass = task.start.parameters, trainable(self.model), self.one_pass()
+        start, own, ghost = task.start.parameters, trainable(self.model), self.ghost_clipping()
         plans = [self._planner.plan(task.round, c, self.data.rows_of(c)) for c in chunk]
         clipping = plans[0].clipping  # but for the divisor, it is the same for all
         divisors = sent([[plan.clipping.divisor] for plan in plans], start.device, start.dtype)
@@ -75,7 +75,7 @@ class PrivateBatchedEngine(BatchedEngine):
             for batch, units in _steps(task, plans, self.data):
                 active = len(batch.y)
                 values = {name: store.values[:active] for name, store in stores.items()}
-                clipped = one_pass.clip(values, batch, clipping.clip)
+                clipped = ghost.clip(values, batch, clipping.clip)
                 noise = torch.stack([plan.noise(start) for plan in plans[:active]])
                 pieces = noise.split([parameter.numel() for parameter in own.values()], dim=1)
                 means = {}
@@ -83,7 +83,7 @@ class PrivateBatchedEngine(BatchedEngine):
                     total = clipped.sums[name] if name in clipped.sums else start.new_zeros(active)
                     noised = with_noise(total.reshape(active, -1), piece, spacing)
                     means[store] = noised.div_(divisors[:active]).view(values[name].shape)
-                descend(means, task.recipe)
+                optimizer_step(means, task.recipe)
 
                 is_real = batch.weights != 0
                 weighted = torch.where(is_real, clipped.losses * batch.weights, 0)

@@ -1,28 +1,86 @@
-"""A chunk's copies of the model, each parameter stored in the way that suits it."""
+"""A chunk's stacked copies of the model: their padded batches, and one optimiser step for all."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedsim.clients.batched import low_rank
-from fedsim.clients.batched.dense import DenseParameter, Gradient, each_clients
-from fedsim.clients.batched.descent import descend
-from fedsim.clients.batched.linear import DenseWeight, LinearWeight, linear
-from fedsim.clients.batched.scratch import Scratch
-from fedsim.clients.batched.steps import Step
+from fedsim.clients.batched.parameters import (
+    DenseParameter,
+    DenseWeight,
+    Factors,
+    Gradient,
+    LinearWeight,
+    linear,
+    stacked_entries,
+    written_out,
+)
 from fedsim.clients.engine import Change
-from fedsim.clients.task import Recipe, Task
+from fedsim.clients.memory import Scratch
+from fedsim.clients.task import Recipe, Schedule, Task
+from fedsim.data.federation import ClientData
+from fedsim.inputs import Inputs
 from fedsim.learning.batches import Criterion, example_losses
-from fedsim.learning.optimizers.configs import SGDConfig, by_parameter
+from fedsim.learning.optimizers import SGDConfig, by_parameter
 from fedsim.learning.state import trainable
+from fedsim.tensors import sent
 from fedsim.vmap import program
-from fedsim.vmap.losses import lane_losses
+from fedsim.vmap.inspection import Trace
+from fedsim.vmap.program import stacked_losses
 from fedsim.vmap.rules import RULES, USER_RULES
-from fedsim.vmap.trace import Trace
+
+_TORCH_GUARD = 1e-6  # what `clip_grad_norm_` adds to the norm
+
+
+@dataclass(frozen=True)
+class Step:
+    """The batches of the k clients that are still training."""
+
+    x: Inputs  # [k, width, ...]
+    y: Tensor  # [k, width, ...]
+    weights: Tensor  # [k, width]: the sample weights, and zero for padding
+    sizes: Tensor  # [k], without padding
+    host_sizes: np.ndarray
+
+
+def batch_size_table(schedules: Sequence[Schedule]) -> np.ndarray:
+    """`[steps, clients]`, with zeros once a client has finished."""
+    table = np.zeros((len(schedules[0].batch_sizes), len(schedules)), dtype=np.int64)
+    for index, schedule in enumerate(schedules):
+        table[: len(schedule.batch_sizes), index] = schedule.batch_sizes
+    return table
+
+
+def steps(
+    task: Task, schedules: Sequence[Schedule], sizes: np.ndarray, data: ClientData
+) -> Iterator[Step]:
+    """`schedules` come longest first, with their `batch_size_table`. Only rows that are read on
+    demand are sent after the first step.
+    """
+    dtype = task.start.parameters.dtype
+    ends = sizes.T.cumsum().reshape(sizes.T.shape).T  # of each batch, among all the chunk's rows
+    slots = np.arange(sizes.max())
+    # Padding repeats the batch's last row, so it is as valid an input as the client's own data.
+    places = np.minimum((ends - sizes)[..., None] + slots, ends[..., None] - 1)
+    rows = np.concatenate([schedule.rows for schedule in schedules])[places]
+
+    all_rows, all_sizes = data.placed(rows), sent(sizes, data.device).to(dtype)
+    all_weights = sent(slots < sizes[..., None], data.device).to(dtype)
+    if (weights := data.weights if task.weights is None else task.weights) is not None:
+        all_weights *= weights[sent(all_rows, data.device)]
+
+    for step, step_sizes in enumerate(sizes):
+        clients, width = int(np.count_nonzero(step_sizes)), int(step_sizes.max())
+        x, y = data.batch(all_rows[step, :clients, :width], (task.seed, task.round, step))
+        own = all_weights[step, :clients, :width]
+        yield Step(x, y, own, all_sizes[step, :clients], step_sizes[:clients])
 
 
 class ModelStack:
@@ -62,7 +120,7 @@ class ModelStack:
         }
         self.buffers = {
             name: buffer.repeat(len(chunk), *[1] * buffer.ndim)
-            if (own := each_clients(task.own, name, chunk)) is None
+            if (own := stacked_entries(task.own, name, chunk)) is None
             else own
             for name, buffer in task.start.buffers.items()
         }
@@ -74,17 +132,19 @@ class ModelStack:
         buffers = {name: buffer[:clients] for name, buffer in self.buffers.items()}
         prediction = program.forward(self._model, leaves, buffers, step.x, self._rules)
         each = partial(example_losses, criterion)
-        losses = lane_losses(each, criterion, prediction, step.y, step.host_sizes)
+        losses = stacked_losses(each, criterion, prediction, step.y, step.host_sizes)
         totals = (losses * step.weights).sum(dim=1)
 
         inputs = [*leaves.values(), *self._own.values(), self._anchor]
         gradients = torch.autograd.grad((totals / step.sizes).sum(), inputs, allow_unused=True)
-        program.refuse_strays(self._own, gradients[len(leaves) : -1])
+        program.refuse_unbatched(self._own, gradients[len(leaves) : -1])
         found: dict[object, Gradient | None] = {
             **dict(zip(self._dense.values(), gradients, strict=False)),
             **{weight: weight.take_gradient() for weight in self._linear.values()},
         }
-        descend({store: each for store, each in found.items() if each is not None}, self._recipe)
+        optimizer_step(
+            {store: each for store, each in found.items() if each is not None}, self._recipe
+        )
         return totals.detach()
 
     def finish(self) -> list[Change]:
@@ -114,3 +174,41 @@ def _low_rank_rows(trace: Trace, name: str, parameter: Tensor, examples: int) ->
         return 0
     rows = math.ceil(examples * sum(use.output_size for use in trace.uses[name]) / len(parameter))
     return rows if low_rank.pays(parameter.shape, rows) else 0
+
+
+def optimizer_step(gradients: Mapping[Any, Gradient], recipe: Recipe) -> None:
+    """The clipping that spans all parameters, then each one's step. `gradients` go by store."""
+    for max_norm, norm_type in recipe.clippings:
+        gradients = _clipped(gradients, max_norm, norm_type, _TORCH_GUARD)
+    limit = getattr(recipe.optimizer, "max_norm_clip", math.inf)
+    if limit == math.inf:
+        for store, gradient in gradients.items():
+            store.step(gradient)
+    else:  # such an optimiser has dense stores only
+        completed = {store: store.completed(gradient) for store, gradient in gradients.items()}
+        for store, gradient in _clipped(completed, limit, 2.0, 0.0).items():
+            store.apply(gradient)
+
+
+def _clipped(
+    gradients: Mapping[Any, Gradient], max_norm: float, norm_type: float, guard: float
+) -> dict[Any, Gradient]:
+    parts = torch.stack([_norms(gradient, norm_type) for gradient in gradients.values()])
+    scales = (max_norm / (torch.linalg.vector_norm(parts, norm_type, dim=0) + guard)).clamp(max=1)
+    return {store: _scaled(gradient, scales) for store, gradient in gradients.items()}
+
+
+def _norms(gradient: Gradient, norm_type: float) -> Tensor:
+    if isinstance(gradient, Factors) and norm_type == 2:
+        rows, (width, height) = gradient.inputs.shape[1], (t.shape[2] for t in gradient)
+        if rows * (width + height) < width * height:
+            grams = [factor @ factor.mT for factor in gradient]
+            return (grams[0] * grams[1]).sum(dim=(1, 2)).clamp(min=0).sqrt()
+    values = written_out(gradient)
+    return torch.linalg.vector_norm(values.reshape(len(values), -1), norm_type, dim=1)
+
+
+def _scaled(gradient: Gradient, scales: Tensor) -> Gradient:
+    if isinstance(gradient, Factors):
+        return Factors(gradient.inputs, gradient.gradients * scales[:, None, None])
+    return gradient * scales.view(-1, *[1] * (gradient.ndim - 1))

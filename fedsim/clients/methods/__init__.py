@@ -3,9 +3,8 @@
 from collections.abc import Callable
 
 from fedsim.clients.methods.fedem import FedEM
-from fedsim.clients.methods.fine_tuning import FineTune
-from fedsim.clients.methods.local_layers import FedBN, FedPer
 from fedsim.clients.methods.method import Method
+from fedsim.clients.methods.personalization import FedBN, FedPer, FineTune
 from fedsim.clients.methods.scaffold import Scaffold
 
 BUILT_IN: dict[str, Callable[..., Method]] = {

@@ -4,12 +4,14 @@ A method is written for one client. Where it wants training done, it yields a re
 trained weights back. So the requests of a whole cohort can go to either engine together.
 """
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from fedsim.learning.optimizers.configs import OptimizerConfig
+from fedsim.learning.optimizers import OptimizerConfig
 from fedsim.learning.state import Weights
 
 
@@ -71,3 +73,13 @@ class Method:
 
 def is_personal(method: Method) -> bool:
     return type(method).personalize is not Method.personalize
+
+
+def require_shapes(what: str, given: Any, like: Mapping[str, Tensor]) -> None:
+    if not isinstance(given, Mapping):
+        raise TypeError(f"{what} should be a dict of tensors, not a {type(given).__name__}")
+    if odd := given.keys() ^ like.keys():
+        raise ValueError(f"{what} {'lacks' if min(odd) in like else 'has an unknown'} {min(odd)!r}")
+    for name, tensor in like.items():
+        if not torch.is_tensor(given[name]) or given[name].shape != tensor.shape:
+            raise ValueError(f"{what}[{name!r}] should be a tensor of shape {tuple(tensor.shape)}")

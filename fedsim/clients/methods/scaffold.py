@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from fedsim.clients.methods.method import ClientView, Method, Steps, Training
-from fedsim.learning.optimizers.configs import OptimizerConfig
+from fedsim.learning.optimizers import OptimizerConfig
 from fedsim.learning.state import Weights, trainable
 
 

@@ -4,8 +4,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from fedsim.clients.methods.lockstep import require_shapes
-from fedsim.clients.methods.method import Method
+from fedsim.clients.methods.method import Method, require_shapes
 from fedsim.errors import InputError, RunError
 from fedsim.learning.state import Buffers, ModelState, Weights
 from fedsim.user_code import describe_located

@@ -1,1 +1,1 @@
-"""Hooks, the loops that call them, and the built-in callbacks."""
+"""Hooks, and the built-in callbacks."""

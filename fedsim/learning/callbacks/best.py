@@ -9,8 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from fedsim.errors import InputError, suggestion
-from fedsim.learning.callbacks.context import Context
-from fedsim.learning.callbacks.options import count, number
+from fedsim.learning.callbacks.hooks import Context, count, number
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +50,7 @@ def _mode_of(monitor: str) -> str:
     return known[0]
 
 
-class _Follower:
+class _BestTracker:
     """Knows the best value of a metric so far, and the epoch or round that had it."""
 
     best: float | None
@@ -105,7 +104,7 @@ class _Follower:
         raise NotImplementedError
 
 
-class EarlyStopping(_Follower):
+class EarlyStopping(_BestTracker):
     """Stops after `patience` measurements in a row that do not beat the best by over `min_delta`.
 
     `mode` is `min` or `max`. By default it follows from the metric's name.
@@ -146,7 +145,7 @@ class EarlyStopping(_Follower):
             context.stop()
 
 
-class KeepBest(_Follower):
+class KeepBest(_BestTracker):
     """Puts the parameters and buffers of the best epoch or round back when the fit ends.
 
     `mode` is `min` or `max`. By default it follows from the metric's name.

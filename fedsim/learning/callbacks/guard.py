@@ -6,7 +6,7 @@ post-processing. This catches mistakes. It is no sandbox: a hook is Python, and 
 """
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,13 +14,10 @@ from torch.optim import Optimizer
 
 from fedsim.errors import InputError
 from fedsim.learning.callbacks.best import is_from_training
-from fedsim.learning.callbacks.context import Context
-from fedsim.learning.callbacks.hooks import Hook, Hooks
+from fedsim.learning.callbacks.hooks import Context, Hook, Hooks
 from fedsim.learning.private import torch_optimizer
-from fedsim.privacy.optimizer import PrivateOptimizer, clipped_sum_of
-
-if TYPE_CHECKING:
-    from fedsim.learning.learner import Learner
+from fedsim.learning.stepper import Trainable
+from fedsim.privacy.dp_sgd import PrivateOptimizer, clipped_sum_of
 
 BEFORE_STEP = "on_train_batch_before_step"
 _INSIDE_CLIPPING = [f"on_train_batch_after_{part}" for part in ("pred", "loss", "backward")]
@@ -43,7 +40,7 @@ def refuse_unreachable_hooks(hooks: Hooks, optimizer: Any) -> None:
             )
 
 
-def call_guarded(learner: "Learner", hook: Hook, context: Context) -> None:
+def call_guarded(learner: Trainable, hook: Hook, context: Context) -> None:
     """Call a hook without the private values, and refuse what it may not change."""
     metrics, batch, loss = context.metrics, context.batch, context.loss
     private = {key: value for key, value in metrics.items() if is_from_training(key)}
@@ -68,7 +65,7 @@ def call_guarded(learner: "Learner", hook: Hook, context: Context) -> None:
         context.batch, context.loss = batch, loss
 
 
-def _mechanism(learner: "Learner", context: Context) -> dict[str, Any]:
+def _mechanism(learner: Trainable, context: Context) -> dict[str, Any]:
     model, optimizer = learner.model, learner.optimizer
     inner = torch_optimizer(optimizer)
     total = clipped_sum_of(optimizer) if isinstance(optimizer, PrivateOptimizer) else None
@@ -79,7 +76,7 @@ def _mechanism(learner: "Learner", context: Context) -> dict[str, Any]:
         "the loss": [id(learner.criterion), context.loss if context.is_training else None],
         "the parameters": [(id(p), p.requires_grad, p) for p in parameters],
         "the buffers": dict(model.named_buffers()),
-        "the model": [id(context.model), *map(_wiring, model.modules())],
+        "the model": [id(context.model), *map(_identity, model.modules())],
         "the gradients without noise": [
             [len(p._backward_hooks or ()) for p in parameters],
             total and total._sums,
@@ -93,12 +90,12 @@ def _mechanism(learner: "Learner", context: Context) -> dict[str, Any]:
                 if isinstance(v, float | int) or callable(v)
             },
             inner.state_dict() if isinstance(inner, Optimizer) else None,
-            _wiring(inner),
+            _identity(inner),
         ],
     }
 
 
-def _wiring(part: nn.Module | Optimizer) -> list[Any]:
+def _identity(part: nn.Module | Optimizer) -> list[Any]:
     """Which object this is, and the hooks of torch's own kind that are on it."""
     hooks = [list(value) for key, value in vars(part).items() if key.endswith("_hooks")]
     return [id(part), id(vars(part).get("forward")), hooks]

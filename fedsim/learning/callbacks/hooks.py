@@ -1,17 +1,67 @@
-"""Finding the hooks of some callbacks, calling them, and keeping their state."""
+"""What callbacks are built on: the context that a hook is given, calling hooks, and their state."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from fedsim.device_errors import is_device_error
 from fedsim.errors import InputError, RunError, describe, suggestion
-from fedsim.learning.callbacks.context import Context
+from fedsim.learning.batches import Batch
+from fedsim.learning.statistics import DEFAULT_MODEL_NAME
+
+DEFAULT_OPTIMIZER = "default"
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Context:
+    """The state of training, shared by all hooks. What does not apply is None.
+
+    Attributes:
+        optimizers: By name. A Learner's own is `default`.
+        model_name: The Learner's, which starts the keys of `statistics`.
+        round: In a federation, counted from 1. In the server's `on_fit_begin`, the number done.
+        client: The client that is training, in a federation.
+        epoch: Counted from 1. In `on_fit_begin`, the number done so far. None on the server.
+        iteration: The batch's place in its pass, counted from 1.
+        batch: Has `x`, `y` and `weights`, on the device.
+        loss: The batch's mean loss, on the device.
+        metrics: Of the epoch so far, or of the round.
+        folder: The run folder. The built-in callbacks write under it.
+        statistics: The round's row of statistics.csv, or what a StatisticsMonitor has measured.
+        is_private: Whether the steps are taken by a private optimiser.
+        is_stopping: Whether `stop` has been called.
+    """
+
+    model: nn.Module
+    optimizers: dict[str, Any] = field(default_factory=dict)
+    model_name: str = DEFAULT_MODEL_NAME
+    round: int | None = None
+    client: int | None = None
+    epoch: int | None = None
+    iteration: int | None = None
+    batch: Batch | None = None
+    prediction: Any = None
+    loss: Tensor | None = None
+    metrics: dict[str, Any] = field(default_factory=dict)
+    is_training: bool = False
+    folder: Path | None = None
+    statistics: dict[str, float] | None = None
+    is_private: bool = False
+    is_stopping: bool = False
+
+    def stop(self) -> None:
+        """End after this batch or round. The hooks that close the epoch and the fit still run."""
+        self.is_stopping = True
+
 
 Hook = Callable[[Context], object]
 
@@ -147,3 +197,26 @@ def _copied(state: Any, owner: str) -> Any:
         f"{owner}.state_dict: a {type(state).__name__} cannot be saved. "
         "Return only numbers, text, None and tensors, in lists, tuples and dicts."
     )
+
+
+# Checks of the built-in callbacks' options
+
+
+def count(key: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+        raise InputError(f"{key}: {value!r} is not a count. Give a whole number, 1 or more.")
+    return int(value)
+
+
+def number(key: str, value: Any, *, may_be_zero: bool = False) -> float:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not (is_number and (value > 0 or (may_be_zero and value == 0))):
+        wanted = "0 or more" if may_be_zero else "above 0"
+        raise InputError(f"{key}: {value!r} will not do. Give a number, {wanted}.")
+    return float(value)
+
+
+def file_path(key: str, value: Any) -> Path:
+    if not isinstance(value, str | PathLike) or not Path(value).name:
+        raise InputError(f"{key}: {value!r} is not a path. Give a name to write to.")
+    return Path(value)

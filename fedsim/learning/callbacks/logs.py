@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.errors import InputError, suggestion
-from fedsim.learning.callbacks.context import Context
-from fedsim.learning.callbacks.options import file_path
+from fedsim.learning.callbacks.hooks import Context, file_path
 from fedsim.learning.callbacks.table import Table, place_of
 from fedsim.learning.statistics import ALL_LAYERS, round_statistics
 

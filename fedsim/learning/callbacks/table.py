@@ -8,7 +8,7 @@ from typing import Any
 
 from fedsim.errors import InputError
 from fedsim.files import write_atomically
-from fedsim.learning.callbacks.context import Context
+from fedsim.learning.callbacks.hooks import Context
 from fedsim.learning.csv_text import as_text, csv_bytes
 
 _OF_THE_RUN = (

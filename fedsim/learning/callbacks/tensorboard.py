@@ -9,9 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from fedsim.errors import InputError
-from fedsim.learning.callbacks.context import Context
+from fedsim.learning.callbacks.hooks import Context, file_path
 from fedsim.learning.callbacks.logs import SETS
-from fedsim.learning.callbacks.options import file_path
 from fedsim.learning.callbacks.table import under_folder
 
 

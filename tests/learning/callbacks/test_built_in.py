@@ -12,6 +12,7 @@ from torch.optim import lr_scheduler
 
 from fedsim import callbacks
 from fedsim.callbacks import (
+    BUILT_IN,
     Context,
     CSVLog,
     EarlyStopping,
@@ -21,9 +22,8 @@ from fedsim.callbacks import (
     TensorBoard,
 )
 from fedsim.errors import InputError
-from fedsim.learning.callbacks.fitting import fit_client
 from fedsim.learning.callbacks.hooks import Hooks
-from fedsim.learning.callbacks.registry import BUILT_IN
+from fedsim.learning.loops import fit_client
 from tests.learning.callbacks.kit import Mine, batches, make_learner, recorder
 
 

@@ -9,9 +9,9 @@ from torch import nn
 
 from fedsim.callbacks import CallbackError, Context, EarlyStopping, GradientClipping
 from fedsim.errors import InputError
-from fedsim.learning.callbacks import defaults
-from fedsim.learning.callbacks.fitting import fit_client
+from fedsim.learning.callbacks import progress
 from fedsim.learning.callbacks.hooks import Hooks
+from fedsim.learning.loops import fit_client
 from tests.learning.callbacks.kit import Mine, batches, make_learner, noise, recorder
 
 STEP = ["begin", "after_pred", "after_loss", "after_backward", "before_step", "after_step", "end"]
@@ -272,7 +272,7 @@ def test_a_terminal_gets_a_live_line_that_is_cleared(monkeypatch):
     terminal = io.StringIO()
     terminal.isatty = lambda: True
     monkeypatch.setattr(sys, "stderr", terminal)
-    monkeypatch.setattr(defaults, "SECONDS_BETWEEN_REDRAWS", 0)
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_REDRAWS", 0)
     make_learner().predict(batches())
     assert "batch 2  0:00:00 left" in terminal.getvalue()
     assert terminal.getvalue().endswith("\r\x1b[K")

@@ -12,8 +12,7 @@ from fedsim.callbacks import (
 from fedsim.errors import InputError
 from fedsim.learning.callbacks.hooks import HOOKS
 from fedsim.learning.private import PrivateBackward
-from fedsim.privacy.clipping import Clipping
-from fedsim.privacy.optimizer import clipped_sum_of
+from fedsim.privacy.dp_sgd import Clipping, clipped_sum_of
 from tests.learning.callbacks.kit import Mine, batches, make_learner, noise, recorder
 
 INSIDE = [f"on_train_batch_after_{part}" for part in ("pred", "loss", "backward")]

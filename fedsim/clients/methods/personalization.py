@@ -1,6 +1,11 @@
-"""Layers that stay at the client. The server never learns them, and sees an update of zero."""
+"""Methods that give each client a model of its own: local layers, and fine-tuning.
 
+The server never learns a local layer, and sees an update of zero for it.
+"""
+
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
@@ -13,7 +18,7 @@ _NORMALISATIONS = (_NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 
 
 class LocalLayers(Method):
-    """All of them, so that each client trains alone. A subclass picks fewer."""
+    """All layers stay at the client, so that each trains alone. A subclass picks fewer."""
 
     def layers(self, model: nn.Module) -> list[nn.Module]:
         return [model]
@@ -62,3 +67,20 @@ class FedBN(LocalLayers):
 
     def layers(self, model: nn.Module) -> list[nn.Module]:
         return [module for module in model.modules() if isinstance(module, _NORMALISATIONS)]
+
+
+@dataclass(frozen=True)
+class FineTune(Method):
+    """The tuned model is never sent, so the federation trains as it would without this."""
+
+    epochs: int = 1
+    lr: float | None = None  # by default, the round's
+
+    def __post_init__(self) -> None:
+        if type(self.epochs) is not int or self.epochs < 1:
+            raise InputError(f"epochs should be 1 or more, not {self.epochs!r}")
+        if self.lr is not None and not (type(self.lr) in (int, float) and 0 < self.lr < math.inf):
+            raise InputError(f"lr should be a number above 0, not {self.lr!r}")
+
+    def personalize(self, client: ClientView) -> Steps:
+        return (yield Training(client.received, epochs=self.epochs, lr=self.lr))

@@ -16,14 +16,14 @@ _USES_ONEDNN = _HAS_ONEDNN and torch.backends.cpu.get_cpu_capability() == "AVX51
 _LEAST_ROWS, _LEAST_WORK = 64, 2**22  # multiplications; below, a call costs more than it saves
 
 
-def times(rows: Tensor, matrix: Tensor) -> Tensor:
+def matmul(rows: Tensor, matrix: Tensor) -> Tensor:
     """`rows @ matrix`, for matrices or equally long stacks of them. `matrix` is a constant."""
     if not (count := _fast_rows(rows, matrix.shape[-1])):
         return rows @ matrix
     if rows.requires_grad and torch.is_grad_enabled():
-        return _Times.apply(rows, matrix)
+        return _Matmul.apply(rows, matrix)
     if rows.ndim == 3:
-        return _stacked([times(*pair) for pair in zip(rows, matrix, strict=True)])
+        return _stacked([matmul(*pair) for pair in zip(rows, matrix, strict=True)])
     most = _linear(rows[:count], matrix.T)
     return most if count == len(rows) else torch.cat([most, rows[count:] @ matrix])
 
@@ -38,15 +38,15 @@ def summed_outer(left: Tensor, right: Tensor) -> Tensor:
     return most if count == len(left) else most.addmm_(left[count:].T, right[count:])
 
 
-class _Times(torch.autograd.Function):
+class _Matmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, matrix: Tensor) -> Tensor:
         ctx.save_for_backward(matrix)
-        return times(rows, matrix)
+        return matmul(rows, matrix)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return times(gradients[0], ctx.saved_tensors[0].mT), None
+        return matmul(gradients[0], ctx.saved_tensors[0].mT), None
 
 
 def _fast_rows(rows: Tensor, other_width: int) -> int:

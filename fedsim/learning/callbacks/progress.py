@@ -1,4 +1,4 @@
-"""What a lone Learner does unasked: it shows progress, and ends cleanly on Ctrl-C."""
+"""A standalone Learner's default callbacks: a progress line, and a clean end on Ctrl-C."""
 
 import signal
 import sys
@@ -7,18 +7,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
 
-from fedsim.learning.callbacks.context import Context
+from fedsim.learning.callbacks.hooks import Context
 
 SECONDS_BETWEEN_REDRAWS = 0.2
-
-
-def batches_in(loader: Any) -> int | None:
-    try:
-        return len(loader)
-    except TypeError:  # also from a DataLoader whose data set has no length
-        return None
 
 
 class Progress:

@@ -8,31 +8,31 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedsim.privacy.patches import Window
-from fedsim.vmap import products
+from fedsim.privacy.ghost_hooks import Window
+from fedsim.vmap import matmul
 
 
 @pytest.fixture(autouse=True)
 def _on_any_processor(monkeypatch):
-    monkeypatch.setattr(products, "_USES_ONEDNN", products._HAS_ONEDNN)
+    monkeypatch.setattr(matmul, "_USES_ONEDNN", matmul._HAS_ONEDNN)
 
 
 @pytest.mark.parametrize("stack", [(), (1,), (3,)])
 @pytest.mark.parametrize("rows", [5, 128, 333])
 def test_products_and_their_gradient(stack, rows):
     x, matrix = torch.randn(*stack, rows, 300), torch.randn(*stack, 120, 300).mT
-    found = products.times(x.requires_grad_(), matrix)
+    found = matmul.matmul(x.requires_grad_(), matrix)
     close = {"atol": 2e-4, "rtol": 0, "check_dtype": False}
     torch.testing.assert_close(found, x.double() @ matrix.double(), **close)
     upstream = torch.randn_like(found)
     (gradient,) = torch.autograd.grad(found, x, upstream)
     torch.testing.assert_close(gradient, upstream.double() @ matrix.double().mT, **close)
-    outer = products.summed_outer(upstream, x.detach())
+    outer = matmul.summed_outer(upstream, x.detach())
     torch.testing.assert_close(outer, upstream.double().mT @ x.double(), **close)
 
 
 def test_onednn_is_found_and_sees_few_shapes():
-    counts = {products._fast_rows(torch.empty(n, 300), 300) for n in range(1, 8192)}
+    counts = {matmul._fast_rows(torch.empty(n, 300), 300) for n in range(1, 8192)}
     assert len(counts - {0}) == (28 if platform.machine() in ("x86_64", "AMD64") else 0)
 
 

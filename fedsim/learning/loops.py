@@ -1,10 +1,10 @@
-"""One pass over a loader, with its hooks: to train, to validate or to predict."""
+"""The training, validation and prediction loops that call hooks, on a Learner or a client."""
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,14 +12,11 @@ from torch import Tensor, nn
 from fedsim.device_errors import raise_device_error
 from fedsim.errors import InputError, describe
 from fedsim.learning.batches import Batch, Means, Scores, concatenated, map_tensors, read_batch
-from fedsim.learning.callbacks.guard import BEFORE_STEP
-from fedsim.learning.callbacks.hooks import CallbackError, Hooks
-from fedsim.learning.modes import Modules, enter_training, evaluating
-from fedsim.learning.private import once_noised
-from fedsim.learning.stepper import Stepper
-
-if TYPE_CHECKING:
-    from fedsim.learning.learner import Learner
+from fedsim.learning.callbacks.guard import BEFORE_STEP, call_guarded, refuse_unreachable_hooks
+from fedsim.learning.callbacks.hooks import DEFAULT_OPTIMIZER, CallbackError, Context, Hooks, listed
+from fedsim.learning.callbacks.progress import Progress
+from fedsim.learning.private import NoiseSource, once_noised
+from fedsim.learning.stepper import Modules, Stepper, Trainable, enter_training, evaluating
 
 Loader = Iterable[Any]
 
@@ -29,32 +26,60 @@ _NO_GRADIENT = (
 )
 
 
-class Passes:
-    def __init__(self, learner: "Learner", hooks: Hooks, overall: Means | None = None) -> None:
-        """`overall` adds up the loss over all the training passes."""
+class Loop:
+    """Serves one call of `fit`, `evaluate` or `predict`."""
+
+    def __init__(self, learner: Trainable, hooks: Hooks) -> None:
+        self.history: list[dict[str, Any]] = []  # a row for each epoch
+        self.overall: Means | None = None  # if set, it adds up the loss over all epochs
         self._learner = learner
         self._stepper = Stepper(learner)
         self._hooks = hooks
         self._context = hooks.context
-        self._overall = overall
 
-    def train(
-        self,
-        loader: Loader,
-        weights: Tensor | None,
-        frozen_modules: Modules,
-        noise: Iterator[Tensor] | None,
-    ) -> float:
+    def prepare_fit(
+        self, weights: Tensor | None, frozen: Modules = None, dp_noise: NoiseSource | None = None
+    ) -> None:
+        """Refuses what cannot be trained, before any hook has run."""
+        learner, context = self._learner, self._context
+        self._weights = weights
+        self._frozen = list(frozen) if isinstance(frozen, Iterator) else frozen
+        self._noise = self._stepper.noise_of(dp_noise)
+        context.optimizers[DEFAULT_OPTIMIZER] = learner.optimizer
+        context.is_private, context.is_stopping = self._noise is not None, False
+        if context.is_private:
+            refuse_unreachable_hooks(self._hooks, learner.optimizer)
+            self._hooks.guard = partial(call_guarded, learner)
+
+    def fit(self, loaders: Iterable[Loader], validation: Loader | None, done: int) -> None:
+        """An epoch on each loader: the hooks from `on_fit_begin` to just before `on_fit_end`."""
+        context, call = self._context, self._hooks.call
+        context.epoch = done
+        call("on_fit_begin")
+        for epoch, loader in enumerate(loaders, start=done + 1):
+            if context.is_stopping:
+                return
+            context.epoch, context.metrics, context.statistics = epoch, {}, None
+            call("on_epoch_begin")
+            self._stepper.step_scheduler(self._train(loader))
+            if validation is not None:
+                self.validate(validation, may_stop=False)
+            try:
+                call("on_epoch_end")
+            finally:  # the epoch is whole, even if Ctrl-C comes now
+                self.history.append({"epoch": epoch, **context.metrics})
+
+    def _train(self, loader: Loader) -> float:
         """Returns the mean loss."""
         learner, means = self._learner, Means()
-        frozen = enter_training(learner.model, frozen_modules)
-        batches = (read_batch(raw, weights, learner.device) for raw in loader)
+        frozen = enter_training(learner.model, self._frozen)
+        batches = (read_batch(raw, self._weights, learner.device) for raw in loader)
         with self._phase("train", means):
-            if noise is None:
+            if self._noise is None:
                 for batch in self._each("train", (b for b in batches if len(b.y))):
                     self._plain_step(batch, frozen, means)
             else:
-                self._private_steps(batches, frozen, noise, means)
+                self._private_steps(batches, frozen, self._noise, means)
         return means.result()[0]
 
     @torch.no_grad()
@@ -125,12 +150,12 @@ class Passes:
     def _forward(self, phase: str, batch: Batch) -> Scores:
         context = self._context
         context.prediction = self._learner.model(batch.x)
-        prediction = self._offer("prediction", f"on_{phase}_batch_after_pred")
+        prediction = self._after_hook("prediction", f"on_{phase}_batch_after_pred")
         context.loss = self._stepper.mean_loss(prediction, batch)
-        loss = self._offer("loss", f"on_{phase}_batch_after_loss")
+        loss = self._after_hook("loss", f"on_{phase}_batch_after_loss")
         return loss, self._metric_total(prediction, batch.y)
 
-    def _offer(self, field: str, hook: str) -> Any:
+    def _after_hook(self, field: str, hook: str) -> Any:
         """A field of the context, as the hook leaves it. A change must be one that autograd saw."""
         before = getattr(self._context, field)
         if not (isinstance(before, Tensor) and before.requires_grad):
@@ -173,8 +198,8 @@ class Passes:
 
     def _count(self, means: Means, loss: Tensor, metric: Tensor | float, examples: int) -> None:
         means.add(loss, metric, examples)
-        if self._overall is not None:
-            self._overall.add(loss, 0.0, examples)
+        if self.overall is not None:
+            self.overall.add(loss, 0.0, examples)
 
     def _metric_total(self, prediction: Any, y: Tensor) -> Tensor | float:
         try:
@@ -188,6 +213,54 @@ class Passes:
                 f"The metric raised in iteration {context.iteration}{epoch}, in {mode} mode: "
                 f"{describe(error)}."
             ) from error
+
+
+def fit_client(
+    learner: Trainable, loaders: Iterable[Loader], weights: Tensor | None, hooks: Hooks
+) -> float:
+    """An epoch on each loader, with no progress or care of Ctrl-C. Returns the mean loss of all.
+
+    Epochs count from 1, and a stop that was asked for in an earlier round is forgotten.
+    """
+    loop = Loop(learner, hooks)
+    loop.overall = Means()
+    loop.prepare_fit(weights)
+    loop.fit(loaders, None, done=0)
+    hooks.call("on_fit_end")
+    return loop.overall.result()[0]
+
+
+@contextmanager
+def standalone_hooks(
+    learner: Trainable, callbacks: Iterable[object], progress: Progress | None, *others: object
+) -> Iterator[Hooks]:
+    """For a Learner outside any federation."""
+    optimizers = {} if learner.optimizer is None else {DEFAULT_OPTIMIZER: learner.optimizer}
+    defaults = [progress, *others] if progress else others
+    context = Context(learner.model, optimizers, learner.model_name)
+    try:
+        yield Hooks([*listed(callbacks), *defaults], context)
+    finally:
+        if progress:
+            progress.clear()
+
+
+def count_batches(key: str, loader: object, passes: int = 1) -> int | None:
+    """How many batches the passes have in all, if that is known. Refuses what is no loader."""
+    if isinstance(loader, Tensor) or not isinstance(loader, Iterable):
+        raise InputError(
+            f"{key}: a {type(loader).__name__} does not give batches. "
+            "Pass a DataLoader, or a list of batches."
+        )
+    if passes > 1 and isinstance(loader, Iterator):
+        raise InputError(
+            f"{key}: an iterator would be empty after the first epoch. "
+            "Pass a DataLoader, or a list of batches."
+        )
+    try:
+        return passes * len(loader)  # type: ignore[arg-type]
+    except TypeError:  # also from a DataLoader whose data set has no length
+        return None
 
 
 def _name_of(metric: object) -> str:

@@ -145,6 +145,6 @@ def test_a_large_cohort_is_cut_on_a_cpu_however_small_its_clients():
 def test_the_engines_and_the_learner_import_with_torch_alone():
     code = (
         "import sys; sys.modules.update(dict.fromkeys(['flwr', 'opacus', 'pydantic', 'pandas']));"
-        "import fedsim.clients.choice, fedsim.models; from fedsim import Learner, monitor"
+        "import fedsim.clients.selection, fedsim.models; from fedsim import Learner, monitor"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,4 +1,4 @@
-"""Stepping a torch scheduler from a hook."""
+"""The callbacks that act on the optimiser's step: a rate scheduler, and gradient clipping."""
 
 import inspect
 from collections.abc import Callable
@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.utils import clip_grad_norm_
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from fedsim.errors import InputError, describe, suggestion
 from fedsim.learning.callbacks.best import read_metric
-from fedsim.learning.callbacks.context import DEFAULT_OPTIMIZER, Context
-from fedsim.learning.callbacks.hooks import HOOKS
+from fedsim.learning.callbacks.hooks import DEFAULT_OPTIMIZER, HOOKS, Context, number
 from fedsim.learning.private import PLATEAU_REFUSAL, torch_optimizer
 
 Factory = Callable[[Optimizer], LRScheduler]
@@ -142,3 +142,17 @@ def _factory(scheduler: Any, options: dict[str, Any]) -> Factory:
         cause = describe(error)
         raise InputError(f"scheduler: {scheduler} refuses its options: {cause}.") from error
     return factory
+
+
+class GradientClipping:
+    """Scales the gradient down to `max_norm` before each step, over all parameters together.
+
+    It gives no privacy. With a private optimiser it acts on the noised gradient.
+    """
+
+    def __init__(self, max_norm: float = 1, norm_type: float = 2) -> None:
+        self.max_norm = number("max_norm", max_norm)
+        self.norm_type = number("norm_type", norm_type)
+
+    def on_train_batch_before_step(self, context: Context) -> None:
+        clip_grad_norm_(context.model.parameters(), self.max_norm, self.norm_type)

@@ -1,11 +1,12 @@
-"""A short trial of both engines on the user's model, before the batched one is trusted with it.
+"""Selecting a run's engine. The choice never depends on timing, so runs repeat.
 
-A model's layers do not tell what its `forward` does, so we try it: four tiny clients, two steps,
-in float64 where the model allows. A device has other kernels for the model's own type, so that is
-tried too.
+A model's layers do not tell what its `forward` does, so the batched engine is first tried against
+the loop: four tiny clients, two steps, in float64 where the model allows. A device has other
+kernels for the model's own type, so that is tried too.
 """
 
 import copy
+import logging
 from dataclasses import replace
 
 import numpy as np
@@ -16,16 +17,25 @@ from fedsim.clients.batched.engine import BatchedEngine
 from fedsim.clients.batched.private import PrivateBatchedEngine
 from fedsim.clients.engine import Engine, Failure
 from fedsim.clients.loop import LoopEngine
+from fedsim.clients.memory import keep_freed_memory
 from fedsim.clients.task import Recipe, Task
 from fedsim.data.examples import Resident
 from fedsim.data.federation import ClientData
+from fedsim.device_errors import raise_device_error
+from fedsim.errors import InputError, describe
 from fedsim.inputs import floats_as
 from fedsim.kernels import float32_products
+from fedsim.learning.batches import Criterion
 from fedsim.learning.flat import flatten
-from fedsim.learning.optimizers.configs import SGDConfig
+from fedsim.learning.optimizers import SGDConfig
 from fedsim.learning.state import ModelState, trainable
-from fedsim.privacy.one_pass import Microbatches
-from fedsim.vmap.probing import draws_random_numbers, probe_copy, without_dropout
+from fedsim.privacy.ghost_clipping import Microbatches
+from fedsim.privacy.sample_level import SampleLevel
+from fedsim.randomness import seeded_globals, stream
+from fedsim.vmap.inspection import draws_random_numbers, trace, trial_copy, without_dropout
+
+logger = logging.getLogger(__name__)
+
 
 _SIZES = (8, 8, 7, 6)  # two that share a chunk in any case, and two that need padding
 _RECIPE = Recipe(SGDConfig(lr=0.01), batch_size=4)
@@ -33,6 +43,82 @@ _RECIPE = Recipe(SGDConfig(lr=0.01), batch_size=4)
 
 class CannotBatch(Exception):
     """The message says why."""
+
+
+def choose_engine(
+    setting: str,
+    model: nn.Module,
+    criterion: Criterion,
+    data: ClientData,
+    recipe: Recipe,
+    cohort_size: int,
+    chunk_bytes: int,
+    privacy: SampleLevel | None = None,
+) -> Engine:
+    """`setting` is auto, batched or loop. The engine takes `model` as its own scratch copy."""
+    if data.device.type == "cpu":
+        keep_freed_memory()
+    if setting == "loop":
+        return LoopEngine(model, criterion, data, privacy)
+    try:
+        if recipe.callbacks:
+            names = ", ".join(type(each).__name__ for each in recipe.callbacks.originals)
+            raise CannotBatch(f"its callbacks ({names}) run on one client at a time")
+        with seeded_globals(stream(0, "trial"), data.device):
+            engine = _batched(model, criterion, data, chunk_bytes, privacy)
+    except CannotBatch as cause:
+        reason = f"the batched engine cannot train this model: {cause}"
+        if setting == "batched":
+            raise InputError(f'engine: {reason}. Use engine = "loop" or "auto".') from cause
+    else:
+        slower = _why_slower(engine, recipe, cohort_size) if setting == "auto" else None
+        if slower is None:
+            return engine
+        reason = slower
+    logger.info("Using the loop engine, because %s.", reason)
+    return LoopEngine(model, criterion, data, privacy)
+
+
+def _batched(
+    model: nn.Module,
+    criterion: Criterion,
+    data: ClientData,
+    chunk_bytes: int,
+    privacy: SampleLevel | None,
+) -> BatchedEngine:
+    sample, _ = data.sample(4)
+    try:
+        found = trace(model.train(), sample)
+        engine = verified(BatchedEngine(model, criterion, data, found, False, chunk_bytes))
+        if privacy:  # every microbatch runs alone, so padding is always harmless
+            engine = PrivateBatchedEngine(
+                model, criterion, data, found, True, chunk_bytes, privacy=privacy
+            )
+            _try_clipping(engine)
+        return engine
+    except CannotBatch:
+        raise
+    except Exception as error:
+        raise_device_error(error)
+        raise CannotBatch(f"in a trial, it raised {describe(error)}") from error
+
+
+def _why_slower(engine: BatchedEngine, recipe: Recipe, cohort_size: int) -> str | None:
+    if isinstance(engine, PrivateBatchedEngine):
+        return None  # it runs the loop's own clipping, with less to do around it
+    holders = np.flatnonzero(engine.data.sizes)
+    cohort = stream(0, "trial").choice(holders, min(cohort_size, len(holders)), replace=False)
+    if len(cohort) == 1:
+        return "a round has only one client"
+
+    def shares_chunks(engine: BatchedEngine) -> bool:
+        return 2 * sum(1 for _ in engine.chunks(recipe, cohort.tolist())) <= len(cohort)
+
+    if shares_chunks(engine):
+        return None
+    if not engine.may_pad and shares_chunks(replace(engine, may_pad=True)):
+        return "this model's batches cannot be padded, and too few clients are alike in size"
+    return "too few clients of this size fit in a chunk to gain from batching"
 
 
 def verified(engine: BatchedEngine) -> BatchedEngine:
@@ -48,8 +134,8 @@ def verified(engine: BatchedEngine) -> BatchedEngine:
     return replace(engine, may_pad=may_pad)
 
 
-def try_clipping(engine: PrivateBatchedEngine) -> None:
-    """Raises whatever keeps the model from running with a lane for each example."""
+def _try_clipping(engine: PrivateBatchedEngine) -> None:
+    """Raises whatever keeps the model from running under ghost clipping."""
     parameters = trainable(engine.model)
     dtype, device = next(iter(parameters.values())).dtype, engine.data.device
     x, y = _few_rows(engine.data, dtype).batch(
@@ -57,7 +143,7 @@ def try_clipping(engine: PrivateBatchedEngine) -> None:
     )
     values = {name: p.expand(2, *p.shape) for name, p in parameters.items()}
     batch = Microbatches(x, y, y.new_ones(2, 2, 1, dtype=dtype), np.ones((2, 2), np.int64))
-    engine.one_pass().clip(values, batch, clip=1.0)
+    engine.ghost_clipping().clip(values, batch, clip=1.0)
 
 
 def _may_pad(engine: BatchedEngine, dtype: torch.dtype, tolerance: float) -> bool:
@@ -93,7 +179,7 @@ def _small(
     engine: BatchedEngine, dtype: torch.dtype, recipe: Recipe
 ) -> tuple[BatchedEngine, Task, list[Tensor] | None]:
     """The engine on a few rows, its task, and the loop's result unless the model is random."""
-    model, data = probe_copy(engine.model, dtype), _few_rows(engine.data, dtype)
+    model, data = trial_copy(engine.model, dtype), _few_rows(engine.data, dtype)
     criterion = engine.criterion
     if isinstance(criterion, nn.Module):
         criterion = copy.deepcopy(criterion).to(dtype)

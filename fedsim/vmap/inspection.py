@@ -1,18 +1,22 @@
-"""What one forward pass reveals about a model: how it uses its parameters, and how much memory."""
+"""Trying a model on a few rows: how it uses its parameters and memory, and if it is random."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from fedsim.inputs import Inputs, cloned, first_input, input_tensors
 from fedsim.kernels import uncompiled
-from fedsim.vmap.swapping import swapped
+from fedsim.randomness import torch_generators
+from fedsim.vmap.program import reparametrized
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ def trace(model: nn.Module, x: Inputs) -> Trace:
     """Run `model(x)` in its present mode, leaving its buffers as they are."""
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
     recorder = _Recorder(model, examples=len(first_input(x)))
-    with torch.no_grad(), uncompiled(), swapped(model, buffers), recorder:
+    with torch.no_grad(), uncompiled(), reparametrized(model, buffers), recorder:
         model(cloned(x))
     recorder.trace.input_bytes = sum(tensor[0].nbytes for tensor in input_tensors(x))
     recorder.trace.example_bytes += recorder.trace.input_bytes
@@ -72,3 +76,53 @@ class _Recorder(TorchFunctionMode):
 
 def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+_LARGEST_COPIED = 2**24  # bytes of frozen parameters
+_DROPOUTS = {
+    *(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d),
+    *(F.alpha_dropout, F.feature_alpha_dropout),
+}
+
+
+class without_dropout(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return args[0] if func in _DROPOUTS else func(*args, **(kwargs or {}))
+
+
+def backbone(model: nn.Module) -> dict[str, nn.Parameter]:
+    """The frozen parameters, if together they are too large to be copied for a trial."""
+    frozen = {n: p for n, p in model.named_parameters() if not (p.requires_grad or is_lazy(p))}
+    return frozen if sum(p.nbytes for p in frozen.values()) > _LARGEST_COPIED else {}
+
+
+def scratch_copy(model: nn.Module) -> nn.Module:
+    """It shares the `backbone`, and nothing else."""
+    return copy.deepcopy(model, {id(p): p for p in backbone(model).values()})
+
+
+@torch.no_grad()
+def trial_copy(model: nn.Module, dtype: torch.dtype | None) -> nn.Module:
+    """A copy in training mode, in which no path is shut by a parameter that starts at zero."""
+    model = scratch_copy(model).train()
+    if dtype and any(p.dtype != dtype for p in model.parameters() if p.requires_grad):
+        if backbone(model):
+            raise TypeError("its frozen parameters are too large to be copied in another type")
+        model.to(dtype)
+    for parameter in model.parameters():
+        if parameter.requires_grad and not parameter.any():
+            parameter.normal_(std=0.1)
+    for module in model.modules():
+        if isinstance(module, nn.MultiheadAttention | nn.RNNBase):
+            module.dropout = 0.0  # theirs is out of `without_dropout`'s sight
+    return model
+
+
+@torch.no_grad()
+def draws_random_numbers(model: nn.Module, x: Inputs) -> bool:
+    generators = torch_generators(first_input(x).device)
+    before = [generator.get_state() for generator in generators]
+    model(cloned(x))
+    return any(not g.get_state().equal(state) for g, state in zip(generators, before, strict=True))

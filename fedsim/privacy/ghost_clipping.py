@@ -1,8 +1,9 @@
-"""Clipping every microbatch's gradient with one forward and one backward pass.
+"""Ghost clipping: every microbatch's gradient, clipped with one forward and one backward pass.
 
-Each microbatch runs in a lane of its own, so no layer can carry one into another's gradient.
-Weights that only a tapped layer uses get their norms from factors. Every other parameter is a
-separate leaf in each lane, which is right for any use of it: tied, recurrent, or in no layer.
+Under vmap, each microbatch runs in its own copy of the model, so no layer can carry one into
+another's gradient. Weights that only a hooked layer uses get their norms from factors. Every other
+parameter is a separate leaf in each copy, which is right for any use: tied, recurrent or in no
+layer.
 """
 
 from collections.abc import Iterator, Mapping
@@ -17,19 +18,18 @@ from torch import Tensor, nn
 
 from fedsim.inputs import Inputs, each_input
 from fedsim.kernels import float32_products, without_autocast
-from fedsim.privacy.gradients import Dense, LaneGradients
-from fedsim.privacy.norms import clip_scales
-from fedsim.privacy.taps import TAPS, Tap
+from fedsim.privacy.ghost_hooks import HOOKS, Hook
+from fedsim.privacy.norms import Dense, GradientStack, clip_scales
 from fedsim.tensors import widened
-from fedsim.vmap import images, program
-from fedsim.vmap.losses import Losses, lane_losses
-from fedsim.vmap.rules import RULES
-from fedsim.vmap.trace import Trace
+from fedsim.vmap import program
+from fedsim.vmap.inspection import Trace
+from fedsim.vmap.program import Losses, stacked_losses
+from fedsim.vmap.rules import POOLS, RULES
 
 _CPU_BYTES, _MOST_BYTES = 2**28, 2**31
-_FEW_LANES = 32  # below this, calls cost more than a CPU gains from small pieces
-# Lanes here differ in their inputs and not in their weights, so vmap's own pooling is the best.
-_RULES = {function: rule for function, rule in RULES.items() if function not in images.POOLS}
+_FEW_COPIES = 32  # below this, calls cost more than a CPU gains from small pieces
+# Copies here differ in their inputs and not in their weights, so vmap's own pooling is the best.
+_RULES = {function: rule for function, rule in RULES.items() if function not in POOLS}
 
 
 @dataclass(frozen=True)
@@ -53,17 +53,17 @@ class Clipped:
     predictions: Tensor  # [clients, microbatches, rows, ...]
 
 
-class OnePass:
+class GhostClipping:
     def __init__(self, model: nn.Module, losses: Losses, criterion: object, trace: Trace) -> None:
         """`losses` applies `criterion`."""
         self._model = model
-        self._losses = partial(lane_losses, losses, criterion)
+        self._losses = partial(stacked_losses, losses, criterion)
         self._example_bytes = trace.example_bytes
         self._own = {name: p for name, p in model.named_parameters() if name in trace.uses}
-        self._tapped = {
+        self._hooked = {
             name: kind
             for name, uses in trace.uses.items()
-            for function, kind in TAPS.items()
+            for function, kind in HOOKS.items()
             if trace.only_as(name, function, position=1)
             and all(kind.takes(*use.args, **use.kwargs) for use in uses)
         }
@@ -74,16 +74,14 @@ class OnePass:
         sums: dict[str, Tensor] = {}
         parts = []
         for piece in self._pieces(batch):
-            gradients, shapers, *seen = self._lane_gradients(values, piece)
+            gradients, hooks, *seen = self._gradients(values, piece)
             with without_autocast(piece.y.device):
                 squares = torch.stack([each.squared_norms() for each in gradients.values()]).sum(0)
                 norms = squares.sqrt_().view(piece.weights.shape[:2])
                 scales = clip_scales(norms, clip)
                 totals = {name: each.weighted_sums(scales) for name, each in gradients.items()}
             for name, total in totals.items():
-                total = (
-                    shapers[name].shaped(total) if name in shapers else total.view_as(values[name])
-                )
+                total = hooks[name].shaped(total) if name in hooks else total.view_as(values[name])
                 sums[name] = sums[name].add_(total) if name in sums else total
             parts.append((norms, *seen))
         return Clipped(sums, *(torch.cat(column, dim=1) for column in zip(*parts, strict=True)))
@@ -91,61 +89,61 @@ class OnePass:
     def _pieces(self, batch: Microbatches) -> Iterator[Microbatches]:
         """Clipped sums add up, so a batch can be cut to fit in memory."""
         clients, count, rows = batch.weights.shape
-        copies = sum(p.nbytes for name, p in self._own.items() if name not in self._tapped)
-        lane_bytes = 3 * (copies + rows * self._example_bytes)
-        room = _MOST_BYTES // (clients * lane_bytes)
+        leaves = sum(p.nbytes for name, p in self._own.items() if name not in self._hooked)
+        copy_bytes = 3 * (leaves + rows * self._example_bytes)
+        room = _MOST_BYTES // (clients * copy_bytes)
         if batch.y.is_cpu:
-            room = min(room, max(_CPU_BYTES // lane_bytes, _FEW_LANES) // clients)
+            room = min(room, max(_CPU_BYTES // copy_bytes, _FEW_COPIES) // clients)
         pieces = -(-count // max(1, room))
         ends = [count * piece // pieces for piece in range(pieces + 1)]
         return (batch.part(first, last) for first, last in pairwise(ends))
 
-    def _lane_gradients(
+    def _gradients(
         self, values: Mapping[str, Tensor], batch: Microbatches
-    ) -> tuple[dict[str, LaneGradients], dict[str, Tap], Tensor, Tensor]:
+    ) -> tuple[dict[str, GradientStack], dict[str, Hook], Tensor, Tensor]:
         shape = batch.weights.shape
-        taps = {name: kind(values[name].detach()) for name, kind in self._tapped.items()}
+        hooks = {name: kind(values[name].detach()) for name, kind in self._hooked.items()}
         leaves = {
-            name: _for_each_lane(value.detach(), shape[1]).requires_grad_()
+            name: _repeated(value.detach(), shape[1]).requires_grad_()
             for name, value in values.items()
-            if name not in taps
+            if name not in hooks
         }
-        by_id = {id(self._own[name]): tap for name, tap in taps.items()}
-        rules = _RULES | {f: partial(_route, by_id, _RULES.get(f)) for f in TAPS}
+        by_id = {id(self._own[name]): hook for name, hook in hooks.items()}
+        rules = _RULES | {f: partial(_route, by_id, _RULES.get(f)) for f in HOOKS}
         x = each_input(lambda tensor: tensor.flatten(0, 1), batch.x)
         predictions = program.forward(self._model, leaves, {}, x, rules)
         losses = self._losses(predictions, batch.y.flatten(0, 1), batch.sizes.ravel()).reshape(
             shape
         )
 
-        handles = [handle for tap in taps.values() for handle in tap.handles]
+        handles = [handle for hook in hooks.values() for handle in hook.handles]
         wanted = [*leaves.values(), *handles, *self._own.values()]
         found = iter(torch.autograd.grad((losses * batch.weights).sum(), wanted, allow_unused=True))
-        gradients: dict[str, LaneGradients | None] = {
+        gradients: dict[str, GradientStack | None] = {
             name: None if (gradient := next(found)) is None else Dense(widened(gradient))
             for name in leaves
         }
         with without_autocast(batch.y.device):
-            for name, tap in taps.items():
-                gradients[name] = tap.lane_gradients(list(islice(found, len(tap.handles))))
-        program.refuse_strays(self._own, list(found))
+            for name, hook in hooks.items():
+                gradients[name] = hook.gradients(list(islice(found, len(hook.handles))))
+        program.refuse_unbatched(self._own, list(found))
         present = {name: each for name, each in gradients.items() if each is not None}
-        return present, taps, losses.detach(), predictions.detach().unflatten(0, shape[:2])
+        return present, hooks, losses.detach(), predictions.detach().unflatten(0, shape[:2])
 
 
-def _for_each_lane(values: Tensor, count: int) -> Tensor:
+def _repeated(values: Tensor, count: int) -> Tensor:
     """`[clients, ...]` as `[clients * count, ...]`. For one client, nothing is copied."""
     return values.unsqueeze(1).expand(-1, count, *values.shape[1:]).flatten(0, 1)
 
 
 def _route(
-    taps: Mapping[int, Tap],
+    hooks: Mapping[int, Hook],
     usual: program.Rule | None,
-    lanes: program.Lanes,
+    copies: program.Copies,
     input: Tensor,
     weight: Tensor,
     *args: Any,
     **kwargs: Any,
 ) -> Tensor:
-    rule = taps.get(id(weight), usual)
-    return NotImplemented if rule is None else rule(lanes, input, weight, *args, **kwargs)
+    rule = hooks.get(id(weight), usual)
+    return NotImplemented if rule is None else rule(copies, input, weight, *args, **kwargs)

@@ -1,1 +1,0 @@
-"""Optimiser configurations, and the arithmetic of their steps."""
