@@ -1,6 +1,6 @@
 """Optimisers for a Learner, for clients and for the server."""
 
+from fedsim.dpsgd.optimizer import PrivateOptimizer
 from fedsim.learning.optimizers import AdamConfig, LambConfig, SGDConfig
-from fedsim.privacy.dp_sgd import PrivateOptimizer
 
 __all__ = ["AdamConfig", "LambConfig", "PrivateOptimizer", "SGDConfig"]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import fedsim
 from fedsim.deploy.local import federation
-from fedsim.deploy.server.submitting import start
+from fedsim.deploy.server.submit import start
 from fedsim.deploy.server.superlink import control
 
 PROJECT = """

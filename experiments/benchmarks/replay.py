@@ -32,10 +32,10 @@ class Replay:
     def of(cls, experiment: "fedsim.Experiment") -> "Replay":
         """For FedAvg with one epoch of plain SGD."""
         # Not at the top, or the peers' processes would pay for these.
+        from fedsim.preparation.objects import Objects
+        from fedsim.preparation.setup import prepare
         from fedsim.randomness import stream
         from fedsim.rounds.cohorts import draw_cohort
-        from fedsim.simulation.objects import Objects
-        from fedsim.simulation.preparation import prepare
 
         setup = prepare(experiment.updated({"engine": "loop", "device": "cpu"}), Objects())
         train, seed, client = setup.federation.train, experiment.seed, experiment.client

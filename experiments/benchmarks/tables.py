@@ -16,8 +16,8 @@ import pandas as pd
 import torch
 
 import fedsim.data.tables.loader
-from fedsim.simulation.loading import load_federation
-from fedsim.simulation.objects import Objects
+from fedsim.preparation.data import load_federation
+from fedsim.preparation.objects import Objects
 
 NUMBERS, CATEGORIES, BLOCK = 40, 7, 50_000  # and a date, a site and a label
 

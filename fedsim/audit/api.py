@@ -8,18 +8,18 @@ from tempfile import TemporaryDirectory
 from fedsim.audit.adversary import WATCHED_GRIDS, Adversary
 from fedsim.audit.bound import ceiling, fitted_bound, lower_bound
 from fedsim.audit.canaries import canary_count, plant
+from fedsim.audit.canary_gradients import slate_places
 from fedsim.audit.neighbours import others_changed
-from fedsim.audit.slate import slate_places
-from fedsim.audit.staging import stage, without_notices
+from fedsim.audit.setup import stage, without_notices
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.experiment.settings import PrivacySettings
 from fedsim.learning.flat import flatten
 from fedsim.learning.state import trainable
+from fedsim.preparation.objects import Objects
+from fedsim.preparation.setup import Setup, prepare
 from fedsim.randomness import stream
 from fedsim.rounds.standalone import standalone_flower
-from fedsim.simulation.objects import Objects
-from fedsim.simulation.preparation import Setup, prepare
 
 
 @dataclass(frozen=True)

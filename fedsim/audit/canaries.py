@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsim.audit.slate import marked, on_own_inputs
+from fedsim.audit.canary_gradients import marked, on_own_inputs
 from fedsim.data.examples import Moment, at
 from fedsim.data.federation import ClientData, Indices, Runs
 from fedsim.inputs import Inputs

@@ -24,9 +24,9 @@ from fedsim.data.tables.files import find_sets
 from fedsim.errors import InputError
 from fedsim.experiment.settings import DataSettings
 from fedsim.inputs import input_tensors
-from fedsim.simulation.loading import load_whole_source
-from fedsim.simulation.objects import Objects
-from fedsim.simulation.preparation import Setup
+from fedsim.preparation.data import load_whole_source
+from fedsim.preparation.objects import Objects
+from fedsim.preparation.setup import Setup
 
 _DATE = re.compile(rb"\b\d\d?([./-])\d\d?\1(\d{4}|\d\d)\b")
 _ODD_ROWS: tuple[Callable[[bytes], bytes], ...] = (

@@ -72,7 +72,7 @@ def init(
             raise InputError(f"--public-key {pair}: write NAME=FILE, once for a site.")
         own_keys[name] = Path(path).expanduser()
     with working_on(file, assignments) as experiment, showing_notices():
-        from fedsim.deploy.setting_up import set_up
+        from fedsim.deploy.setup import set_up
 
         names = set_up(experiment, out, hosts, (port, port + 1), sites or [], own_keys)
     say(f"Wrote {out / 'server'}, and under {out / 'sites'}: {', '.join(names)}.")
@@ -100,7 +100,7 @@ def client(
 ) -> None:
     """Check this site's data, and take part in the server's runs until Ctrl-C."""
     with _in_foreground():
-        from fedsim.deploy.site.joining import join
+        from fedsim.deploy.site.join import join
 
         join(folder, data)
 
@@ -112,7 +112,7 @@ def start(
     """On the server's machine: start a run, and follow it to its end."""
     from fedsim.deploy.bundle import EXPERIMENT
     from fedsim.deploy.folders import ServerFolder
-    from fedsim.deploy.server.submitting import start
+    from fedsim.deploy.server.submit import start
     from fedsim.results.folder import default_folder
 
     server, out = ServerFolder.open(folder), out or default_folder("deployed", resume)

@@ -15,7 +15,7 @@ def run(
 
         folder = output_folder(out, file.stem, resume)
         if int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ:  # as torchrun sets
-            from fedsim.distributed.running import run_on_ranks
+            from fedsim.distributed.run import run_on_ranks
 
             if (finished := run_on_ranks(experiment, folder, resume)) is None:
                 return

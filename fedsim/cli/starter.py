@@ -15,8 +15,8 @@ from fedsim.data.tables.files import is_table
 from fedsim.errors import InputError, counted
 from fedsim.experiment import Experiment
 from fedsim.experiment.loader import PATH_KEYS
-from fedsim.simulation.loading import load_federation
-from fedsim.simulation.objects import Objects
+from fedsim.preparation.data import load_federation
+from fedsim.preparation.objects import Objects
 
 _COMMENTS = {
     "label": "the column to predict",

@@ -16,12 +16,12 @@ from fedsim.clients.task import Recipe, Task, batch_sizes, draw_schedule, needs_
 from fedsim.data.examples import Moment, join_blocks
 from fedsim.data.federation import ClientData, Indices
 from fedsim.device_errors import raise_device_error
+from fedsim.dpsgd.optimizer import PrivateOptimizer, clipped_sum_of
+from fedsim.dpsgd.steps import Planner
 from fedsim.errors import describe
 from fedsim.learning.learner import Learner, RawBatch
 from fedsim.learning.loops import fit_client
 from fedsim.learning.state import Buffers, ModelState, Weights, trainable
-from fedsim.privacy.dp_sgd import PrivateOptimizer, clipped_sum_of
-from fedsim.privacy.sample_level import Planner
 from fedsim.randomness import seeded_torch, stream
 
 logger = logging.getLogger(__name__)
@@ -79,8 +79,8 @@ class Client:
         loader = (self._readable_rows(*step, unread) for step in self._steps(task, rows, sizes))
         noise = partial(plan.noise, like=start.parameters)
         loss, _ = self.learner.fit_epoch(loader, self.data.weights, dp_noise=noise)
-        privacy.tally.add(total.tally)
-        privacy.tally.add(plan.expected_noise(len(start.parameters)))
+        privacy.statistics.add(total.statistics)
+        privacy.statistics.add(plan.expected_noise(len(start.parameters)))
         for what, errors in (("rows", unread), ("microbatches", total.errors)):
             if errors:
                 logger.warning(

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fedsim.clients.task import Task
+from fedsim.dpsgd.norms import squared_norms
 from fedsim.learning.state import Buffers
-from fedsim.privacy.norms import squared_norms
 from fedsim.tensors import silenced
 
 

@@ -11,10 +11,10 @@ from fedsim.clients.engine import DenseChange, Failure, Updates
 from fedsim.clients.task import Task
 from fedsim.data.federation import ClientData
 from fedsim.device_errors import raise_device_error
+from fedsim.dpsgd.steps import Planner
 from fedsim.errors import RunError, describe
 from fedsim.learning.batches import Criterion
 from fedsim.learning.learner import Learner
-from fedsim.privacy.sample_level import Planner
 
 
 class LoopEngine:

@@ -22,6 +22,8 @@ from fedsim.clients.task import Recipe, Task
 from fedsim.data.examples import Resident
 from fedsim.data.federation import ClientData
 from fedsim.device_errors import raise_device_error
+from fedsim.dpsgd.ghost_clipping import Microbatches
+from fedsim.dpsgd.steps import Planner
 from fedsim.errors import InputError, describe
 from fedsim.inputs import floats_as
 from fedsim.kernels import float32_products
@@ -29,8 +31,6 @@ from fedsim.learning.batches import Criterion
 from fedsim.learning.flat import flatten
 from fedsim.learning.optimizers import SGDConfig
 from fedsim.learning.state import ModelState, trainable
-from fedsim.privacy.ghost_clipping import Microbatches
-from fedsim.privacy.sample_level import SampleLevel
 from fedsim.randomness import seeded_globals, stream
 from fedsim.vmap.inspection import draws_random_numbers, trace, trial_copy, without_dropout
 
@@ -53,7 +53,7 @@ def choose_engine(
     recipe: Recipe,
     cohort_size: int,
     chunk_bytes: int,
-    privacy: SampleLevel | None = None,
+    privacy: Planner | None = None,
 ) -> Engine:
     """`setting` is auto, batched or loop. The engine takes `model` as its own scratch copy."""
     if data.device.type == "cpu":
@@ -84,7 +84,7 @@ def _batched(
     criterion: Criterion,
     data: ClientData,
     chunk_bytes: int,
-    privacy: SampleLevel | None,
+    privacy: Planner | None,
 ) -> BatchedEngine:
     sample, _ = data.sample(4)
     try:

@@ -20,14 +20,14 @@ class ClientStates:
     def __init__(self) -> None:
         self._states: dict[int, dict[str, Weights]] = {}
 
-    def get(self, client: int, keeper: str, device: torch.device = _CPU) -> Weights:
-        state = self._states.get(client, {}).get(keeper, {})
+    def get(self, client: int, owner: str, device: torch.device = _CPU) -> Weights:
+        state = self._states.get(client, {}).get(owner, {})
         return {name: sent(tensor.clone(), device) for name, tensor in state.items()}
 
-    def put(self, client: int, keeper: str, state: Mapping[str, Tensor]) -> None:
+    def put(self, client: int, owner: str, state: Mapping[str, Tensor]) -> None:
         copies = {n: t.detach().to("cpu", copy=True).contiguous() for n, t in state.items()}
         if copies or client in self._states:
-            self._states[client] = self._states.get(client, {}) | {keeper: copies}
+            self._states[client] = self._states.get(client, {}) | {owner: copies}
 
     def of_clients(self, clients: Iterable[int]) -> "ClientStates":
         part = ClientStates()
@@ -48,11 +48,11 @@ class ClientStates:
         self._states = dict(other._states)
 
     def to_tensors(self) -> dict[str, Tensor]:
-        """Under `{client}/{keeper}/{name}`."""
+        """Under `{client}/{owner}/{name}`."""
         return {
-            f"{client}/{keeper}/{name}": tensor
+            f"{client}/{owner}/{name}": tensor
             for client, states in self._states.items()
-            for keeper, state in states.items()
+            for owner, state in states.items()
             for name, tensor in state.items()
         }
 
@@ -60,6 +60,6 @@ class ClientStates:
     def from_tensors(cls, tensors: Mapping[str, Tensor]) -> "ClientStates":
         states = cls()
         for key, tensor in tensors.items():
-            client, keeper, name = key.split("/", 2)
-            states._states.setdefault(int(client), {}).setdefault(keeper, {})[name] = tensor
+            client, owner, name = key.split("/", 2)
+            states._states.setdefault(int(client), {}).setdefault(owner, {})[name] = tensor
         return states

@@ -20,11 +20,11 @@ from fedsim.comparison.runner import run_all, showing_notices_once
 from fedsim.errors import InputError, RunError, describe
 from fedsim.experiment import Experiment
 from fedsim.learning.batches import Criterion, Metric
+from fedsim.preparation.objects import Objects
+from fedsim.preparation.setup import rules_for
 from fedsim.results.folder import how_to_resume
 from fedsim.results.report.numbers import count
 from fedsim.simulation.api import named_experiment
-from fedsim.simulation.objects import Objects
-from fedsim.simulation.preparation import rules_for
 
 logger = logging.getLogger(__name__)
 

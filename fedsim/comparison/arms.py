@@ -13,7 +13,7 @@ from typing import Any
 from fedsim.errors import InputError, suggestion
 from fedsim.experiment import Experiment, loader
 from fedsim.experiment.loader import Settings
-from fedsim.simulation.baselines import FEDERATING
+from fedsim.preparation.baselines import FEDERATING
 
 PLAIN, CLIPPING, FEDERATED = "plain", "clipping", "federated"
 BASELINES = POOLED, ALONE = "pooled", "alone"

@@ -14,10 +14,10 @@ from fedsim.comparison.arms import Arm
 from fedsim.data.rules import DataRules
 from fedsim.errors import InputError, describe
 from fedsim.experiment import Experiment
+from fedsim.preparation.objects import Objects
+from fedsim.preparation.setup import Setup, prepare
 from fedsim.rounds.server import copy_strategy
 from fedsim.simulation.identity import changed_contents, changed_settings, identify
-from fedsim.simulation.objects import Objects
-from fedsim.simulation.preparation import Setup, prepare
 from fedsim.tensors import raw_bytes
 
 _LONGEST_FOLDER = 80

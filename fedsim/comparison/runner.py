@@ -9,10 +9,10 @@ from fedsim.comparison.plan import Plan, for_one_run
 from fedsim.comparison.results import find_run
 from fedsim.errors import RunError
 from fedsim.experiment import Experiment
+from fedsim.preparation.objects import Objects
 from fedsim.results.metrics import main_metric
 from fedsim.results.report import write_report
 from fedsim.simulation.api import prepare_in, run_prepared
-from fedsim.simulation.objects import Objects
 from fedsim.simulation.progress import progress_bar
 from fedsim.terminal import console, showing_notices
 

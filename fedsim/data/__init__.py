@@ -1,7 +1,7 @@
 """From files, or a user's data sets, to rows that clients own.
 
 A reader makes a `Source`, and `partitioning` makes a `Federation` of it, which is all that the rest
-of fedsim sees. `simulation/loading.py` picks the reader.
+of fedsim sees. `preparation/data.py` picks the reader.
 
 | job | where |
 | --- | --- |

@@ -23,7 +23,7 @@ def server_app(folder: Path) -> ServerApp:
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
-        from fedsim.deploy.server.coordinating import coordinate
+        from fedsim.deploy.server.server_app import coordinate
 
         print_notices()
         for number in (signal.SIGINT, signal.SIGTERM):  # Flower's handlers would save nothing
@@ -47,7 +47,7 @@ def client_app(folder: Path) -> ClientApp:
     def answer(message: Message, context: Context) -> Message:
         print_notices()
         try:
-            from fedsim.deploy.site.answering import respond
+            from fedsim.deploy.site.client_app import respond
 
             return Message(respond(folder, message, context.node_config), reply_to=message)
         except protocol.Refusal as refusal:

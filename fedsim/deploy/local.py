@@ -15,9 +15,9 @@ from fedsim.deploy.folders import ServerFolder, SiteFolder, occupying
 from fedsim.deploy.keys import LOOPBACK
 from fedsim.deploy.outline import Outline
 from fedsim.deploy.processes import free_ports
-from fedsim.deploy.server.submitting import start
+from fedsim.deploy.server.submit import start
 from fedsim.deploy.server.superlink import linking
-from fedsim.deploy.setting_up import set_up
+from fedsim.deploy.setup import set_up
 from fedsim.deploy.site.supernode import stay_joined
 from fedsim.experiment import Experiment
 from fedsim.results.folder import CHECKPOINT, claiming

@@ -13,8 +13,8 @@ from fedsim.deploy.outline import Outline
 from fedsim.deploy.placeholder import placeholder
 from fedsim.errors import InputError
 from fedsim.experiment.settings import DataSettings
-from fedsim.simulation.loading import load_federation, load_whole_source
-from fedsim.simulation.objects import Objects
+from fedsim.preparation.data import load_federation, load_whole_source
+from fedsim.preparation.objects import Objects
 
 
 def site_rows(

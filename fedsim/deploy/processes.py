@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import fedsim
-from fedsim.deploy import keeper
+from fedsim.deploy import supervisor
 from fedsim.deploy.keys import LOOPBACK
 from fedsim.errors import InputError, RunError
 
@@ -24,11 +24,11 @@ _START_SECONDS = 300
 class Process:
     name: str
     log: Path
-    _keeper: subprocess.Popen[bytes]
+    _supervisor: subprocess.Popen[bytes]
 
     @property
     def is_alive(self) -> bool:
-        return self._keeper.poll() is None
+        return self._supervisor.poll() is None
 
     def check(self) -> None:
         if not self.is_alive:
@@ -53,7 +53,7 @@ def running(name: str, command: Sequence[object], folder: Path) -> Iterator[Proc
     log.parent.mkdir(mode=0o700, exist_ok=True)
     with log.open("ab") as output:
         process = subprocess.Popen(
-            [sys.executable, "-I", keeper.__file__, *map(str, command)],
+            [sys.executable, "-I", supervisor.__file__, *map(str, command)],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
@@ -67,7 +67,7 @@ def running(name: str, command: Sequence[object], folder: Path) -> Iterator[Proc
         assert process.stdin is not None
         process.stdin.close()
         process.wait()
-        with suppress(ProcessLookupError, PermissionError):  # in case the keeper was killed
+        with suppress(ProcessLookupError, PermissionError):  # in case the supervisor was killed
             os.killpg(process.pid, signal.SIGKILL)
 
 

@@ -11,10 +11,10 @@ import torch
 from fedsim.clients.states import ClientStates
 from fedsim.clients.task import Recipe, Task
 from fedsim.distributed import group
+from fedsim.preparation.setup import Setup
 from fedsim.randomness import seeded_globals, stream
 from fedsim.rounds.records import Reply
 from fedsim.rounds.simulated_grid import SimulatedGrid
-from fedsim.simulation.preparation import Setup
 
 _CPU = torch.device("cpu")
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from fedsim.dpsgd.optimizer import PrivateOptimizer
 from fedsim.learning.batches import UNREDUCED, Criterion, Means, Metric, RawBatch, read_batch
 from fedsim.learning.callbacks.hooks import count
 from fedsim.learning.callbacks.progress import Interruption, Progress
@@ -22,7 +23,6 @@ from fedsim.learning.optimizers import OptimizerConfig
 from fedsim.learning.private import NoiseSource, is_private
 from fedsim.learning.statistics import DEFAULT_MODEL_NAME
 from fedsim.learning.stepper import Modules, StepCache, Stepper, enter_training, evaluating
-from fedsim.privacy.dp_sgd import PrivateOptimizer
 
 logger = logging.getLogger(__name__)
 

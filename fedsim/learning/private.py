@@ -14,11 +14,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fedsim.device_errors import raise_device_error
-from fedsim.errors import describe
-from fedsim.inputs import pick
-from fedsim.learning.batches import Batch, Scores, map_tensors
-from fedsim.learning.state import trainable
-from fedsim.privacy.dp_sgd import (
+from fedsim.dpsgd.ghost_clipping import GhostClipping, Microbatches
+from fedsim.dpsgd.optimizer import (
     PADDING,
     ClippedSum,
     Clipping,
@@ -26,7 +23,10 @@ from fedsim.privacy.dp_sgd import (
     clipped_sum_of,
     without_padding,
 )
-from fedsim.privacy.ghost_clipping import GhostClipping, Microbatches
+from fedsim.errors import describe
+from fedsim.inputs import pick
+from fedsim.learning.batches import Batch, Scores, map_tensors
+from fedsim.learning.state import trainable
 from fedsim.tensors import sent
 from fedsim.vmap.inspection import trace
 

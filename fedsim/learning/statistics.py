@@ -15,10 +15,10 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from fedsim.dpsgd.norms import joint_norm
 from fedsim.errors import suggestion
 from fedsim.learning.flat import flatten
 from fedsim.learning.stepper import Trainable
-from fedsim.privacy.norms import joint_norm
 
 DEFAULT_MODEL_NAME = "model"
 ALL_LAYERS = "*"

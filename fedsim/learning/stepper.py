@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from fedsim.dpsgd.refusals import holding_state, refuse_leaky_layers, refuse_writing
 from fedsim.errors import suggestion
 from fedsim.learning.batches import (
     Batch,
@@ -33,7 +34,6 @@ from fedsim.learning.private import (
     is_private,
 )
 from fedsim.learning.state import trainable
-from fedsim.privacy.refusals import holding_state, refuse_leaky_layers, refuse_writing
 from fedsim.tensors import widened
 
 Modules = Iterable[nn.Module | str] | None

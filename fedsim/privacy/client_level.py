@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedsim.dpsgd.norms import clip_scales
+from fedsim.dpsgd.statistics import ClipStatistics
 from fedsim.errors import InputError
 from fedsim.kernels import float32_products, without_autocast
 from fedsim.privacy.mechanism import LEAST_CLIP, Mechanism, Terms
-from fedsim.privacy.norms import clip_scales
-from fedsim.privacy.tally import Tally
 
 
 class UpdateGroup(Protocol):
@@ -47,7 +47,7 @@ class ClientLevel(Mechanism):
         """Charge the round, and draw its cohort."""
         if not self.admit(round, [0]):
             raise RuntimeError(f"Round {round} is past the privacy budget.")
-        sampler = self._chance("secret cohort", round)
+        sampler = self._source("secret cohort", round)
         return sampler.poisson_sample(self.units, self.rates[0]).tolist()
 
     def clipped_sum(self, groups: Iterable[UpdateGroup], like: Tensor) -> Tensor:
@@ -57,15 +57,17 @@ class ClientLevel(Mechanism):
             with float32_products(), without_autocast(like.device):
                 norms = group.norms()
                 total += group.weighted_sum(clip_scales(norms, self.clip))
-            self.tally.count(norms, self.clip)
+            self.statistics.count(norms, self.clip)
             del group  # frees this chunk before the next is trained
         return total
 
     def release(self, round: int, total: Tensor) -> Tensor:
         """The noised mean, from the clipped sum. Who came changes neither noise nor divisor."""
         deviation = self.update_multiplier * self.clip
-        self.tally.add(Tally(signal=total.norm(), noise=deviation * math.sqrt(len(total))))
-        return self._chance("noise", round).noised(total, deviation) / self.expected_cohort
+        self.statistics.add(
+            ClipStatistics(signal=total.norm(), noise=deviation * math.sqrt(len(total)))
+        )
+        return self._source("noise", round).noised(total, deviation) / self.expected_cohort
 
     @property
     def update_multiplier(self) -> float:
@@ -113,9 +115,9 @@ class AdaptiveClientLevel(ClientLevel):
         mean = super().release(round, total)
         # Each client counts 1/2 if it was not clipped and -1/2 if it was, so that adding or
         # removing one moves the count by 1/2. A plain count would move by 1.
-        count = float(self.tally.units) / 2 - float(self.tally.clipped)
+        count = float(self.statistics.units) / 2 - float(self.statistics.clipped)
         exact = torch.tensor(count, dtype=torch.float64)
-        count = float(self._chance("count noise", round).noised(exact, self.count_noise))
+        count = float(self._source("count noise", round).noised(exact, self.count_noise))
         share = 0.5 + count / self.expected_cohort
         self._clip = max(self._clip * math.exp(-self._RATE * (share - self._QUANTILE)), LEAST_CLIP)
         return mean

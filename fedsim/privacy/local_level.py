@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from torch import Tensor
 
+from fedsim.dpsgd.norms import clip_scales, finite, joint_norm
+from fedsim.dpsgd.statistics import ClipStatistics
 from fedsim.privacy.mechanism import PerClientMechanism, Terms
-from fedsim.privacy.norms import clip_scales, finite, joint_norm
-from fedsim.privacy.tally import Tally
 
 
 class LocalLevel(PerClientMechanism):
@@ -29,6 +29,8 @@ class LocalLevel(PerClientMechanism):
         norm = joint_norm([update])
         clipped = finite(update) * clip_scales(norm, self.clip)
         deviation = float(self.noise_multipliers[client]) * self.sensitivity
-        self.tally.count(norm, self.clip)
-        self.tally.add(Tally(signal=clipped.norm(), noise=deviation * math.sqrt(len(update))))
-        return self._chance("noise", round, client).noised(clipped, deviation)
+        self.statistics.count(norm, self.clip)
+        self.statistics.add(
+            ClipStatistics(signal=clipped.norm(), noise=deviation * math.sqrt(len(update)))
+        )
+        return self._source("noise", round, client).noised(clipped, deviation)

@@ -11,10 +11,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from fedsim.dpsgd.noise import NoiseSource, SecureNoise, SeededNoise
+from fedsim.dpsgd.statistics import ClipStatistics
 from fedsim.privacy.accounting.per_client import Accounts, calibrate_each
-from fedsim.privacy.chance import Chance, SecureChance, SeededChance
 from fedsim.privacy.ledger import Ledger
-from fedsim.privacy.tally import Tally
 from fedsim.randomness import stream
 
 LEAST_CLIP = 1e-12  # far below it, clipped values and their noise would underflow float32
@@ -50,7 +50,7 @@ class Mechanism(ABC):
         self.noise_multipliers = np.full(len(rates), given, dtype=float)  # else, see `calibrate`
         self.calibrated_for: dict[str, Any] | None = None
         self.ledger = Ledger(len(rates), terms.secure)
-        self.tally = Tally()
+        self.statistics = ClipStatistics()
         self.allowed_steps = np.zeros(len(rates), dtype=np.int64)  # nothing, until `allow`
         self.falls_short = False  # whether the budget cuts the planned rounds
         self._accounts: Accounts | None = None
@@ -90,7 +90,7 @@ class Mechanism(ABC):
         can_pay = (cost > 0) & (self.ledger.steps[chosen] + cost <= self.allowed_steps[chosen])
         admitted = chosen[can_pay].tolist()
         self.ledger.charge(round, admitted, cost[can_pay].tolist())
-        self.tally = Tally()
+        self.statistics = ClipStatistics()
         return admitted
 
     @property
@@ -119,10 +119,10 @@ class Mechanism(ABC):
         self.noise_multipliers, self._accounts = noise_multipliers, None
         self.calibrated_for = state["calibrated_for"]
 
-    def _chance(self, purpose: str, round: int, client: int = 0) -> Chance:
+    def _source(self, purpose: str, round: int, client: int = 0) -> NoiseSource:
         if self.terms.secure:
-            return SecureChance()
-        return SeededChance(stream(self.terms.seed, purpose, round, client))
+            return SecureNoise()
+        return SeededNoise(stream(self.terms.seed, purpose, round, client))
 
 
 class PerClientMechanism(Mechanism):

@@ -19,11 +19,11 @@ from torch import Tensor
 
 from fedsim.clients.engine import Failure, Updates
 from fedsim.clients.task import Task
+from fedsim.dpsgd.statistics import ClipStatistics
 from fedsim.learning.state import ModelState
 from fedsim.privacy.client_level import ClientLevel
 from fedsim.privacy.local_level import LocalLevel
 from fedsim.privacy.mechanism import Mechanism
-from fedsim.privacy.tally import Tally
 from fedsim.randomness import seeded_globals, stream
 from fedsim.rounds.averaging import StateMean
 from fedsim.rounds.records import NOT_FINITE, Reply
@@ -88,15 +88,15 @@ class PrivateGrid(SimulatedGrid):
         mechanism, (state, multipliers) = self._mechanism, briefing
         mechanism.noise_multipliers[self._accounts(clients)] = multipliers
         mechanism.restore(state, mechanism.noise_multipliers)
-        self.attendance, mechanism.tally = Attendance(), Tally()
+        self.attendance, mechanism.statistics = Attendance(), ClipStatistics()
 
-    def findings(self) -> tuple[Attendance, Tally]:
-        return self.attendance, self._mechanism.tally.on_host()
+    def findings(self) -> tuple[Attendance, ClipStatistics]:
+        return self.attendance, self._mechanism.statistics.on_host()
 
-    def take_findings(self, findings: tuple[Attendance, Tally]) -> None:
+    def take_findings(self, findings: tuple[Attendance, ClipStatistics]) -> None:
         for name, entries in vars(findings[0]).items():
             getattr(self.attendance, name).update(entries)
-        self._mechanism.tally.add(findings[1])
+        self._mechanism.statistics.add(findings[1])
 
     def _accounts(self, clients: list[int]) -> list[int]:
         return clients

@@ -15,11 +15,11 @@ from fedsim.clients.methods import Method
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.learning.batches import Criterion, Metric
+from fedsim.preparation.objects import Objects
+from fedsim.preparation.setup import Setup, prepare
 from fedsim.results.checkpoint import stored_rules
 from fedsim.results.folder import CHECKPOINT, claiming, output_folder
 from fedsim.results.run import Run, load_run
-from fedsim.simulation.objects import Objects
-from fedsim.simulation.preparation import Setup, prepare
 from fedsim.simulation.progress import progress_bar
 from fedsim.simulation.runner import Round, Runner
 from fedsim.terminal import showing_notices

@@ -4,9 +4,9 @@ from typing import Any
 
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
+from fedsim.preparation.objects import Objects
+from fedsim.preparation.setup import prepare
 from fedsim.privacy.guarantee import guarantee
-from fedsim.simulation.objects import Objects
-from fedsim.simulation.preparation import prepare
 
 
 def forecast(experiment: Experiment) -> dict[str, Any]:

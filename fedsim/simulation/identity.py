@@ -15,7 +15,7 @@ from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.experiment.loader import CODE_KEYS, PATH_KEYS
 from fedsim.experiment.sections import FROM_PYTHON
-from fedsim.simulation.preparation import Setup
+from fedsim.preparation.setup import Setup
 from fedsim.tensors import raw_bytes
 from fedsim.user_code import code_digest, split_reference
 

@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from fedsim.errors import InputError
+from fedsim.preparation.setup import Setup
 from fedsim.results.checkpoint import Checkpoint, SavedPrivacy
 from fedsim.results.folder import CHECKPOINT
 from fedsim.results.tables import GrowingTable
 from fedsim.rounds.strategy_state import CannotRestore, SavedStrategy
 from fedsim.simulation.identity import CHUNK, arithmetic, check_same_run, identify
-from fedsim.simulation.preparation import Setup
 
 logger = logging.getLogger(__name__)
 

@@ -17,6 +17,7 @@ from fedsim.evaluation.scores import Scores
 from fedsim.files import write_atomically
 from fedsim.learning.learner import Learner
 from fedsim.learning.statistics import gradient_norm, round_statistics
+from fedsim.preparation.setup import Setup
 from fedsim.results import outputs
 from fedsim.results.checkpoint import write_tensors
 from fedsim.results.folder import how_to_resume
@@ -27,7 +28,6 @@ from fedsim.rounds.screening import describe_failures
 from fedsim.rounds.server import Diverged, Outcome
 from fedsim.rounds.standalone import standalone_flower
 from fedsim.simulation.journal import Journal, Progress
-from fedsim.simulation.preparation import Setup
 from fedsim.simulation.scoring import personal_models, score_splits
 from fedsim.simulation.summary import split_metrics, summarise
 
@@ -176,8 +176,8 @@ class Runner:
             "pseudo_gradient_norm": gradient_norm(learner.model),
             **split_metrics(self._setup.objective, scores, "validation"),
             "clip": clip,
-            "clipped_share": mechanism.tally.clipped_share if mechanism else None,
-            "signal_to_noise": mechanism.tally.signal_to_noise if mechanism else None,
+            "clipped_share": mechanism.statistics.clipped_share if mechanism else None,
+            "signal_to_noise": mechanism.statistics.signal_to_noise if mechanism else None,
         }
         # From one row to the next, so that writing rows and checkpoints is counted too.
         started, self._clock = self._clock, time.perf_counter()

@@ -15,9 +15,9 @@ from fedsim.device_errors import raise_device_error
 from fedsim.errors import describe
 from fedsim.evaluation.scores import Scores, score
 from fedsim.learning.state import Weights
+from fedsim.preparation.setup import Setup
 from fedsim.randomness import seeded_globals, stream
 from fedsim.rounds.screening import describe_failures
-from fedsim.simulation.preparation import Setup
 from fedsim.vmap.program import reparametrized
 
 logger = logging.getLogger(__name__)

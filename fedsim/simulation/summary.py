@@ -9,10 +9,10 @@ from torch import nn
 from fedsim.evaluation.objective import Objective
 from fedsim.evaluation.scores import Scores
 from fedsim.learning.state import trainable
+from fedsim.preparation.setup import Setup
 from fedsim.privacy.guarantee import guarantee
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.simulation.journal import Progress
-from fedsim.simulation.preparation import Setup
 
 
 def summarise(

@@ -2,15 +2,17 @@
 
 import torch
 
-from fedsim.privacy import client_level, dp_sgd, ghost_clipping, local_level
+from fedsim.dpsgd import ghost_clipping
+from fedsim.dpsgd import optimizer as dp_sgd
+from fedsim.dpsgd.noise import SeededNoise
+from fedsim.privacy import client_level, local_level
 from fedsim.privacy.accounting.per_client import Accounts
-from fedsim.privacy.chance import SeededChance
 from fedsim.privacy.mechanism import Mechanism
 
 
 def _scale_noise(patch, factor):
-    normal = SeededChance.normal
-    patch.setattr(SeededChance, "normal", lambda *arguments: factor * normal(*arguments))
+    normal = SeededNoise.normal
+    patch.setattr(SeededNoise, "normal", lambda *arguments: factor * normal(*arguments))
 
 
 def no_noise(patch, rounds):
@@ -26,14 +28,14 @@ def half_noise(patch, rounds):
 
 
 def _key_noise(patch, key):
-    chance = Mechanism._chance
+    chance = Mechanism._source
 
     def keyed(self, purpose, round, client=0):
         return chance(
             self, purpose, *(key(round, client) if purpose == "noise" else (round, client))
         )
 
-    patch.setattr(Mechanism, "_chance", keyed)
+    patch.setattr(Mechanism, "_source", keyed)
 
 
 def noise_reused(patch, rounds):

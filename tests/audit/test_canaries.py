@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from fedsim.audit.canaries import plant, planted_data
-from fedsim.audit.slate import add_slate, descent_of, slate_places
+from fedsim.audit.canary_gradients import add_slate, descent_of, slate_places
 from fedsim.data.examples import Resident
 from fedsim.data.federation import ClientData
 from fedsim.errors import InputError

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedsim.privacy.ghost_hooks import Window
+from fedsim.dpsgd.ghost_hooks import Window
 from fedsim.vmap import matmul
 
 

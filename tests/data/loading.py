@@ -3,8 +3,8 @@ from pathlib import Path
 import torch
 
 from fedsim.experiment.settings import DataSettings
-from fedsim.simulation.loading import load_federation
-from fedsim.simulation.objects import Objects
+from fedsim.preparation.data import load_federation
+from fedsim.preparation.objects import Objects
 
 
 def load(source, seed=0, **settings):

@@ -3,8 +3,8 @@ import torch
 
 import fedsim
 from fedsim.errors import InputError
-from fedsim.simulation.loading import load_federation
-from fedsim.simulation.objects import Objects
+from fedsim.preparation.data import load_federation
+from fedsim.preparation.objects import Objects
 
 CODE = """
 import torch

@@ -11,8 +11,8 @@ import fedsim
 from fedsim.deploy.apps import client_app
 from fedsim.deploy.bundle import write_app
 from fedsim.deploy.outline import Outline
-from fedsim.deploy.server.coordinating import coordinate
-from fedsim.deploy.setting_up import set_up
+from fedsim.deploy.server.server_app import coordinate
+from fedsim.deploy.setup import set_up
 from fedsim.rounds.grids import InProcessGrid
 from fedsim.rounds.standalone import standalone_flower
 

@@ -22,7 +22,7 @@ from fedsim.deploy.folders import SiteFolder
 from fedsim.deploy.outline import Outline
 from fedsim.deploy.processes import environment, free_ports
 from fedsim.deploy.server import proxy
-from fedsim.deploy.setting_up import set_up
+from fedsim.deploy.setup import set_up
 from fedsim.deploy.site import supernode
 from tests.deploy.commands import wait_until, working_in
 

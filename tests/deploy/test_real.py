@@ -17,7 +17,7 @@ from fedsim.deploy import keys
 from fedsim.deploy.flower_internals import Control
 from fedsim.deploy.processes import environment, free_ports, is_listening, running
 from fedsim.deploy.server import proxy
-from fedsim.deploy.setting_up import set_up
+from fedsim.deploy.setup import set_up
 from fedsim.deploy.site.ledger import SiteLedger
 from fedsim.errors import InputError
 from tests.deploy.commands import PATIENCE, Command, wait_until, working_in

@@ -10,7 +10,7 @@ from fedsim.deploy.bundle import write_app
 from fedsim.deploy.folders import SiteFile, SiteFolder
 from fedsim.deploy.outline import Outline
 from fedsim.deploy.site.ledger import Release, SiteLedger
-from fedsim.deploy.site.terms import describe_spend
+from fedsim.deploy.site.policy import describe_spend
 from fedsim.errors import InputError
 from fedsim.privacy import accounting
 from tests.deploy.post import CODE

@@ -106,7 +106,7 @@ def test_so_does_it_in_a_learner():
 
 
 def test_any_model_that_one_pass_gets_wrong_is_refused(simulate, monkeypatch):
-    monkeypatch.setattr("fedsim.privacy.ghost_hooks.Hook.gradients", lambda *_: None)
+    monkeypatch.setattr("fedsim.dpsgd.ghost_hooks.Hook.gradients", lambda *_: None)
     with pytest.raises(InputError, match="differed from those of one example at a time"):
         simulate({"privacy": NOISY}, model=small_mlp)
 

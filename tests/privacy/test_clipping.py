@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import nn
 
 from fedsim import Learner
+from fedsim.dpsgd import ghost_clipping
+from fedsim.dpsgd.noise import SeededNoise
+from fedsim.dpsgd.norms import joint_norm, product_squared_norms
+from fedsim.dpsgd.optimizer import clipped_sum_of
 from fedsim.learning.private import _warn_of_slow_path
 from fedsim.optim import PrivateOptimizer
-from fedsim.privacy import ghost_clipping
-from fedsim.privacy.chance import SeededChance
-from fedsim.privacy.dp_sgd import clipped_sum_of
-from fedsim.privacy.norms import joint_norm, product_squared_norms
 from tests.clients import zoo
 from tests.support import CLASSES, CRITERION, small_mlp
 
@@ -23,7 +23,7 @@ def private_learner(model, clip=0.5, batch_size=8, microbatch_size=1, one_pass=T
     model = copy.deepcopy(model)
     inner = torch.optim.SGD(model.parameters(), **{"lr": 1.0} | sgd)
     optimizer = PrivateOptimizer(inner, clip, batch_size, microbatch_size, one_pass=one_pass)
-    clipped_sum_of(optimizer).slots = SeededChance(np.random.default_rng(0))
+    clipped_sum_of(optimizer).slots = SeededNoise(np.random.default_rng(0))
     return Learner(model, CRITERION, lambda p, y: p.argmax(1) == y, "cpu", optimizer)
 
 
@@ -79,8 +79,8 @@ def test_one_pass_equals_the_loop_over_microbatches(
     results = [each.fit_epoch(batches, weights, dp_noise=iter(noise)) for each in (fast, slow)]
     assert fast.optimizer.one_pass  # it did not fall back
     assert (
-        clipped_sum_of(fast.optimizer).tally.clipped
-        == clipped_sum_of(slow.optimizer).tally.clipped
+        clipped_sum_of(fast.optimizer).statistics.clipped
+        == clipped_sum_of(slow.optimizer).statistics.clipped
         > 0
     )
     assert results[0] == pytest.approx(results[1], abs=1e-10)

@@ -8,12 +8,12 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedsim
+from fedsim.dpsgd.noise import SecureNoise
+from fedsim.dpsgd.norms import clip_scales, lookup, product_squared_norms, squared_norms
 from fedsim.errors import InputError
 from fedsim.optim import PrivateOptimizer
-from fedsim.privacy.chance import SecureChance
 from fedsim.privacy.client_level import AdaptiveClientLevel
 from fedsim.privacy.mechanism import LEAST_CLIP, Terms
-from fedsim.privacy.norms import clip_scales, lookup, product_squared_norms, squared_norms
 from tests.support import CLASSES, CRITERION, datasets
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -84,7 +84,7 @@ def test_a_clip_that_float32_cannot_honour_is_refused(tmp_path):
 
 def test_nor_does_an_adaptive_clip_sink_to_one():
     mechanism = AdaptiveClientLevel(Terms(LEAST_CLIP, 1e-5, None, 0.0, False, 0), 4, 4, None)
-    mechanism.tally.count(torch.zeros(4), mechanism.clip)
+    mechanism.statistics.count(torch.zeros(4), mechanism.clip)
     mechanism.release(1, torch.zeros(3))
     assert mechanism.clip == LEAST_CLIP
 
@@ -99,7 +99,7 @@ def odd_share(values):
 def test_the_low_bits_of_a_secure_sum_do_not_show_what_was_noised(dtype):
     """Rounded noise leaves zero's sum with all its bits, and takes some from any other's."""
     zero, other = (
-        SecureChance().noised(torch.full((50_000,), v, dtype=dtype), 1.0) for v in (0, 0.7)
+        SecureNoise().noised(torch.full((50_000,), v, dtype=dtype), 1.0) for v in (0, 0.7)
     )
     assert odd_share(zero) == odd_share(other)
     for noised in zero, other:

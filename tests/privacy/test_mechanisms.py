@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedsim
+from fedsim.preparation.setup import Objects, prepare
 from fedsim.rounds.standalone import standalone_flower
-from fedsim.simulation.preparation import Objects, prepare
 from tests.clients.zoo import IMAGE, Reused, Tutorial
 from tests.support import CLASSES, GPU, datasets, small_mlp
 
@@ -226,9 +226,14 @@ def test_the_engines_agree_on_the_model_and_the_diagnostics(privacy, factory):
 
     def result(engine):
         setup = set_up(privacy, lambda: factory().double(), clients, engine, settings)
-        steps, tally = [*steps_of(setup, 2)], setup.mechanism.tally
+        steps, statistics = [*steps_of(setup, 2)], setup.mechanism.statistics
         assert not setup.grid.attendance.failures
-        return steps, tally.clipped_share, tally.signal_to_noise, setup.grid.attendance.train_loss
+        return (
+            steps,
+            statistics.clipped_share,
+            statistics.signal_to_noise,
+            setup.grid.attendance.train_loss,
+        )
 
     torch.testing.assert_close(result("batched"), result("loop"), atol=1e-10, rtol=0)
 

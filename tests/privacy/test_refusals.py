@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
+from fedsim.dpsgd.refusals import refuse_mixing
 from fedsim.errors import InputError
-from fedsim.privacy.refusals import refuse_mixing
 
 
 class Centring(nn.Linear):

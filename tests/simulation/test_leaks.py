@@ -11,8 +11,8 @@ from torch.utils.data import Dataset
 import fedsim
 from fedsim.errors import InputError, RunError
 from fedsim.extend import Method
-from fedsim.simulation.objects import Objects
-from fedsim.simulation.preparation import prepare
+from fedsim.preparation.objects import Objects
+from fedsim.preparation.setup import prepare
 from tests.support import CLASSES, datasets, small_mlp
 
 NOISY = {"level": "client", "noise_multiplier": 1.0}

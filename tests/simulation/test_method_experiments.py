@@ -10,8 +10,8 @@ from scipy.optimize import linear_sum_assignment
 from sklearn.linear_model import LogisticRegression
 
 import fedsim
-from fedsim.simulation.loading import load_federation
-from fedsim.simulation.objects import Objects
+from fedsim.preparation.data import load_federation
+from fedsim.preparation.objects import Objects
 
 FOLDER = Path(__file__).parents[2] / "experiments/methods"
 

@@ -59,7 +59,7 @@ def test_an_unusable_loss_or_metric_is_refused(quick, tmp_path, settings, object
 
 
 def test_past_its_limit_auc_is_left_empty_with_a_notice(quick, monkeypatch, caplog):
-    monkeypatch.setattr("fedsim.simulation.objectives._MOST_RANKED", 10)
+    monkeypatch.setattr("fedsim.preparation.objective._MOST_RANKED", 10)
     with caplog.at_level("INFO"):
         run = quick()
     assert "AUC is not measured" in caplog.text

@@ -19,8 +19,8 @@ from torch import Tensor
 from fedsim.clients.batched.parameters import Factors, LinearWeight
 from fedsim.clients.engine import Change
 from fedsim.clients.memory import Scratch
+from fedsim.dpsgd.norms import joint_norm, product_squared_norms, rounding_allowance
 from fedsim.learning.optimizers import SGDConfig
-from fedsim.privacy.norms import joint_norm, product_squared_norms, rounding_allowance
 from fedsim.tensors import sent, silenced
 from fedsim.vmap.matmul import matmul, summed_outer
 

@@ -14,14 +14,14 @@ from fedsim.clients.engine import Failure, Updates
 from fedsim.clients.loop import LoopEngine
 from fedsim.clients.task import Recipe, Task
 from fedsim.data.federation import ClientData
+from fedsim.dpsgd.ghost_clipping import GhostClipping, Microbatches
+from fedsim.dpsgd.noise import with_noise
+from fedsim.dpsgd.optimizer import PADDING, without_padding
+from fedsim.dpsgd.statistics import ClipStatistics
+from fedsim.dpsgd.steps import KeptDraws, Planner, PrivateRound
 from fedsim.learning.batches import example_losses
 from fedsim.learning.optimizers import by_parameter
 from fedsim.learning.state import trainable
-from fedsim.privacy.chance import with_noise
-from fedsim.privacy.dp_sgd import PADDING, without_padding
-from fedsim.privacy.ghost_clipping import GhostClipping, Microbatches
-from fedsim.privacy.sample_level import KeptDraws, PrivateRound, SampleLevel
-from fedsim.privacy.tally import Tally
 from fedsim.randomness import seeded_torch, stream
 from fedsim.tensors import sent
 
@@ -30,7 +30,7 @@ _FILLS_CACHE = 2**24  # bytes
 
 @dataclass
 class PrivateBatchedEngine(BatchedEngine):
-    privacy: SampleLevel = field(kw_only=True)
+    privacy: Planner = field(kw_only=True)
     _planner: KeptDraws = field(init=False)
 
     def train(self, task: Task, clients: Sequence[int]) -> Iterator[Updates | Failure]:
@@ -42,8 +42,7 @@ class PrivateBatchedEngine(BatchedEngine):
         return GhostClipping(self.model.train(), losses, self.criterion, self.trace)
 
     def _batch_sizes(self, recipe: Recipe, client: int, fold: bool) -> tuple[int, ...]:
-        expected = int(self.privacy.expected_batches[client])
-        return (expected,) * int(self.privacy.steps_per_round[client])
+        return self.privacy.expected_sizes(client)
 
     def _client_bytes(self, recipe: Recipe, widths: Sequence[int]) -> int:
         parameters = sum(parameter.nbytes for parameter in trainable(self.model).values())
@@ -70,7 +69,7 @@ class PrivateBatchedEngine(BatchedEngine):
             name: DenseParameter(name, starts[name], task, chunk, optimizer)
             for name, optimizer in by_parameter(task.recipe.optimizer, self.model).items()
         }
-        losses, tally = start.new_zeros(len(chunk)), Tally()
+        losses, statistics = start.new_zeros(len(chunk)), ClipStatistics()
         with seeded_torch(stream(task.seed, "model", task.round, chunk[0]), start.device):
             for batch, units in _steps(task, plans, self.data):
                 active = len(batch.y)
@@ -90,10 +89,12 @@ class PrivateBatchedEngine(BatchedEngine):
                 losses[:active] += weighted.sum(dim=(1, 2)) * clipping.microbatch_size
                 over = ~(clipped.norms <= clipping.clip) & is_real.any(dim=2)
                 lengths = [total.reshape(active, -1).norm(dim=1) for total in clipped.sums.values()]
-                tally.add(Tally(units, over.sum(), torch.stack(lengths).norm(dim=0).sum()))
+                statistics.add(
+                    ClipStatistics(units, over.sum(), torch.stack(lengths).norm(dim=0).sum())
+                )
 
-        for each in (tally, *(plan.expected_noise(len(start)) for plan in plans)):
-            self.privacy.tally.add(each)
+        for each in (statistics, *(plan.expected_noise(len(start)) for plan in plans)):
+            self.privacy.statistics.add(each)
         drawn = sent([sum(map(len, plan.batches)) for plan in plans], start.device, start.dtype)
         buffers = {n: b.expand(len(chunk), *b.shape) for n, b in task.start.buffers.items()}
         return Updates(

@@ -11,9 +11,9 @@ from fedsim.deploy.server.grids import Remote
 from fedsim.deploy.server.scores import reported_splits, send_model
 from fedsim.evaluation.scores import Scores
 from fedsim.learning.state import ModelState
+from fedsim.preparation.model import is_double
+from fedsim.preparation.setup import Setup
 from fedsim.results import outputs
-from fedsim.simulation.modelling import is_double
-from fedsim.simulation.preparation import Setup
 from fedsim.simulation.runner import Round, Runner
 from fedsim.simulation.scoring import score_splits
 from fedsim.simulation.summary import summarise

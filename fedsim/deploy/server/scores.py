@@ -12,9 +12,9 @@ from fedsim.deploy.server.grids import Remote
 from fedsim.deploy.server.messenger import Answer
 from fedsim.evaluation.metrics import combine
 from fedsim.evaluation.scores import Scores, score
+from fedsim.preparation.setup import Setup
 from fedsim.rounds import records
 from fedsim.rounds.screening import describe_failures
-from fedsim.simulation.preparation import Setup
 
 logger = logging.getLogger(__name__)
 

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from fedsim.dpsgd.optimizer import PrivateOptimizer, clipped_sum_of
 from fedsim.errors import InputError
 from fedsim.learning.callbacks.best import is_from_training
 from fedsim.learning.callbacks.hooks import Context, Hook, Hooks
 from fedsim.learning.private import torch_optimizer
 from fedsim.learning.stepper import Trainable
-from fedsim.privacy.dp_sgd import PrivateOptimizer, clipped_sum_of
 
 BEFORE_STEP = "on_train_batch_before_step"
 _INSIDE_CLIPPING = [f"on_train_batch_after_{part}" for part in ("pred", "loss", "backward")]

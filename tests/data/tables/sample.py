@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from fedsim import Experiment
-from fedsim.simulation.loading import load_federation
-from fedsim.simulation.objects import Objects
+from fedsim.preparation.data import load_federation
+from fedsim.preparation.objects import Objects
 
 HEADER = ["site", "body mass", "change", "ward", "seen on", "outcome"]
 

@@ -9,10 +9,10 @@ from fedsim.callbacks import (
     KeepBest,
     Scheduler,
 )
+from fedsim.dpsgd.optimizer import Clipping, clipped_sum_of
 from fedsim.errors import InputError
 from fedsim.learning.callbacks.hooks import HOOKS
 from fedsim.learning.private import PrivateBackward
-from fedsim.privacy.dp_sgd import Clipping, clipped_sum_of
 from tests.learning.callbacks.kit import Mine, batches, make_learner, noise, recorder
 
 INSIDE = [f"on_train_batch_after_{part}" for part in ("pred", "loss", "backward")]

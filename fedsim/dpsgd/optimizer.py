@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fedsim.privacy.chance import Chance, SecureChance, with_noise
-from fedsim.privacy.norms import clip_scales, finite, joint_norm
-from fedsim.privacy.tally import Tally
+from fedsim.dpsgd.noise import NoiseSource, SecureNoise, with_noise
+from fedsim.dpsgd.norms import clip_scales, finite, joint_norm
+from fedsim.dpsgd.statistics import ClipStatistics
 from fedsim.tensors import widened
 
 PADDING = -1
@@ -41,7 +41,7 @@ class Clipping:
             return self.batch_size
         return math.ceil(self.batch_size / self.microbatch_size)
 
-    def microbatches(self, drawn: int, chance: Chance) -> np.ndarray:
+    def microbatches(self, drawn: int, chance: NoiseSource) -> np.ndarray:
         """Places in the batch, `[microbatches, rows]`, filled out with PADDING.
 
         Each example picks its slot on its own. Cutting the batch in order would let one added
@@ -66,9 +66,9 @@ class ClippedSum:
     """The sum of one step's clipped gradients, as it builds up."""
 
     clipping: Clipping
-    slots: Chance = field(default_factory=SecureChance)
+    slots: NoiseSource = field(default_factory=SecureNoise)
     spacing: float = 0.0  # of the grid to which the noised sum is rounded
-    tally: Tally = field(default_factory=Tally)
+    statistics: ClipStatistics = field(default_factory=ClipStatistics)
     # If this is a list, a microbatch that raises is noted in it and counts as zero. In a
     # federation, a client that failed instead would give that example away.
     errors: list[str] | None = None
@@ -86,7 +86,7 @@ class ClippedSum:
         for parameter, total in clipped.items():
             before = self._sums.get(parameter)
             self._sums[parameter] = total.contiguous() if before is None else before.add_(total)
-        self.tally.count(norms, self.clipping.clip)
+        self.statistics.count(norms, self.clipping.clip)
 
     def clear(self) -> None:
         self._sums = {}
@@ -95,7 +95,7 @@ class ClippedSum:
         """The noised mean for each parameter in `noise`, whether or not it had a gradient."""
         sums, self._sums = self._sums, {}
         if sums:
-            self.tally.add(Tally(signal=joint_norm(sums.values())))
+            self.statistics.add(ClipStatistics(signal=joint_norm(sums.values())))
         means = {}
         for parameter, piece in noise.items():
             total = sums[parameter] if parameter in sums else widened(torch.zeros_like(parameter))

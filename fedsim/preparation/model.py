@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from fedsim.data import token_ids
 from fedsim.data.examples import widen
 from fedsim.data.federation import Federation, Target
+from fedsim.dpsgd.refusals import watching_backbone
 from fedsim.errors import InputError
 from fedsim.experiment.settings import ModelSettings
 from fedsim.inputs import Inputs, cloned, each_input
 from fedsim.learning.state import trainable
-from fedsim.privacy.refusals import watching_backbone
 from fedsim.randomness import seeded_globals, stream
 from fedsim.user_code import complete_options, describe_located
 from fedsim.vmap.inspection import backbone, scratch_copy

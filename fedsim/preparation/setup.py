@@ -22,15 +22,9 @@ from fedsim.experiment.sections import FROM_PYTHON
 from fedsim.kernels import using_kernels
 from fedsim.learning.learner import Learner
 from fedsim.learning.state import trainable
-from fedsim.privacy.mechanism import Mechanism
-from fedsim.privacy.sample_level import SampleLevel
-from fedsim.rounds.private_grids import private_grid
-from fedsim.rounds.server import Server
-from fedsim.rounds.simulated_grid import Nodes, SimulatedGrid
-from fedsim.rounds.strategies import needs_only_mean
-from fedsim.simulation import baselines
-from fedsim.simulation.callbacks import make_callbacks
-from fedsim.simulation.clients import (
+from fedsim.preparation import baselines
+from fedsim.preparation.callbacks import make_callbacks
+from fedsim.preparation.clients import (
     ClientPlan,
     Clients,
     Models,
@@ -38,13 +32,13 @@ from fedsim.simulation.clients import (
     build_models,
     plan_clients,
 )
-from fedsim.simulation.combinations import check_combination
-from fedsim.simulation.loading import load_federation
-from fedsim.simulation.modelling import build_model, is_double, with_checked_ids
-from fedsim.simulation.naming import factory
-from fedsim.simulation.objectives import build_objective
-from fedsim.simulation.objects import Objects
-from fedsim.simulation.protection import (
+from fedsim.preparation.combinations import check_combination
+from fedsim.preparation.data import load_federation
+from fedsim.preparation.model import build_model, is_double, with_checked_ids
+from fedsim.preparation.naming import factory
+from fedsim.preparation.objective import build_objective
+from fedsim.preparation.objects import Objects
+from fedsim.preparation.privacy import (
     build_mechanism,
     old_faults,
     plan_budget,
@@ -53,9 +47,15 @@ from fedsim.simulation.protection import (
     refuse_model,
     refuse_used_strategy,
 )
-from fedsim.simulation.round_hooks import RoundHooks
-from fedsim.simulation.serving import build_strategy, cohort_size_of, strategy_factory
-from fedsim.simulation.weighting import with_sample_weights
+from fedsim.preparation.round_hooks import RoundHooks
+from fedsim.preparation.sample_weights import with_sample_weights
+from fedsim.preparation.server import build_strategy, cohort_size_of, strategy_factory
+from fedsim.privacy.mechanism import Mechanism
+from fedsim.privacy.sample_level import SampleLevel
+from fedsim.rounds.private_grids import private_grid
+from fedsim.rounds.server import Server
+from fedsim.rounds.simulated_grid import Nodes, SimulatedGrid
+from fedsim.rounds.strategies import needs_only_mean
 
 Load = Callable[..., tuple[Federation, dict[str, Any]]]
 Connect = Callable[[Nodes, Mechanism | None], SimulatedGrid]

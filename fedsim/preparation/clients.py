@@ -29,11 +29,11 @@ from fedsim.learning.batches import Criterion
 from fedsim.learning.callbacks.optimization import GradientClipping
 from fedsim.learning.optimizers import by_parameter
 from fedsim.learning.state import ModelState, copy_trainable
+from fedsim.preparation.callbacks import check_monitors, make_callbacks
+from fedsim.preparation.naming import instance
+from fedsim.preparation.objects import Objects
 from fedsim.privacy.sample_level import SampleLevel
 from fedsim.randomness import seeded_globals, stream
-from fedsim.simulation.callbacks import check_monitors, make_callbacks
-from fedsim.simulation.naming import instance
-from fedsim.simulation.objects import Objects
 from fedsim.user_code import describe_located
 
 _SGD_LR = 0.05

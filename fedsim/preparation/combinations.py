@@ -17,7 +17,7 @@ from fedsim.learning.callbacks.best import KeepBest
 from fedsim.learning.callbacks.hooks import Context
 from fedsim.learning.callbacks.logs import CSVLog, StatisticsMonitor
 from fedsim.learning.callbacks.optimization import Scheduler
-from fedsim.simulation.clients import ClientPlan, Models
+from fedsim.preparation.clients import ClientPlan, Models
 
 logger = logging.getLogger(__name__)
 

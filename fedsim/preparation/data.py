@@ -24,8 +24,8 @@ from fedsim.errors import InputError
 from fedsim.experiment.loader import anchored
 from fedsim.experiment.sections import FROM_PYTHON
 from fedsim.experiment.settings import DataSettings, SyntheticSettings
+from fedsim.preparation.objects import Objects
 from fedsim.randomness import seeded_globals, stream
-from fedsim.simulation.objects import Objects
 from fedsim.user_code import split_reference
 
 logger = logging.getLogger(__name__)

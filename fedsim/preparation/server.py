@@ -10,12 +10,12 @@ from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.experiment.sections import FROM_PYTHON
 from fedsim.experiment.settings import options_of
+from fedsim.preparation.naming import factory
+from fedsim.preparation.objects import Objects
+from fedsim.preparation.privacy import refuse_strategy
 from fedsim.randomness import seeded_globals, stream
 from fedsim.rounds import strategies
 from fedsim.rounds.optimizing import ServerOptimizer
-from fedsim.simulation.naming import factory
-from fedsim.simulation.objects import Objects
-from fedsim.simulation.protection import refuse_strategy
 
 
 def strategy_factory(experiment: Experiment, objects: Objects) -> Callable[..., Any]:

@@ -9,7 +9,7 @@ from fedsim.experiment.sections import FROM_PYTHON
 from fedsim.experiment.settings import ClientSettings, ServerSettings
 from fedsim.learning.callbacks.hooks import DEFAULT_OPTIMIZER, hooks_of, is_built_in, listed
 from fedsim.learning.callbacks.optimization import Scheduler
-from fedsim.simulation.naming import instance
+from fedsim.preparation.naming import instance
 
 # How the names of the hooks begin that each side calls between on_fit_begin and on_fit_end.
 _STEP_HOOKS = {"server": ("on_round",), "client": ("on_epoch", "on_train")}

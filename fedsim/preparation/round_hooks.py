@@ -9,9 +9,9 @@ from torch import Tensor
 from fedsim.learning.callbacks.best import KeepBest
 from fedsim.learning.callbacks.hooks import DEFAULT_OPTIMIZER, Context, Hooks
 from fedsim.learning.callbacks.packing import load_packed_state, packed_state
+from fedsim.preparation.callbacks import check_monitors
 from fedsim.rounds.optimizing import ServerOptimizer
 from fedsim.rounds.server import Server
-from fedsim.simulation.callbacks import check_monitors
 
 # Columns of rounds.csv, apart from held-out scores, that follow from the models alone.
 _COVERED = ("round", "epsilon", "pseudo_gradient_norm", "clip")

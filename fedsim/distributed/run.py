@@ -11,6 +11,8 @@ from fedsim.distributed import group
 from fedsim.distributed.rounds import Leader, follow
 from fedsim.errors import InputError, RunError
 from fedsim.experiment import Experiment
+from fedsim.preparation.objects import Objects
+from fedsim.preparation.setup import Setup, prepare, simulated_grid
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.results.checkpoint import stored_rules
 from fedsim.results.folder import CHECKPOINT
@@ -18,8 +20,6 @@ from fedsim.results.run import Run
 from fedsim.rounds.simulated_grid import Nodes, SimulatedGrid
 from fedsim.simulation.api import run_prepared
 from fedsim.simulation.identity import identify
-from fedsim.simulation.objects import Objects
-from fedsim.simulation.preparation import Setup, prepare, simulated_grid
 from fedsim.terminal import showing_notices
 
 logger = logging.getLogger(__name__)

@@ -14,17 +14,17 @@ from fedsim.deploy.own_data import server_rows
 from fedsim.deploy.protocol import disclosed_splits
 from fedsim.deploy.server.grids import Remote, connect
 from fedsim.deploy.server.messenger import Messenger
+from fedsim.deploy.server.placeholder_data import as_known, load_placeholders
 from fedsim.deploy.server.roster import Roster, call_roll
 from fedsim.deploy.server.runner import DeployedRunner
-from fedsim.deploy.server.stand_in import as_known, load_stand_in
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
+from fedsim.preparation.objects import Objects
+from fedsim.preparation.setup import Setup, find_device, prepare, rules_for
 from fedsim.results.checkpoint import stored_rules
 from fedsim.results.folder import CHECKPOINT, claiming
 from fedsim.results.metrics import main_metric
 from fedsim.simulation.identity import model_digest
-from fedsim.simulation.objects import Objects
-from fedsim.simulation.preparation import Setup, find_device, prepare, rules_for
 from fedsim.simulation.runner import Round
 
 logger = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def coordinate(app: Path, grid: Grid, folder: Path, resume: bool) -> None:
         messenger = Messenger(grid, outline.sites, experiment.deploy.round_seconds)
         roster = call_roll(messenger, experiment, outline.digest(app), model, before)
         remote = Remote(messenger, roster, experiment.deploy.min_replies)
-        load = partial(load_stand_in, outline, roster.sizes)
+        load = partial(load_placeholders, outline, roster.sizes)
         setup = prepare(experiment, objects, bool(before), load, partial(connect, remote))
         runner = DeployedRunner(as_known(setup, app), folder, resume, remote, own)
         logger.info("%s", _describe(setup, roster))
@@ -57,7 +57,7 @@ def try_out(experiment: Experiment, outline: Outline) -> str:
     told = disclosed_splits(experiment)
     sizes = {split: [1] * len(outline.sites) for split in told}
     with quietly():  # the run itself gives any warning, on the true sizes
-        setup = prepare(experiment, Objects(), True, partial(load_stand_in, outline, sizes))
+        setup = prepare(experiment, Objects(), True, partial(load_placeholders, outline, sizes))
     assert experiment.deploy is not None
     cohort = setup.experiment.server.clients_per_round or 0
     if (least := experiment.deploy.min_replies) > cohort:

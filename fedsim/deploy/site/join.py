@@ -10,12 +10,12 @@ from fedsim.deploy.bundle import EXPERIMENT
 from fedsim.deploy.folders import SiteFolder, occupying
 from fedsim.deploy.outline import Outline
 from fedsim.deploy.own_data import site_rows
+from fedsim.deploy.site.policy import AT_SITES, describe_spend
 from fedsim.deploy.site.run_rules import hold_out_key
 from fedsim.deploy.site.supernode import stay_joined
-from fedsim.deploy.site.terms import AT_SITES, describe_spend
 from fedsim.experiment import Experiment
 from fedsim.experiment.loader import anchored
-from fedsim.simulation.preparation import rules_for
+from fedsim.preparation.setup import rules_for
 
 logger = logging.getLogger(__name__)
 

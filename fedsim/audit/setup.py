@@ -12,17 +12,17 @@ from torch import nn
 from fedsim import models
 from fedsim.audit.adversary import WATCHED_GRIDS, Watcher
 from fedsim.audit.canaries import Planting, planted_data
-from fedsim.audit.slate import add_slate, descent_of
+from fedsim.audit.canary_gradients import add_slate, descent_of
 from fedsim.clients.faults import ScalingEngine
 from fedsim.data.federation import Federation
 from fedsim.experiment import Experiment
 from fedsim.experiment.settings import ModelSettings
+from fedsim.preparation.model import build_model
+from fedsim.preparation.naming import factory
+from fedsim.preparation.objects import Objects
+from fedsim.preparation.setup import Setup, prepare, simulated_grid
 from fedsim.privacy.client_level import AdaptiveClientLevel
 from fedsim.rounds.simulated_grid import Nodes, SimulatedGrid
-from fedsim.simulation.modelling import build_model
-from fedsim.simulation.naming import factory
-from fedsim.simulation.objects import Objects
-from fedsim.simulation.preparation import Setup, prepare, simulated_grid
 
 _PUSH = 1e3  # a canary's gradient, in clips
 

@@ -3,13 +3,14 @@ import pytest
 import torch
 from scipy import stats
 
-from fedsim.privacy.chance import SecureChance, SeededChance
-from fedsim.privacy.dp_sgd import PADDING, Clipping
+from fedsim.dpsgd.noise import SecureNoise, SeededNoise
+from fedsim.dpsgd.optimizer import PADDING, Clipping
+from fedsim.dpsgd.steps import KeptDraws
 from fedsim.privacy.mechanism import Terms
-from fedsim.privacy.sample_level import KeptDraws, SampleLevel
+from fedsim.privacy.sample_level import SampleLevel
 from fedsim.randomness import torch_stream
 
-KINDS = [lambda: SeededChance(np.random.default_rng(0)), SecureChance]
+KINDS = [lambda: SeededNoise(np.random.default_rng(0)), SecureNoise]
 UNLIKELY = 1e-7  # secure draws cannot be seeded, so a false alarm has to be this rare
 
 
@@ -36,7 +37,7 @@ def test_each_unit_is_picked_on_its_own(make, rate):
 def test_secure_sources_ignore_every_seed():
     def draw():
         torch.manual_seed(0), np.random.seed(0)
-        return SecureChance().uniform(4).tolist()
+        return SecureNoise().uniform(4).tolist()
 
     assert draw() != draw()
 

@@ -1,4 +1,4 @@
-"""A site's own terms, which no setting of the server's overrides."""
+"""A site's own policy, which no setting of the server's overrides."""
 
 from fedsim.deploy.folders import DEFAULT_DELTA, SiteFolder
 from fedsim.deploy.protocol import Refusal
@@ -11,37 +11,41 @@ from fedsim.privacy.guarantee import rounded_up
 AT_SITES = ("sample", "local")  # the levels whose noise a site adds itself
 
 
-def check_terms(site: SiteFolder, privacy: PrivacySettings | None) -> None:
+def check_policy(site: SiteFolder, privacy: PrivacySettings | None) -> None:
     """What can be refused before anything is spent."""
-    if (terms := site.settings.privacy) is None:
+    if (policy := site.settings.privacy) is None:
         return
-    if privacy is None or privacy.level != terms.level:
-        raise Refusal(f'it requires privacy.level = "{terms.level}"')
+    if privacy is None or privacy.level != policy.level:
+        raise Refusal(f'it requires privacy.level = "{policy.level}"')
     if privacy.noise_multiplier == 0:
         raise Refusal("it requires noise, and privacy.noise_multiplier is 0")
-    if (privacy.epsilon or 0) > (terms.epsilon or float("inf")) and privacy.delta <= terms.delta:
-        raise Refusal(f"privacy.epsilon is above its budget of {terms.epsilon:g}")
+    if (privacy.epsilon or 0) > (policy.epsilon or float("inf")) and privacy.delta <= policy.delta:
+        raise Refusal(f"privacy.epsilon is above its budget of {policy.epsilon:g}")
 
 
 def pay(site: SiteFolder, release: Release, planned: int) -> None:
     """On disk when this returns, so before the update or the scores leave."""
-    ledger, terms = SiteLedger(site.ledger), site.settings.privacy
-    if terms and (release.level != terms.level or not release.noise_multiplier):
-        raise Refusal(f'it requires noise at the level "{terms.level}"')
-    if terms and terms.epsilon and not ledger.affords(release, planned, terms.epsilon, terms.delta):
-        raise Refusal(f"this round would pass its budget of epsilon {terms.epsilon:g}")
+    ledger, policy = SiteLedger(site.ledger), site.settings.privacy
+    if policy and (release.level != policy.level or not release.noise_multiplier):
+        raise Refusal(f'it requires noise at the level "{policy.level}"')
+    if (
+        policy
+        and policy.epsilon
+        and not ledger.affords(release, planned, policy.epsilon, policy.delta)
+    ):
+        raise Refusal(f"this round would pass its budget of epsilon {policy.epsilon:g}")
     ledger.charge(release)
 
 
 def describe_spend(site: SiteFolder) -> str:
-    ledger, terms = SiteLedger(site.ledger), site.settings.privacy
-    if terms is None:
+    ledger, policy = SiteLedger(site.ledger), site.settings.privacy
+    if policy is None:
         demand = "This site sets no terms: it takes part with whatever privacy the server asks for."
-    elif terms.epsilon is None:
-        demand = f"This site requires noise at the {terms.level} level, and sets no budget."
+    elif policy.epsilon is None:
+        demand = f"This site requires noise at the {policy.level} level, and sets no budget."
     else:
-        demand = f"This site's budget is epsilon {terms.epsilon:g} at the {terms.level} level."
-    delta, sentences = terms.delta if terms else DEFAULT_DELTA, [demand]
+        demand = f"This site's budget is epsilon {policy.epsilon:g} at the {policy.level} level."
+    delta, sentences = policy.delta if policy else DEFAULT_DELTA, [demand]
     if bare := sum(not release.noise_multiplier for release in ledger.releases):
         return f"{demand} No epsilon covers it: {bare:,} of its updates and scores had no noise."
     for level in AT_SITES:

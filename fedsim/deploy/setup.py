@@ -20,14 +20,14 @@ from fedsim.deploy.folders import AUTHORITY, FORMAT
 from fedsim.deploy.outline import Form, Outline
 from fedsim.deploy.own_data import refuse_normalizing
 from fedsim.deploy.server import proxy
-from fedsim.deploy.server.coordinating import try_out
+from fedsim.deploy.server.server_app import try_out
 from fedsim.deploy.site.ledger import SiteLedger
 from fedsim.errors import InputError, suggestion
 from fedsim.experiment import Experiment
-from fedsim.simulation.loading import load_federation
-from fedsim.simulation.objects import Objects
-from fedsim.simulation.preparation import rules_for
-from fedsim.simulation.protection import refuse_learnt_encoding
+from fedsim.preparation.data import load_federation
+from fedsim.preparation.objects import Objects
+from fedsim.preparation.privacy import refuse_learnt_encoding
+from fedsim.preparation.setup import rules_for
 
 logger = logging.getLogger(__name__)
 

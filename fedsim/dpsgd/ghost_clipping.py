@@ -16,10 +16,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedsim.dpsgd.ghost_hooks import HOOKS, Hook
+from fedsim.dpsgd.norms import Dense, GradientStack, clip_scales
 from fedsim.inputs import Inputs, each_input
 from fedsim.kernels import float32_products, without_autocast
-from fedsim.privacy.ghost_hooks import HOOKS, Hook
-from fedsim.privacy.norms import Dense, GradientStack, clip_scales
 from fedsim.tensors import widened
 from fedsim.vmap import program
 from fedsim.vmap.inspection import Trace

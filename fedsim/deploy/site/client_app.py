@@ -20,17 +20,17 @@ from fedsim.deploy.notices import quietly
 from fedsim.deploy.outline import Outline
 from fedsim.deploy.own_data import site_rows
 from fedsim.deploy.protocol import Refusal
-from fedsim.deploy.site import kept_state, run_rules, terms
+from fedsim.deploy.site import kept_state, policy, run_rules
 from fedsim.deploy.site.ledger import Release
 from fedsim.errors import RunError
 from fedsim.experiment import Experiment
 from fedsim.experiment.loader import anchored
 from fedsim.experiment.settings import DataSettings, ServerSettings
+from fedsim.preparation.objects import Objects
+from fedsim.preparation.setup import prepare, rules_for
 from fedsim.results import outputs
 from fedsim.rounds.records import NOT_FINITE, unpack_state
 from fedsim.simulation.identity import model_digest
-from fedsim.simulation.objects import Objects
-from fedsim.simulation.preparation import prepare, rules_for
 from fedsim.simulation.scoring import personal_models, score_splits
 
 logger = logging.getLogger(__name__)
@@ -62,9 +62,9 @@ class Site:
         outline, name = Outline.read(folder.path), folder.settings.name
         _check_asker(asked, name, outline.digest(folder.path))
         experiment = deployable(Experiment.load(app / EXPERIMENT))
-        terms.check_terms(folder, experiment.privacy)
+        policy.check_policy(folder, experiment.privacy)
         level = experiment.privacy.level if experiment.privacy else None
-        self._level = level if level in terms.AT_SITES else None
+        self._level = level if level in policy.AT_SITES else None
         self._folder, self._asked, self._client = folder, asked, folder.number_in(outline.sites)
         self._home = folder.path / "runs" / asked["run"]
         rules = run_rules.of_run(self._home, rules_for(experiment))
@@ -87,7 +87,7 @@ class Site:
     def join(self) -> RecordDict:
         if self._asked["model"] != model_digest(self._setup.server.learner.model):
             raise Refusal("its model differs from the server's, in layout or frozen parameters")
-        logger.info("Joining run %s. %s", self._asked["run"], terms.describe_spend(self._folder))
+        logger.info("Joining run %s. %s", self._asked["run"], policy.describe_spend(self._folder))
         return protocol.with_facts(**self._sizes())
 
     def train(self, content: RecordDict) -> RecordDict | Error:
@@ -95,7 +95,7 @@ class Site:
         self._restore()
         if callbacks := self._setup.clients.recipe.callbacks:
             callbacks.folder = self._home
-        terms.pay(self._folder, self._release(), self._asked.get("planned", 0))
+        policy.pay(self._folder, self._release(), self._asked.get("planned", 0))
         (reply,) = self._setup.grid.send_and_receive(
             [Message(content, self._client, MessageType.TRAIN)]
         )
@@ -123,7 +123,7 @@ class Site:
         outputs.write_model(self._home, model)
         totals = {} if self._level else {split: part.totals() for split, part in scores.items()}
         if totals:
-            terms.pay(self._folder, Release(self._asked["run"], round, None), 0)
+            policy.pay(self._folder, Release(self._asked["run"], round, None), 0)
         return protocol.with_facts(**totals)
 
     def _sizes(self) -> dict[str, int]:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 @dataclass
-class Tally:
+class ClipStatistics:
     """Running sums, which stay on the device until they are read."""
 
     units: Tensor | int = 0  # microbatches, or updates
@@ -14,17 +14,17 @@ class Tally:
     signal: Tensor | float = 0.0  # the norms of the clipped sums that were noised
     noise: float = 0.0  # the expected norms of their noise
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "ClipStatistics") -> None:
         self.units = self.units + other.units
         self.clipped = self.clipped + other.clipped
         self.signal = self.signal + other.signal
         self.noise += other.noise
 
-    def on_host(self) -> "Tally":
-        return Tally(int(self.units), int(self.clipped), float(self.signal), self.noise)
+    def on_host(self) -> "ClipStatistics":
+        return ClipStatistics(int(self.units), int(self.clipped), float(self.signal), self.noise)
 
     def count(self, norms: Tensor, clip: float) -> None:
-        self.add(Tally(norms.numel(), norms.numel() - (norms <= clip).sum()))
+        self.add(ClipStatistics(norms.numel(), norms.numel() - (norms <= clip).sum()))
 
     @property
     def clipped_share(self) -> float | None:

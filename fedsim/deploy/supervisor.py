@@ -13,7 +13,7 @@ from select import select
 _GRACE_SECONDS = 10
 
 
-def keep(command: list[str]) -> None:
+def supervise(command: list[str]) -> None:
     """The caller has made this process the leader of a new group."""
     signal.signal(signal.SIGTERM, lambda *_: None)  # unlike SIG_IGN, this is not inherited
     try:
@@ -31,4 +31,4 @@ def keep(command: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    keep(sys.argv[1:])
+    supervise(sys.argv[1:])

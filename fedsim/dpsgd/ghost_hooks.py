@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedsim.privacy.norms import GradientStack, lookup, product
+from fedsim.dpsgd.norms import GradientStack, lookup, product
 from fedsim.tensors import widened
 from fedsim.vmap.matmul import matmul
 from fedsim.vmap.program import Copies

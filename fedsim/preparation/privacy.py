@@ -14,6 +14,8 @@ from fedsim.clients.methods import FedBN, FedPer, Method
 from fedsim.clients.task import Recipe
 from fedsim.data.federation import ClientData, Federation
 from fedsim.data.rules import DataRules
+from fedsim.dpsgd import refusals
+from fedsim.dpsgd.optimizer import PrivateOptimizer
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.inputs import Inputs, cloned
@@ -21,9 +23,7 @@ from fedsim.kernels import float32_products
 from fedsim.learning.batches import Criterion
 from fedsim.learning.flat import flatten
 from fedsim.learning.learner import Learner
-from fedsim.privacy import refusals
 from fedsim.privacy.client_level import AdaptiveClientLevel, ClientLevel
-from fedsim.privacy.dp_sgd import PrivateOptimizer
 from fedsim.privacy.local_level import LocalLevel
 from fedsim.privacy.mechanism import LEAST_CLIP, Mechanism, Terms
 from fedsim.privacy.sample_level import SampleLevel

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.data.federation import Federation, Target
+from fedsim.dpsgd.refusals import holding_state
 from fedsim.errors import InputError
 from fedsim.evaluation.objective import Objective, criterion_for
 from fedsim.experiment import Experiment
 from fedsim.experiment.sections import FROM_PYTHON
 from fedsim.learning.batches import example_losses
-from fedsim.privacy.refusals import holding_state
+from fedsim.preparation.objects import Objects
 from fedsim.randomness import seeded_globals, stream
-from fedsim.simulation.objects import Objects
 from fedsim.user_code import describe_located, load_function
 
 logger = logging.getLogger(__name__)

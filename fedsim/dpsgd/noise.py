@@ -14,7 +14,7 @@ from fedsim.randomness import torch_stream
 from fedsim.tensors import sent
 
 
-class Chance(ABC):
+class NoiseSource(ABC):
     @abstractmethod
     def uniform(self, count: int) -> np.ndarray:
         """float64 values in [0, 1)."""
@@ -47,7 +47,7 @@ class Chance(ABC):
         return picks[picks < size].astype(np.int64)
 
 
-class SeededChance(Chance):
+class SeededNoise(NoiseSource):
     """Whoever knows the seed can subtract this noise."""
 
     def __init__(self, source: np.random.Generator) -> None:
@@ -62,7 +62,7 @@ class SeededChance(Chance):
         return like.new_empty(like.shape).normal_(0, deviation, generator=self._generator)
 
 
-class SecureChance(Chance):
+class SecureNoise(NoiseSource):
     """AES-256 in counter mode, with a key from the operating system that is never stored."""
 
     # A sum of draws fills the gaps that one floating-point draw leaves, and that an attacker
@@ -72,8 +72,8 @@ class SecureChance(Chance):
     def __init__(self, key: bytes | None = None) -> None:
         self._key = key or os.urandom(32)
 
-    def rewound(self) -> "SecureChance":
-        return SecureChance(self._key)
+    def rewound(self) -> "SecureNoise":
+        return SecureNoise(self._key)
 
     @cached_property
     def _stream(self) -> Any:

@@ -13,11 +13,11 @@ from fedsim.data.federation import ClientData, Federation
 from fedsim.deploy.outline import SPLITS, Outline
 from fedsim.deploy.placeholder import Placeholder, placeholder
 from fedsim.experiment.settings import DataSettings
-from fedsim.simulation.objects import Objects
-from fedsim.simulation.preparation import Setup
+from fedsim.preparation.objects import Objects
+from fedsim.preparation.setup import Setup
 
 
-def load_stand_in(
+def load_placeholders(
     outline: Outline,
     disclosed: dict[str, list[int]],
     data: DataSettings,

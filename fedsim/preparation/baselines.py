@@ -10,7 +10,7 @@ from fedsim.clients.task import Recipe
 from fedsim.data.federation import ClientData
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
-from fedsim.simulation.objects import Objects
+from fedsim.preparation.objects import Objects
 
 logger = logging.getLogger(__name__)
 

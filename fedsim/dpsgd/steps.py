@@ -1,0 +1,70 @@
+"""A client's DP-SGD steps in one round, as the privacy plan hands them to an engine."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+import numpy as np
+from torch import Tensor
+
+from fedsim.dpsgd.noise import NoiseSource, SecureNoise
+from fedsim.dpsgd.optimizer import Clipping
+from fedsim.dpsgd.statistics import ClipStatistics
+
+
+@dataclass(frozen=True)
+class PrivateRound:
+    """All that one client needs for its steps in one round."""
+
+    batches: list[np.ndarray]  # of rows; some may be empty
+    clipping: Clipping
+    slots: NoiseSource
+    _noise: NoiseSource
+    _deviation: float
+
+    def noise(self, like: Tensor) -> Tensor:
+        """Fresh at every call."""
+        return self._noise.normal(like, self._deviation)
+
+    @property
+    def spacing(self) -> float:
+        return self._noise.spacing(self._deviation)
+
+    def expected_noise(self, parameters: int) -> ClipStatistics:
+        return ClipStatistics(noise=len(self.batches) * self._deviation * math.sqrt(parameters))
+
+
+class Planner(Protocol):
+    """What a client needs of the mechanism."""
+
+    @property
+    def statistics(self) -> ClipStatistics: ...
+
+    def plan(self, round: int, client: int, rows: np.ndarray) -> PrivateRound: ...
+
+    def expected_sizes(self, client: int) -> tuple[int, ...]:
+        """Of its batches in a round."""
+
+
+@dataclass(frozen=True)
+class KeptDraws:
+    """For second tries at one training. Drawn anew, batches and noise would be those that do not
+    fail. Only one try is released, so it is safe to draw the same.
+    """
+
+    mechanism: Planner
+    _first: dict[int, PrivateRound] = field(default_factory=dict)
+
+    @property
+    def statistics(self) -> ClipStatistics:
+        return self.mechanism.statistics
+
+    def expected_sizes(self, client: int) -> tuple[int, ...]:
+        return self.mechanism.expected_sizes(client)
+
+    def plan(self, round: int, client: int, rows: np.ndarray) -> PrivateRound:
+        plan = self.mechanism.plan(round, client, rows)
+        first = self._first.setdefault(client, plan)
+        if isinstance(first.slots, SecureNoise) and isinstance(first._noise, SecureNoise):
+            return replace(first, slots=first.slots.rewound(), _noise=first._noise.rewound())
+        return plan  # which is seeded, and so the same
