@@ -8,7 +8,9 @@ import pytest
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     """Serves its `files` on loopback. Downloads are kept in `tmp_path / "cache"`."""
-    host = SimpleNamespace(files={}, requests=[], answering=threading.Event())
+    host = SimpleNamespace(
+        files={}, requests=[], pauses=[], refusals=0, answering=threading.Event()
+    )
     host.answering.set()
 
     class Handler(BaseHTTPRequestHandler):
@@ -16,6 +18,8 @@ def server(tmp_path, monkeypatch):
             host.requests.append(self.path)
             if not host.answering.is_set():
                 host.answering.wait()
+            elif len(host.requests) <= host.refusals:
+                self.send_error(503)
             elif self.path not in host.files:
                 self.send_error(404)
             else:
@@ -34,6 +38,7 @@ def server(tmp_path, monkeypatch):
         monkeypatch.setattr(
             "fedsim.data.builtin.download.user_cache_path", lambda _: tmp_path / "cache"
         )
+        monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=host.pauses.append))
         yield host
         host.answering.set()
         server.shutdown()

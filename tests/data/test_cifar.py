@@ -63,10 +63,11 @@ def test_one_download_which_is_checked_each_time(server, tmp_path):
     with pytest.raises(InputError, match="does not have the published checksum"):
         load_cifar(cifar, None)
     assert not list(kept.iterdir())
+    server.requests.clear()
     server.files["/tiny.tar.gz"] = content
     for _ in range(2):
         assert_is_the_tiny_set(load_cifar(cifar, None), cifar)
-    assert len(server.requests) == 2
+    assert len(server.requests) == 1
     (kept / "tiny.tar.gz").write_bytes(content[:-1])
     with pytest.raises(InputError, match=r"checksum.*Delete it"):
         load_cifar(cifar, None)

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
+import pooch
 import pytest
 import torch
 
@@ -142,14 +143,21 @@ def test_the_system_package_is_preferred_and_checked(host):
     assert not host.requests
 
 
-def test_files_are_downloaded_once_even_by_runs_that_start_together(host, capsys):
+def test_files_are_downloaded_once_even_by_runs_that_start_together(host, caplog, monkeypatch):
+    monkeypatch.setattr(pooch.get_logger(), "handlers", [caplog.handler])  # in place of stderr
     with ThreadPoolExecutor() as pool:
         loaded = list(pool.map(load_source, ["tiny"] * 3))
     for source in [*loaded, load_source("tiny")]:
         assert_is_the_tiny_set(source)
         assert source.target.classes == ("a", "b", "c")
     assert sorted(host.requests) == sorted(host.files)
-    assert f"Downloading {IMAGES}.gz" in capsys.readouterr().err
+    assert f"Downloading file '{IMAGES}.gz'" in caplog.text
+
+
+def test_a_failed_download_is_tried_again_after_a_pause(host):
+    host.refusals = download.RETRIES
+    assert_is_the_tiny_set(load_source("tiny"))
+    assert host.requests[:3] == [f"/{IMAGES}.gz"] * 3 and len(host.pauses) == 2
 
 
 @pytest.mark.parametrize(
@@ -163,7 +171,7 @@ def test_a_bad_download_leaves_nothing_and_can_be_repeated(host, content, cause)
         host.files[f"/{IMAGES}.gz"] = content
     with pytest.raises(InputError, match=rf"{IMAGES}.*{cause}.*data\.folder"):
         load_source("tiny")
-    assert not list(host.cache.iterdir())
+    assert not list(host.cache.iterdir()) and len(host.requests) == 1 + download.RETRIES
     host.files[f"/{IMAGES}.gz"] = PACKED
     assert_is_the_tiny_set(load_source("tiny"))
 

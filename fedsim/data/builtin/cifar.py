@@ -1,11 +1,10 @@
 """CIFAR-10 and CIFAR-100 in their binary form: records of label bytes, then 3x32x32 pixels."""
 
-import hashlib
 import io
 import logging
 import tarfile
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -16,8 +15,10 @@ from fedsim.data.builtin.download import (
     GZIP_MAGIC,
     REPLACE,
     cache_of,
-    fill_cache,
+    checksum,
+    download,
     find,
+    naming_file,
     unpack,
 )
 from fedsim.data.examples import Resident
@@ -71,52 +72,40 @@ CIFAR100 = Cifar(
 
 def load_cifar(cifar: Cifar, folder: Path | None) -> Source:
     if folder is not None:
-        return _source(cifar, *_own_files(cifar, folder, REPLACE), REPLACE)
+        return _source(cifar, *_own_files(cifar, folder), REPLACE)
     path = cache_of(cifar.name) / cifar.archive
     if not path.is_file():
-        fill_cache(path.parent, {cifar.url: partial(_verify, cifar)})
-    content = _read(path, DELETE)
-    if not _is_published(cifar, content):
-        raise InputError(f"{path} does not have the checksum of {cifar.name}. {DELETE}")
-    return _source(cifar, path, _members(cifar, path, content, DELETE), DELETE)
+        download(path.parent, cifar.url.rpartition("/")[0], {cifar.archive: cifar.checksum})
+    with naming_file(path, DELETE):
+        if checksum(content := path.read_bytes()) != cifar.checksum:
+            raise ValueError(f"does not have the checksum of {cifar.name}")
+        files = _members(cifar, content)
+    return _source(cifar, path, files, DELETE)
 
 
-def _is_published(cifar: Cifar, archive: bytes) -> bool:
-    return hashlib.md5(archive, usedforsecurity=False).hexdigest() == cifar.checksum
-
-
-def _verify(cifar: Cifar, archive: bytes) -> None:
-    if not _is_published(cifar, archive):
-        raise ValueError("does not have the published checksum")
-
-
-def _own_files(cifar: Cifar, folder: Path, cure: str) -> tuple[Path, dict[str, bytes]]:
+def _own_files(cifar: Cifar, folder: Path) -> tuple[Path, dict[str, bytes]]:
     """Where the files are, and their contents by name."""
     for home in folder, folder / cifar.folder:
         if (home / cifar.batches[-1]).is_file():
-            paths = [home / name for name in (*cifar.batches, cifar.names_file)]
-            return home, {path.name: _read(path, cure) for path in paths if path.is_file()}
+            files = {}
+            for name in (*cifar.batches, cifar.names_file):
+                with naming_file(home / name, REPLACE), suppress(FileNotFoundError):
+                    files[name] = (home / name).read_bytes()
+            return home, files
     path = folder if folder.is_file() else find(folder, cifar.archive.removesuffix(".gz"))
     if path is None:
         raise InputError(
             f"data.folder: {folder} holds neither {cifar.archive} nor its files, such as "
             f"{cifar.batches[-1]}. The Python version will not do, as it is pickled."
         )
-    content = _read(path, cure)
-    files = _members(cifar, path, content, cure)
-    if content.startswith(GZIP_MAGIC) and not _is_published(cifar, content):
+    with naming_file(path, REPLACE):
+        files = _members(cifar, content := path.read_bytes())
+    if content.startswith(GZIP_MAGIC) and checksum(content) != cifar.checksum:
         logger.warning("%s is not the published %s. It is used as it is.", path, cifar.name)
     return path, files
 
 
-def _read(path: Path, cure: str) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise InputError(f"{path} cannot be read ({error.strerror}). {cure}") from error
-
-
-def _members(cifar: Cifar, path: Path, content: bytes, cure: str) -> dict[str, bytes]:
+def _members(cifar: Cifar, content: bytes) -> dict[str, bytes]:
     """Read into memory, so no path in the archive reaches the disk."""
     files = {}
     try:
@@ -126,10 +115,8 @@ def _members(cifar: Cifar, path: Path, content: bytes, cure: str) -> dict[str, b
                 is_wanted = member.isfile() and name in (*cifar.batches, cifar.names_file)
                 if is_wanted and (file := archive.extractfile(member)):
                     files[name] = file.read()
-    except ValueError as error:
-        raise InputError(f"{path} {error}. {cure}") from error
     except tarfile.TarError as error:
-        raise InputError(f"{path} is not a sound archive ({describe(error)}). {cure}") from error
+        raise ValueError(f"is not a sound archive ({describe(error)})") from error
     return files
 
 

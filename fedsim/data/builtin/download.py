@@ -1,44 +1,57 @@
-"""Downloading a published data set, once, into the user's cache."""
+"""A published data set's files: downloading them once into the user's cache, and reading them."""
 
 import gzip
-import io
+import hashlib
 import zlib
-from collections.abc import Callable, Mapping
-from http.client import HTTPException
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from urllib.request import urlopen
+from typing import Any
 
 from filelock import FileLock
 from platformdirs import user_cache_path
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from fedsim.errors import InputError, describe
-from fedsim.files import write_atomically
 from fedsim.terminal import console
 
 TIMEOUT_SECONDS = 30.0  # of silence, not for the whole download
+RETRIES = 2
 GZIP_MAGIC = b"\x1f\x8b"
-CHUNK_BYTES = 2**16
 # What to do about a damaged file: one in the cache, and one of the user's own.
 DELETE = "Delete it, and the next run will download it again."
 REPLACE = "Replace it with an intact copy."
-
-Check = Callable[[bytes], None]  # raises a ValueError that goes on from "The download ..."
 
 
 def cache_of(name: str) -> Path:
     return user_cache_path("fedsim") / name
 
 
-def fill_cache(cache: Path, checks: Mapping[str, Check]) -> None:
-    """Save each URL's file under its own name, once it has passed its check."""
+def download(
+    cache: Path, url: str, checksums: Mapping[str, str], checked: Callable[[bytes], bytes] = bytes
+) -> None:
+    """Save the files under `url` that `cache` lacks. Their sums are of what `checked` gives."""
+    import pooch
+    from requests import RequestException
+
+    receive = pooch.HTTPDownloader(console.is_terminal, chunk_size=2**16, timeout=TIMEOUT_SECONDS)
+
+    def receive_checked(address: str, file: str, files: Any) -> None:
+        receive(address, file, files)
+        if checksum(checked(Path(file).read_bytes())) != checksums[address.rpartition("/")[2]]:
+            raise ValueError("does not have the published checksum")
+
+    files = pooch.create(cache, url, registry=dict.fromkeys(checksums), retry_if_failed=RETRIES)
+    cure = "Try again, or fetch the data set yourself and name its folder in data.folder."
     try:
         cache.mkdir(parents=True, exist_ok=True)
         # Of several runs that start together, one downloads and the others find the files.
         with FileLock(cache.with_suffix(".lock")):
-            for url, check in checks.items():
-                if not (path := cache / url.rpartition("/")[2]).is_file():
-                    write_atomically(path, _download(url, check))
+            for name in checksums:
+                files.fetch(name, downloader=receive_checked)
+    except RequestException as error:
+        raise InputError(f"Cannot download {url}/{name} ({describe(error)}). {cure}") from error
+    except ValueError as error:
+        raise InputError(f"The download of {url}/{name} {error}. {cure}") from error
     except OSError as error:
         raise InputError(
             f"Cannot save {cache.name} in {cache} ({describe(error)}). "
@@ -46,35 +59,20 @@ def fill_cache(cache: Path, checks: Mapping[str, Check]) -> None:
         ) from error
 
 
-def _download(url: str, check: Check) -> bytes:
-    cure = "Try again, or fetch the data set yourself and name its folder in data.folder."
-    try:
-        content = _receive(url)
-    except (OSError, HTTPException) as error:
-        raise InputError(f"Cannot download {url} ({describe(error)}). {cure}") from error
-    try:
-        check(content)
-    except ValueError as error:
-        raise InputError(f"The download of {url} {error}. {cure}") from error
-    return content
-
-
-def _receive(url: str) -> bytes:
-    columns = "{task.description}", BarColumn(), DownloadColumn(), TimeRemainingColumn()
-    content = io.BytesIO()
-    with (
-        urlopen(url, timeout=TIMEOUT_SECONDS) as response,
-        Progress(*columns, console=console) as progress,
-    ):
-        task = progress.add_task(f"Downloading {url.rpartition('/')[2]}", total=response.length)
-        while chunk := response.read(CHUNK_BYTES):
-            progress.advance(task, content.write(chunk))
-    return content.getvalue()
-
-
 def find(folder: Path, name: str) -> Path | None:
     """The file, unpacked if both forms are there, since that is quicker to read."""
     return next((path for path in (folder / name, folder / f"{name}.gz") if path.is_file()), None)
+
+
+@contextmanager
+def naming_file(path: Path, cure: str) -> Iterator[None]:
+    """The message of a ValueError should go on from the file's name."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{path} cannot be read ({error.strerror}). {cure}") from error
+    except ValueError as error:
+        raise InputError(f"{path} {error}. {cure}") from error
 
 
 def unpack(content: bytes) -> bytes:
@@ -87,3 +85,7 @@ def unpack(content: bytes) -> bytes:
         raise ValueError("is truncated: its gzip stream ends early") from error
     except (gzip.BadGzipFile, zlib.error) as error:
         raise ValueError(f"is corrupt ({describe(error)})") from error
+
+
+def checksum(content: bytes) -> str:
+    return hashlib.md5(content, usedforsecurity=False).hexdigest()

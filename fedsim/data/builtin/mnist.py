@@ -1,18 +1,25 @@
 """MNIST, Fashion-MNIST, and any other data set of the same four IDX files."""
 
-import hashlib
 import logging
 import math
 import struct
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedsim.data.builtin.download import DELETE, REPLACE, cache_of, fill_cache, find, unpack
+from fedsim.data.builtin.download import (
+    DELETE,
+    REPLACE,
+    cache_of,
+    checksum,
+    download,
+    find,
+    naming_file,
+    unpack,
+)
 from fedsim.data.checks import counted_classes
 from fedsim.data.examples import Resident
 from fedsim.data.federation import Target
@@ -35,7 +42,8 @@ SYSTEM_FOLDER = Path("/usr/share/datasets")
 class Published:
     name: str
     url: str  # of the folder that holds the gzipped files
-    checksums: tuple[str, ...]  # of the unpacked files, in the order of FILE_NAMES
+    # In the order of FILE_NAMES, and unpacked, since distributions pack the same files differently.
+    checksums: tuple[str, ...]
     classes: tuple[str, ...]
 
 
@@ -116,13 +124,17 @@ def _read_files(folder: Path, cure: str) -> list[_File]:
                 f"{folder} lacks {name}. It needs these files, gzipped or not: "
                 f"{', '.join(FILE_NAMES)}."
             )
-        files.append(_File(path, *read(path, cure)))
+        with naming_file(path, cure):
+            content = unpack(path.read_bytes())
+            files.append(
+                _File(path, _parse_idx(content, 3 if "idx3" in name else 1), checksum(content))
+            )
     return files
 
 
 def _altered(files: list[_File], published: Published) -> list[Path]:
     pairs = zip(files, published.checksums, strict=True)
-    return [file.path for file, checksum in pairs if file.checksum != checksum]
+    return [file.path for file, md5 in pairs if file.checksum != md5]
 
 
 def _join(files: list[_File], classes: tuple[str, ...] | None, cure: str) -> Source:
@@ -149,42 +161,16 @@ def _join(files: list[_File], classes: tuple[str, ...] | None, cure: str) -> Sou
 def _obtain(published: Published) -> tuple[Path, str]:
     """A folder that holds the four files, and what to do should one of them prove damaged."""
     system = SYSTEM_FOLDER / published.name
-    if not _missing(published, system):
+    if all(find(system, name) for name in FILE_NAMES):
         return system, "Reinstall its system package, or name another copy in data.folder."
-    cache = cache_of(published.name)
-    if missing := _missing(published, cache):
-        checks = {f"{published.url}/{name}.gz": partial(_verify, missing[name]) for name in missing}
-        fill_cache(cache, checks)
+    cache, files = cache_of(published.name), zip(FILE_NAMES, published.checksums, strict=True)
+    if missing := {f"{name}.gz": md5 for name, md5 in files if not find(cache, name)}:
+        download(cache, published.url, missing, unpack)
     return cache, DELETE
 
 
-def _missing(published: Published, folder: Path) -> dict[str, str]:
-    files = zip(FILE_NAMES, published.checksums, strict=True)
-    return {name: checksum for name, checksum in files if not find(folder, name)}
-
-
-def _verify(checksum: str, content: bytes) -> None:
-    if checksum(unpack(content)) != checksum:
-        raise ValueError("does not have the published checksum")
-
-
-def read(path: Path, cure: str) -> tuple[NDArray[np.uint8], str]:
-    """The array in one of the four files, and the checksum of its unpacked bytes."""
-    try:
-        content = unpack(path.read_bytes())
-        return _parse(content, dimensions=3 if "idx3" in path.name else 1), checksum(content)
-    except OSError as error:
-        raise InputError(f"{path} cannot be read ({error.strerror}). {cure}") from error
-    except ValueError as error:
-        raise InputError(f"{path} {error}. {cure}") from error
-
-
-def checksum(unpacked: bytes) -> str:
-    """Of the unpacked bytes, because distributions pack the same files differently."""
-    return hashlib.md5(unpacked, usedforsecurity=False).hexdigest()
-
-
-def _parse(content: bytes, dimensions: int) -> NDArray[np.uint8]:
+def _parse_idx(content: bytes, dimensions: int) -> NDArray[np.uint8]:
+    """A header, then an array of bytes."""
     header = struct.Struct(f">4s{dimensions}I")
     if len(content) < header.size:
         raise ValueError(f"is truncated: its {len(content)} bytes do not hold an IDX header")
