@@ -18,7 +18,7 @@ _BARE_WORD = re.compile(r"(\s*[\w.-]+\s*=\s*)([^\W\d][\w./*:-]*)(\s*(?:#.*)?)")
 
 def parse(text: str) -> dict[str, Any]:
     """Only lines that TOML rejects are changed, and paths, where `\\t` would become a tab."""
-    lines = [_with_slashes(line) for line in re.split(r"\r\n|\r|\n", text)]
+    lines = [_with_slashes(line) for line in text.split("\n")]
     while True:
         try:
             return tomllib.loads("\n".join(lines) + "\n")

@@ -1,6 +1,5 @@
 """`fedsim.Experiment`: from a TOML file and `--set` overrides to settings with absolute paths."""
 
-import codecs
 import copy
 import re
 import tomllib
@@ -15,6 +14,7 @@ from fedsim.errors import InputError
 from fedsim.experiment import corrections
 from fedsim.experiment.sections import Named, dotted_keys, explain
 from fedsim.experiment.settings import TopLevelSettings
+from fedsim.text import read_text
 from fedsim.user_code import split_reference
 
 
@@ -59,12 +59,10 @@ _ALTERNATIVES = ({"client.epochs", "client.steps"}, {"privacy.epsilon", "privacy
 def read(path: Path) -> Settings:
     file = path.expanduser().absolute()
     try:
-        settings = corrections.normalized(
-            corrections.parse(_decoded(file.read_bytes())), TopLevelSettings
-        )
+        settings = corrections.normalized(corrections.parse(read_text(file)), TopLevelSettings)
     except OSError as error:
         raise InputError(f"{path}: cannot read the experiment file: {error.strerror}.") from None
-    except UnicodeDecodeError:
+    except UnicodeError:
         raise InputError(f"{path}: this is not a text file. Save it as UTF-8.") from None
     except ValueError as error:
         raise InputError(f"{path}: {error}") from None
@@ -80,15 +78,6 @@ def _lower_built_in_names(settings: Settings, folder: Path) -> None:
             is_word = re.fullmatch(r" *[\w-]{1,40} *", name)
             if is_word and not (folder / name).exists():
                 table[key] = corrections.folded(name)
-
-
-def _decoded(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252")  # what older Windows editors save
 
 
 def parse_assignments(assignments: Iterable[str]) -> Settings:

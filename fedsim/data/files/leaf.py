@@ -10,6 +10,7 @@ import numpy as np
 
 from fedsim.data.files.parts import Part
 from fedsim.errors import InputError, counted, describe, listed
+from fedsim.text import read_text
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ def read_leaf(path: Path) -> list[Part]:
 
 def _users(path: Path) -> dict[str, dict[str, list[Any]]]:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(read_text(path))
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{path} cannot be read as JSON ({describe(error)}).") from error
     if not isinstance(content, dict) or not isinstance(data := content.get("user_data"), dict):

@@ -14,12 +14,6 @@ from fedsim.data.tables.table import Table, is_missing
 from fedsim.errors import InputError, counted, listed, quoted, suggestion
 
 
-def expected_names(settings: TableSettings) -> list[str]:
-    """Those by which a header can be recognised."""
-    keys = [settings.label, settings.client_column, settings.weight_column]
-    return settings.columns or [key for key in keys if isinstance(key, str)]
-
-
 def common_names(tables: Sequence[Table], given: list[str] | None) -> list[str]:
     """The columns' names, in the order and spelling that most files have."""
     if given:
@@ -45,19 +39,13 @@ def renamed(table: Table, names: Sequence[str], *shorter: Sequence[str]) -> Tabl
     )
 
 
-def with_header_replaced(sets: dict[str, list[Table]], names: list[str]) -> dict[str, list[Table]]:
-    """Where files have a header that is mostly other names, `names` stand for those, in order."""
-    header = common_names(sets["source"], None)
+def with_header_replaced(table: Table, header: list[str], names: list[str]) -> Table:
+    """If the files' `header` is mostly other names, `names` stand for those, in order."""
     shared = set(map(name_key, header)).intersection(map(name_key, names))
-    if len(header) != len(names) or 2 * len(shared) > len(names):
-        return sets
-    new = dict(zip(header, names, strict=True))
-
-    def replaced(table: Table) -> Table:
-        columns = renamed(table, header).columns
-        return replace(table, columns={new.get(name, name): columns[name] for name in columns})
-
-    return {key: [replaced(t) if t.has_header else t for t in sets[key]] for key in sets}
+    if not table.has_header or len(header) != len(names) or 2 * len(shared) > len(names):
+        return table
+    new, columns = dict(zip(header, names, strict=True)), renamed(table, header).columns
+    return replace(table, columns={new.get(name, name): columns[name] for name in columns})
 
 
 def respelt(own: Sequence[str], names: Sequence[str]) -> list[str]:

@@ -1,9 +1,9 @@
 """Opening a file as what it is, whatever its name says: text, a workbook or Parquet."""
 
-import codecs
 import csv
 import gzip
 import io
+import re
 import warnings
 import zlib
 from collections.abc import Iterator, Sequence
@@ -21,6 +21,10 @@ from fedsim.data.tables.schema import Schema
 from fedsim.data.tables.settings import TableSettings
 from fedsim.data.tables.table import Cells, Notes, Table, Text
 from fedsim.errors import InputError, describe, listed, quoted
+from fedsim.text import find_encoding
+
+_OTHER_FORMATS = re.compile(r"(?i)\s*(<!doctype|<html|<\?xml|\[?\{)")
+_CONTROLS = re.compile(r"[\x01-\x08\x0e-\x19]")  # of which binary files have many
 
 
 def read_table(
@@ -45,57 +49,38 @@ def read_table(
                 f"{path}: .xls, .ods and locked workbooks cannot be read. Save it as .xlsx or CSV."
             )
         if start == b"PK\x03\x04":
-            return _read_workbook(path, settings.sheet, expected, notes)
+            title, text = _read_sheet(path, settings.sheet, notes)
+            return replace(read_delimited(path, text, expected, notes, "row"), sheet=title)
         return _read_text(path, start.startswith(b"\x1f\x8b"), expected, notes)
+    except UnicodeError as error:
+        raise InputError(f"{path}: {error}.") from None
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or describe(error)
         raise InputError(f"{path} cannot be read: {cause}.") from error
 
 
-def _read_workbook(path: Path, sheet: str | None, expected: Expected, notes: Notes) -> Table:
-
-    title, text = read_sheet(path, sheet, notes)
-    table = read_delimited(path, text, expected, notes, "row")
-    return replace(table, sheet=title)
-
-
 def _read_text(path: Path, is_packed: bool, expected: Expected, notes: Notes) -> Table:
-    opener: Any = gzip.open if is_packed else open
-    with opener(path, "rb") as file:
-        encodings = _encodings(file.read(4096), path)
-    for encoding in encodings:
-        attempt = Notes()
-        try:
-            with opener(path, "rt", encoding=encoding) as text:
-                table = read_delimited(path, text, expected, attempt)
-        except UnicodeError:
-            continue
-        if encoding == "cp1252":
-            cure = "If its letters come out wrong, save it as UTF-8."
-            notes.add("Files read as Windows-1252", str(path), cure=cure)
-            with opener(path, "rt", encoding="utf-8", errors="ignore") as text:
-                if expected.by_cell and not all(line.isascii() for line in text):
-                    what = f"{path} is partly UTF-8, so some cells decide how the others are read"
-                    notes.infer("data.source", what, "Save all of it as UTF-8.")
-        notes.extend(attempt)
-        return table
-    raise InputError(f"{path}: the text is not in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+    content = _unpacked(path) if is_packed else path.read_bytes()
+    if (encoding := find_encoding(content)) == "cp1252":
+        cure = "If its letters come out wrong, save it as UTF-8."
+        notes.add("Files read as Windows-1252", str(path), cure=cure)
+        if expected.by_cell and not content.decode("utf-8", "ignore").isascii():
+            what = f"{path} is partly UTF-8, so some cells decide how the others are read"
+            notes.infer("data.source", what, "Save all of it as UTF-8.")
+    del content  # a large file should not be in memory beside its columns
+    with (gzip.open if is_packed else open)(path, "rt", encoding=encoding) as text:
+        start = text.read(4096)
+        if _OTHER_FORMATS.match(start) or len(_CONTROLS.findall(start)) > len(start) / 50:
+            raise InputError(f"{path} is not a table. Save it as CSV, Excel or Parquet.")
+        text.seek(0)
+        return read_delimited(path, text, expected, notes)
 
 
-def _encodings(start: bytes, path: Path) -> list[str]:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return ["utf-32"]
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return ["utf-16"]
-    for encoding, high_bytes in (("utf-16-le", start[1::2]), ("utf-16-be", start[::2])):
-        if high_bytes.count(0) > 0.8 * len(high_bytes):
-            return [encoding]
-    is_binary = sum(0 < byte < 9 or 14 <= byte < 26 for byte in start) > len(start) / 50
-    if is_binary or start.lstrip().lower().startswith(
-        (b"<!doctype", b"<html", b"<?xml", b"{", b"[{")
-    ):
-        raise InputError(f"{path} is not a table. Save it as CSV, Excel or Parquet.")
-    return ["utf-8-sig", "cp1252"]
+def _unpacked(path: Path) -> bytes:
+    with gzip.open(path) as file, io.BytesIO() as content:
+        while content.write(file.read(2**24)):
+            limits.check(path, content.tell(), limits.GZIP_BYTES, "unpacked bytes")
+        return content.getvalue()
 
 
 def _read_parquet(path: Path, notes: Notes) -> Table:
@@ -135,8 +120,8 @@ def _arrow_cells(column: Any) -> Cells:
     return Text.of(column.to_pandas())
 
 
-def read_sheet(path: Path, name: str | None, notes: Notes) -> tuple[str, io.StringIO]:
-    """The sheet's title, and a line for each of its rows."""
+def _read_sheet(path: Path, name: str | None, notes: Notes) -> tuple[str, io.StringIO]:
+    """Its title, and its rows as separated text, since it has titles and totals as CSV has."""
     from openpyxl.reader.excel import ExcelReader
     from openpyxl.worksheet.cell_range import CellRange
 

@@ -3,6 +3,7 @@
 from fedsim.errors import InputError
 
 FILE_BYTES = 2 * 10**9  # of a source's files together
+GZIP_BYTES = 8 * 10**9  # unpacked
 EXCEL_BYTES = 400 * 10**6  # unpacked
 COLUMNS = 20_000
 CELLS = 250 * 10**6  # of one file

@@ -23,7 +23,6 @@ from fedsim.data.tables.column_types import infer_kind, read_column, read_words
 from fedsim.data.tables.columns import (
     Roles,
     common_names,
-    expected_names,
     find_roles,
     renamed,
     require,
@@ -78,7 +77,7 @@ def load_table(place: str, settings: TableSettings, by_cell: bool = False) -> So
 
 def _load(place: str, settings: TableSettings, by_cell: bool, notes: Notes) -> Source:
     supplied = read_schema(Path(settings.schema)) if settings.schema else None
-    sets, names = _read_sets(place, settings, supplied, by_cell, notes)
+    sets, names = read_sets(place, settings, supplied, by_cell, notes)
     if supplied:
         roles = roles_in_schema(supplied, sets["source"], names, settings)
     else:
@@ -126,13 +125,15 @@ def _load(place: str, settings: TableSettings, by_cell: bool, notes: Notes) -> S
     return replace(source, fit=partial(_fit, source, reading))
 
 
-def _read_sets(
+def read_sets(
     place: str, settings: TableSettings, supplied: Schema | None, by_cell: bool, notes: Notes
 ) -> tuple[Sets, list[str]]:
+    """The files, with the same names for the same columns, and those names."""
     files = find_sets(place, settings.validation, settings.test)
     given = settings.columns or (supplied.columns if supplied else None)
     in_schema = [column.name for column in (*supplied.features, supplied.label)] if supplied else []
-    expected = given or in_schema or expected_names(settings)
+    named = [settings.label, settings.client_column, settings.weight_column]
+    expected = given or in_schema or [name for name in named if isinstance(name, str)]
     schema = supplied if by_cell else None
     own = files.pop("source")
     sets = {"source": [read_table(file, expected, settings, notes, schema) for file in own]}
@@ -147,7 +148,8 @@ def _read_sets(
     for key, held_out in files.items():
         sets[key] = [read_table(file, names, settings, notes, schema) for file in held_out]
     if settings.columns:
-        sets = with_header_replaced(sets, names)
+        header = common_names(sets["source"], None)
+        sets = {key: [with_header_replaced(t, header, names) for t in sets[key]] for key in sets}
     return {key: [renamed(t, names) for t in tables] for key, tables in sets.items()}, names
 
 
@@ -347,7 +349,7 @@ def read_new_rows(
         table = read_table(file, names, settings, notes)
         if settings.columns or names[0] == "column 0":
             for choice in (names, unlabelled):
-                (table,) = with_header_replaced({"source": [table]}, choice)["source"]
+                table = with_header_replaced(table, list(table.columns), choice)
         table = renamed(table, names, unlabelled, used)
         require(table, used, names)
         columns = {

@@ -21,6 +21,7 @@ from pydantic import (
 from fedsim.data.federation import Target
 from fedsim.data.tables.categories import MISSING, fold
 from fedsim.errors import InputError, refuse_newer
+from fedsim.text import read_text
 
 FORMAT: Final = 1
 
@@ -107,7 +108,7 @@ class Schema(_Part):
 
 def read_schema(path: Path) -> Schema:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(read_text(path))
     except OSError as error:
         raise InputError(f"{path}: cannot read the schema: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:

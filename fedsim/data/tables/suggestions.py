@@ -8,15 +8,8 @@ import numpy as np
 from fedsim.data.tables import limits
 from fedsim.data.tables.categories import MISSING, name_key, value_key
 from fedsim.data.tables.column_types import infer_kind, is_identifier, read_words
-from fedsim.data.tables.columns import (
-    common_names,
-    expected_names,
-    renamed,
-    resolve,
-    with_header_replaced,
-)
-from fedsim.data.tables.files import find_sets
-from fedsim.data.tables.formats import read_table
+from fedsim.data.tables.columns import resolve
+from fedsim.data.tables.loader import read_sets
 from fedsim.data.tables.settings import TableSettings
 from fedsim.data.tables.table import Notes, Table, Text, joined
 from fedsim.errors import InputError
@@ -33,12 +26,8 @@ def suggest_settings(source: str, given: TableSettings) -> dict[str, Any]:
     """The label and the client column, unless `given` has them."""
     if given.schema:
         return {}
-    files = find_sets(source, given.validation, given.test)["source"]
-    tables = [read_table(file, expected_names(given), given, Notes()) for file in files]
-    names = common_names(tables, given.columns)
-    if given.columns:
-        tables = with_header_replaced({"source": tables}, names)["source"]
-    tables = [renamed(table, names) for table in tables]
+    sets, names = read_sets(source, given, supplied=None, by_cell=False, notes=Notes())
+    tables = sets["source"]
     taken = [
         resolve(column, names, f"data.{key}", tables[0])
         for key in ("label", "client_column", "weight_column")
@@ -65,9 +54,9 @@ def _client(table: Table, names: list[str]) -> str | None:
 
 
 def _label(tables: Sequence[Table], names: list[str], settings: TableSettings) -> str:
-    """A column with a telling name, or else the last that could be predicted."""
-    telling = [name for word in _LABELS for name in names if name_key(name) == word]
-    for name in (*telling, *reversed(names)):
+    """A column with one of the usual names, or else the last that could be predicted."""
+    usual = [name for word in _LABELS for name in names if name_key(name) == word]
+    for name in (*usual, *reversed(names)):
         parts = [table.columns[name][:_ROWS] for table in tables if name in table.columns]
         kind = infer_kind(parts, settings)
         if kind == "date" or is_identifier(name, kind, parts):

@@ -141,11 +141,6 @@ class Notes:
             logger.warning("%s", f"{what}: {where}. {cure}".strip())
         self._unlogged.clear()
 
-    def extend(self, other: "Notes") -> None:
-        self.inferred = other.inferred | self.inferred
-        for what, (place, cure) in other._unlogged.items():
-            self.add(what, place, other.counts[what], cure)
-
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -21,6 +21,7 @@ from fedsim.data.checks import (
 )
 from fedsim.data.examples import Block, Resident, concatenate, join_blocks
 from fedsim.data.federation import Indices
+from fedsim.data.paths import SPLITS
 from fedsim.data.source import UNASSIGNED, Source
 from fedsim.data.torch_datasets.items import Collator, LazyRows, Survey, survey
 from fedsim.errors import InputError, describe
@@ -187,9 +188,6 @@ def _weights(
     return checked
 
 
-_SPLITS = {"train", "validation", "test"}
-
-
 def call_function(reference: str, key: str, seed: int, /, **offered: Any) -> Any:
     """Pass the function those of `offered` that it accepts. Its random draws follow the seed."""
     if not split_reference(reference):
@@ -219,7 +217,7 @@ def splits_of(result: Any) -> dict[str, Any]:
             )
         return {"train": result[0], "test": result[1]}
     if isinstance(result, Mapping) and "train" in result:
-        if others := [repr(key) for key in result if key not in _SPLITS]:
+        if others := [repr(key) for key in result if key not in SPLITS]:
             raise InputError(
                 f"data.source: it returned a dict with 'train' and {', '.join(others)}. "
                 "Beside 'train' there may be only 'validation' and 'test'."

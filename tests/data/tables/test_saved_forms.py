@@ -285,3 +285,9 @@ def test_blocks_of_a_large_file_are_read_as_its_lines_are(separator, tmp_path, m
         bad = [*table[:at], table[at][:-1], [*table[at], "more"], *table[at:]]
         with pytest.raises(InputError, match=f"line {at + 2}: the row has 5 cells"):
             load(write(file, as_text(bad, separator)))
+
+
+def test_a_packed_file_is_not_unpacked_past_its_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "GZIP_BYTES", 5)
+    with pytest.raises(InputError, match="unpacked bytes are more than the 5"):
+        load(write(tmp_path / "a.csv.gz", FORMS["gzip"]))

@@ -1,0 +1,48 @@
+"""Which encoding a file is read in does not depend on what its rows say."""
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from fedsim.text import find_encoding, read_text
+
+TEXT = "site;dose in µg;price\nSüd;1,5;3 €\nCafé;2,5;4 €\n"
+WESTERN = bytes([*range(32, 127), *range(161, 256), 128, 138, 150]).decode("cp1252")
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+@pytest.mark.parametrize("text", [TEXT, TEXT * 300, "a,y\n1,0\n", "0.1,0.2,1\n" * 99], ids=range(4))
+def test_text_as_programs_save_it(text, encoding, line_end, tmp_path):
+    (file := tmp_path / "a.csv").write_text(text, encoding, newline=line_end)
+    assert read_text(file) == text
+
+
+@given(row=st.text(st.characters(exclude_categories=["C", "Z"])), copies=st.integers(1, 50))
+@example(row="# coding: cp1252", copies=1)
+@example(row="§¶†‡!?", copies=50)
+@example(row="é😀", copies=50)
+def test_no_row_changes_how_utf_8_is_read(row, copies):
+    text = f"{row * copies}\n{TEXT}"
+    assert find_encoding(text.encode()) == "utf_8_sig"
+
+
+@given(row=st.text(WESTERN), copies=st.integers(1, 50))
+@example(row="À", copies=24)
+def test_nor_windows_1252(row, copies):
+    text = f"{TEXT}{row * copies}\n"
+    assert find_encoding(text.encode("cp1252")) == "cp1252"
+
+
+@pytest.mark.parametrize("row", ["é😀" * 50, "ЖéΩ€§" * 20, "名前" * 50], ids=range(3))
+@pytest.mark.parametrize("encoding", ["utf_16", "utf_16_le", "utf_16_be"])
+def test_nor_utf_16(row, encoding):
+    assert find_encoding(f"{row}\n{TEXT * 100}".encode(encoding)) == encoding
+
+
+@pytest.mark.parametrize("content", [b"name,y\n\x8d\x81,10\n", TEXT.encode("utf-16")[:-1]])
+def test_other_bytes_are_refused(content):
+    with pytest.raises(UnicodeError, match="Save it as UTF-8"):
+        find_encoding(content)
