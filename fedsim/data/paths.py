@@ -1,4 +1,4 @@
-"""Which files a source names, and what their names say: a split, or a client."""
+"""Which files a source names, and what their names say: a format, a split, or a client."""
 
 import glob
 import logging
@@ -13,6 +13,10 @@ logger = logging.getLogger(__name__)
 
 SPLITS = ("train", "validation", "test")  # in a source's order
 SPLIT_NAMES = {name: name for name in SPLITS} | {"val": "validation", "valid": "validation"}
+TABLE_SUFFIXES = {
+    *(".csv", ".tsv", ".tab", ".data"),
+    *(".xlsx", ".xlsm", ".xls", ".ods", ".parquet", ".pq"),
+}
 
 
 def entries(source: str | Path) -> list[Path]:
@@ -29,6 +33,15 @@ def entries(source: str | Path) -> list[Path]:
 def is_hidden(path: Path) -> bool:
     """Excel leaves a lock file beside an open workbook, and macOS a folder in an archive."""
     return path.name.startswith((".", "~$", "__MACOSX"))
+
+
+def is_table_file(path: Path) -> bool:
+    return suffix_of(path) in TABLE_SUFFIXES
+
+
+def suffix_of(path: Path) -> str:
+    """In lower case, and before any `.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def natural_order(name: str) -> tuple[str, str]:

@@ -15,12 +15,12 @@ from fedsim.data.paths import (
     client_names,
     entries,
     is_hidden,
+    is_table_file,
     natural_order,
     report_left_out,
     split_of,
 )
 from fedsim.data.source import Source
-from fedsim.data.tables.files import is_table_file
 from fedsim.errors import InputError, describe
 
 _READERS: dict[str, Callable[[Path], list[Part]]] = {".json": read_leaf, ".npz": read_npz}

@@ -7,13 +7,19 @@ from itertools import islice
 from pathlib import Path
 
 from fedsim.data.files.images import is_image
-from fedsim.data.paths import entries, report_left_out, split_of
+from fedsim.data.paths import (
+    TABLE_SUFFIXES,
+    entries,
+    is_table_file,
+    report_left_out,
+    split_of,
+    suffix_of,
+)
 from fedsim.data.tables import limits
 from fedsim.errors import InputError, listed, suggestion
 
 logger = logging.getLogger(__name__)
 
-_SUFFIXES = {".csv", ".tsv", ".tab", ".data", ".xlsx", ".xlsm", ".xls", ".ods", ".parquet", ".pq"}
 # Beside other tables, these are more often notes.
 _VAGUE_SUFFIXES = {".txt", ".dat"}
 _LEAF_KEYS = re.compile(rb'"users"\s*:\s*\[|"user_data"\s*:')
@@ -25,21 +31,17 @@ def is_table(source: str) -> bool:
     path = Path(source)
     if not path.is_absolute():  # a built-in name
         return False
-    if not path.is_dir() and _suffix(path) in _SUFFIXES | _VAGUE_SUFFIXES:
+    if not path.is_dir() and suffix_of(path) in TABLE_SUFFIXES | _VAGUE_SUFFIXES:
         return True
     found = entries(source)
     below = [file for folder in found if folder.is_dir() for file in entries(folder)]
     has_others = any(entry.is_dir() or entry.suffix == ".json" for entry in found)
-    suffixes = _SUFFIXES if has_others else _SUFFIXES | _VAGUE_SUFFIXES
-    tables = sum(_suffix(entry) in suffixes for entry in (*found, *below))
+    suffixes = TABLE_SUFFIXES if has_others else TABLE_SUFFIXES | _VAGUE_SUFFIXES
+    tables = sum(suffix_of(entry) in suffixes for entry in (*found, *below))
     in_splits = (file for file in below if split_of(file.parent))
     if not tables or any(map(_is_other_data, (*found, *in_splits))):
         return False
     return len(list(islice(_images(found, _IMAGE_DEPTH), tables + 1))) <= tables
-
-
-def is_table_file(path: Path) -> bool:
-    return _suffix(path) in _SUFFIXES
 
 
 def find_sets(source: str, validation: str | None, test: str | None) -> dict[str, list[Path]]:
@@ -68,8 +70,8 @@ def find_files(source: str, key: str) -> list[Path]:
     else:
         found = [entry for entry in entries(source) if entry.is_file()]
         files = [file for file in found if is_table_file(file)]
-        if not files or _suffix(path) in _VAGUE_SUFFIXES:
-            files = [file for file in found if _suffix(file) in _VAGUE_SUFFIXES]
+        if not files or suffix_of(path) in _VAGUE_SUFFIXES:
+            files = [file for file in found if suffix_of(file) in _VAGUE_SUFFIXES]
         if not files:
             raise InputError(f"{key}: {_absence(path)}")
         if others := [file.name for file in found if file not in files]:
@@ -106,10 +108,6 @@ def _images(paths: list[Path], depth: int) -> Iterator[Path]:
             yield path
         elif depth > 1 and path.is_dir():
             yield from _images(entries(path), depth - 1)
-
-
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def _absence(path: Path) -> str:
