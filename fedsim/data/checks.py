@@ -86,15 +86,15 @@ def checked_weights(weights: Tensor, rows: int, name: str) -> Tensor:
             "Give one weight for each row."
         )
     with naming_rows(lambda row: f"{name}, row {row}"):
-        sound = weights.isfinite() & (weights >= 0)
-        refuse(~sound, "the weight is negative, NaN or infinite. Use numbers from 0 up.")
+        is_valid = weights.isfinite() & (weights >= 0)
+        refuse(~is_valid, "the weight is negative, NaN or infinite. Use numbers from 0 up.")
     return weights
 
 
 def check_unknown_labels(
     place: str, count: int, rows: int, unknown: Iterable[str], known: Iterable[str], known_to: str
 ) -> None:
-    """A rare class may be left out. More than that is another spelling, and would spoil a score."""
+    """A rare class may be left out. More than that is another spelling, and would skew a score."""
     if count > max(rows > 1, _UNKNOWN_SHARE * rows):
         raise InputError(
             f"{place}: {count:,} of {counted(rows, 'row')} have labels that {known_to} lacks: "

@@ -17,6 +17,26 @@ from fedsim.experiment.settings import TopLevelSettings
 from fedsim.text import read_text
 from fedsim.user_code import split_reference
 
+Settings = dict[str, Any]
+
+_NAMED_TABLES = [
+    key
+    for key, table in dotted_keys(TopLevelSettings).items()
+    if table and issubclass(table, Named)
+]
+# Overriding one of a pair unsets the other, unless both were set: TOML cannot say "none".
+_ALTERNATIVES = ({"client.epochs", "client.steps"}, {"privacy.epsilon", "privacy.noise_multiplier"})
+PATH_KEYS = (
+    *("data.folder", "data.test", "data.validation", "data.schema"),
+    "client.sample_weights",
+)
+# These may be `file.py:function`, and so may their `name`.
+CODE_KEYS = (
+    *("data.source", "data.test", "data.validation", "data.partition"),
+    *("model", "model.loss", "model.metric"),
+    *("client.method", "client.callbacks", "server.strategy", "server.callbacks"),
+)
+
 
 class Experiment(TopLevelSettings):
     """An experiment's settings. Pass them as keywords, with dicts for tables, or `load` a file."""
@@ -43,17 +63,6 @@ class Experiment(TopLevelSettings):
     def to_toml(self) -> str:
         """The text of an experiment file with these settings."""
         return tomli_w.dumps(self.model_dump(exclude_none=True))
-
-
-Settings = dict[str, Any]
-
-_NAMED_TABLES = [
-    key
-    for key, table in dotted_keys(TopLevelSettings).items()
-    if table and issubclass(table, Named)
-]
-# Overriding one of a pair unsets the other, unless both were set: TOML cannot say "none".
-_ALTERNATIVES = ({"client.epochs", "client.steps"}, {"privacy.epsilon", "privacy.noise_multiplier"})
 
 
 def read(path: Path) -> Settings:
@@ -120,18 +129,6 @@ def overridden(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
                 table.pop(next(iter(pair - {key})).rpartition(".")[2], None)
         table[name] = copy.deepcopy(value)
     return settings
-
-
-PATH_KEYS = (
-    *("data.folder", "data.test", "data.validation", "data.schema"),
-    "client.sample_weights",
-)
-# These may be `file.py:function`, and so may their `name`.
-CODE_KEYS = (
-    *("data.source", "data.test", "data.validation", "data.partition"),
-    *("model", "model.loss", "model.metric"),
-    *("client.method", "client.callbacks", "server.strategy", "server.callbacks"),
-)
 
 
 def anchored(key: str, value: Any, base: Path) -> Any:

@@ -29,6 +29,11 @@ from fedsim.experiment.sections import (
 )
 from fedsim.user_code import split_reference
 
+if TYPE_CHECKING:
+    from fedsim.learning.optimizers import OptimizerConfig
+
+logger = logging.getLogger(__name__)
+
 PARTITIONS = ("iid", "dirichlet", "shards", "quantity", "natural")
 
 
@@ -88,12 +93,6 @@ class ModelSettings(Named):
     """Gives a loss for each example. By default, the one that suits the task."""
     metric: str | None = None
     """Gives a value for each example. Its mean is reported as `test_metric`."""
-
-
-if TYPE_CHECKING:
-    from fedsim.learning.optimizers import OptimizerConfig
-
-logger = logging.getLogger(__name__)
 
 
 class OptimizerSettings(Named):

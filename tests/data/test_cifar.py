@@ -77,7 +77,7 @@ def test_one_download_which_is_checked_each_time(server, tmp_path):
     ("content", "message"),
     [
         (pack(files_of(CIFAR10), "a")[:-99], "truncated"),
-        (b"<html>Moved</html>", "not a sound archive"),
+        (b"<html>Moved</html>", "not a valid archive"),
         (pack({"data_batch_1": b"\x80"}, "a"), "lacks data_batch_1.bin"),
         (pack(files_of(CIFAR10) | {"test_batch.bin": bytes(3074)}, "a"), "not whole records"),
         (pack(files_of(CIFAR10) | {"test_batch.bin": b"\x0a" * 3073}, "a"), "the label 10"),

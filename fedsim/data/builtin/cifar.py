@@ -116,7 +116,7 @@ def _members(cifar: Cifar, content: bytes) -> dict[str, bytes]:
                 if is_wanted and (file := archive.extractfile(member)):
                     files[name] = file.read()
     except tarfile.TarError as error:
-        raise ValueError(f"is not a sound archive ({describe(error)})") from error
+        raise ValueError(f"is not a valid archive ({describe(error)})") from error
     return files
 
 

@@ -1,4 +1,4 @@
-"""Ways to divide rows among clients.
+"""Ways to divide rows among clients: the built-in ones, and Flower Datasets' partitioners.
 
 A partition returns the owner of each row, so it can neither drop a row nor double one.
 """
@@ -16,6 +16,8 @@ from fedsim.data.federation import Indices
 from fedsim.data.source import Source
 from fedsim.errors import InputError
 from fedsim.user_code import describe_located
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -90,9 +92,6 @@ def shuffled_ranks(keys: Indices, rng: Generator) -> Indices:
 def _draw_shares(options: PartitionOptions, rng: Generator) -> NDArray[np.float64]:
     # Shares are equal to the last bit long before the cap, and numpy's sum overflows above it.
     return rng.dirichlet(np.full(options.clients, min(options.alpha, 1e100)))
-
-
-logger = logging.getLogger(__name__)
 
 
 def require_flower_datasets() -> None:

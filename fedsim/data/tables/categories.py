@@ -14,6 +14,7 @@ from fedsim.data.tables.table import Text
 MISSING = ("", "?", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "<NA>", "#N/A", "NaT", r"\N")
 # These could name a category, but not a number or a date.
 NO_NUMBER = (*MISSING, "-", "--", "\N{EN DASH}", "\N{EM DASH}", ".", "None", "n.a.")
+UNKNOWN = -2  # the position of a cell in no category. That of a missing one is -1.
 
 _PLAIN_NUMBER = re.compile(r"[+-]?([0-9]{1,40}\.?[0-9]{0,40}|\.[0-9]{1,40})(e[+-]?[0-9]{1,2})?")
 _INVISIBLE = dict.fromkeys([0, 0xAD, 0x200B, 0x200E, 0x200F, 0xFEFF])
@@ -54,9 +55,6 @@ def find_name(name: str, names: Sequence[str]) -> str | None:
     key = name_key(name)
     alike = [other for other in names if name_key(other) == key]
     return alike[0] if len(alike) == 1 else None
-
-
-UNKNOWN = -2  # the position of a cell in no category. That of a missing one is -1.
 
 
 def spellings(cells: Text) -> list[list[str]]:

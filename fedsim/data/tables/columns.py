@@ -13,6 +13,8 @@ from fedsim.data.tables.settings import TableSettings
 from fedsim.data.tables.table import Table, is_missing
 from fedsim.errors import InputError, counted, listed, quoted, suggestion
 
+logger = logging.getLogger(__name__)
+
 
 def common_names(tables: Sequence[Table], given: list[str] | None) -> list[str]:
     """The columns' names, in the order and spelling that most files have."""
@@ -61,7 +63,7 @@ def resolve(column: str | int, names: Sequence[str], key: str, table: Table) -> 
         if found := find_name(column, names):
             return found
         if not column.removeprefix("-").isdecimal():
-            cure = nearest(column, names)
+            cure = _nearest(column, names)
             if not table.has_header and names[0] == "column 0":
                 cure = "It has no header: give a position from 0, or names in data.columns."
             raise InputError(f"{key}: {table.path} has no column {quoted(column)}. {cure}")
@@ -82,12 +84,9 @@ def require(table: Table, needed: Sequence[str], known: Collection[str]) -> None
         )
 
 
-def nearest(name: str, names: Sequence[str]) -> str:
+def _nearest(name: str, names: Sequence[str]) -> str:
     hint = suggestion(name, names)
     return hint if hint.startswith("Did") else f"Choose from: {listed(names, 30)}."
-
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

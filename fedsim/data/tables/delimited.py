@@ -31,7 +31,7 @@ class Line(NamedTuple):
     number: int
     text: str
     width: int
-    rows: int = 1  # more for a block of sound rows, which is passed on whole
+    rows: int = 1  # more for a block of plain rows, which is passed on whole
 
 
 @dataclass(frozen=True)
@@ -83,12 +83,12 @@ class Splitter:
         """The rest of `text`. The last rows always come one by one."""
         while block := text.read(BLOCK) + text.readline():
             after = list(islice(text, FOOTER_ROWS))
-            if len(after) == FOOTER_ROWS and (rows := self._sound_rows(block, width, header)):
+            if len(after) == FOOTER_ROWS and (rows := self._plain_rows(block, width, header)):
                 yield Line(number, block, width, rows)
                 number, block = number + rows, ""
             number = yield from self.rows(chain(io.StringIO(block), after), number, text)
 
-    def _sound_rows(self, block: str, width: int, header: str | None) -> int:
+    def _plain_rows(self, block: str, width: int, header: str | None) -> int:
         """How many it has, if each line is plainly one row of `width` cells. Otherwise 0."""
         bare = self.separator * (width - 1) + "\n"
         if self.separator == " " or (header and header in block):

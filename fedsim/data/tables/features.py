@@ -1,6 +1,7 @@
 """Learning each column's scale or categories, and encoding rows as inputs and labels."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -10,16 +11,26 @@ import torch
 from torch import Tensor
 
 from fedsim.data.checks import check_unknown_labels
+from fedsim.data.federation import Indices
 from fedsim.data.tables import limits
 from fedsim.data.tables.categories import UNKNOWN, learn_categories, positions, value_key
 from fedsim.data.tables.schema import Feature, Kind, Label
-from fedsim.data.tables.table import Cells, Notes, Numbers, Table, Text, in_threads, is_missing
+from fedsim.data.tables.table import Cells, Notes, Numbers, Table, Text, is_missing
 from fedsim.errors import InputError, listed, quoted
 
+_MOST_NUMBERED_CLASSES = 20
 _BLOCK = 2**20  # inputs that are filled at once, so that they stay in the cache
 
 
-def learn_feature(name: str, kind: Kind, cells: Cells) -> Feature | None:
+def learn_features(
+    kinds: Mapping[str, Kind], columns: Mapping[str, Cells], train: Indices
+) -> list[Feature]:
+    with ThreadPoolExecutor(limits.THREADS) as pool:
+        learnt = pool.map(lambda name: _learn(name, kinds[name], columns[name][train]), kinds)
+        return [feature for feature in learnt if feature]
+
+
+def _learn(name: str, kind: Kind, cells: Cells) -> Feature | None:
     """None if the cells are all the same."""
     missing = is_missing(cells)
     if missing.all():
@@ -78,7 +89,8 @@ def encode(columns: Mapping[str, Cells], features: Sequence[Feature], place: str
         inputs[np.isnan(inputs)] = 0
         x[block] = inputs.T
 
-    in_threads(fill, range(0, rows, step))
+    with ThreadPoolExecutor(limits.THREADS) as pool:
+        list(pool.map(fill, range(0, rows, step)))
     return torch.from_numpy(x)
 
 
@@ -88,9 +100,6 @@ def note_unknown(table: Table, features: Sequence[Feature], notes: Notes) -> Non
             unknown = positions(cells, feature.categories) == UNKNOWN
             what = f"Cells of {quoted(feature.name)} in no known category, taken as missing"
             notes.add_rows(what, table, unknown, cells)
-
-
-_MOST_NUMBERED_CLASSES = 20
 
 
 def are_classes(numbers: Numbers) -> bool:

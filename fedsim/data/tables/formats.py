@@ -102,7 +102,7 @@ def _read_parquet(path: Path, notes: Notes) -> Table:
             else:
                 columns[name] = _arrow_cells(column)
     except pa.ArrowException as error:
-        raise InputError(f"{path} is not a sound Parquet file: {describe(error)}.") from error
+        raise InputError(f"{path} is not a valid Parquet file: {describe(error)}.") from error
     if not rows:
         raise InputError(f"{path}: the file has no rows.")
     return Table(path, columns, np.arange(1, rows + 1), unit="row", is_parquet=True)
@@ -140,7 +140,7 @@ def _read_sheet(path: Path, name: str | None, notes: Notes) -> tuple[str, io.Str
     except InputError:
         raise
     except Exception as error:  # openpyxl raises whatever its parsers do
-        raise InputError(f"{path} is not a sound Excel workbook: {describe(error)}.") from error
+        raise InputError(f"{path} is not a valid Excel workbook: {describe(error)}.") from error
     if uncomputed:
         what = "Formulas with no saved value, taken as missing"
         cure = "Open the workbook in a spreadsheet program and save it."

@@ -1,4 +1,6 @@
-"""How large a table may be. It is read whole, into memory."""
+"""How large a table may be, since it is read whole into memory, and how many threads read it."""
+
+import os
 
 from fedsim.errors import InputError
 
@@ -10,6 +12,7 @@ CELLS = 250 * 10**6  # of one file
 INPUTS = 500 * 10**6  # rows times the model's inputs
 CLASSES = 1_000
 CATEGORIES = 100  # of one column
+THREADS = min(os.cpu_count() or 1, 8)
 
 
 def check(place: object, count: int, limit: int, unit: str) -> None:

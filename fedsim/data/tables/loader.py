@@ -35,7 +35,7 @@ from fedsim.data.tables.features import (
     encode,
     encode_labels,
     learn_classes,
-    learn_feature,
+    learn_features,
     moments,
     note_unknown,
     without_unknown,
@@ -44,7 +44,7 @@ from fedsim.data.tables.files import find_files, find_sets
 from fedsim.data.tables.formats import read_table
 from fedsim.data.tables.schema import FORMAT, Kind, Label, Schema, read_schema
 from fedsim.data.tables.settings import TableSettings
-from fedsim.data.tables.table import Cells, Notes, Table, Text, in_threads, is_missing, joined
+from fedsim.data.tables.table import Cells, Notes, Table, Text, is_missing, joined
 from fedsim.errors import InputError, listed, quoted
 
 logger = logging.getLogger(__name__)
@@ -91,7 +91,7 @@ def _load(place: str, settings: TableSettings, by_cell: bool, notes: Notes) -> S
         raise InputError(f"data.label: {quoted(roles.label)} holds dates. Name another column.")
     label = supplied.label if supplied else None
     for key, tables in sets.items():
-        sets[key] = [usable_rows(table, roles, kind, settings, notes) for table in tables]
+        sets[key] = [_usable_rows(table, roles, kind, settings, notes) for table in tables]
         if not any(map(len, sets[key])):
             raise InputError(f"data.{key}: {tables[0].path} has no row that can be used.")
         if label is None:
@@ -106,7 +106,7 @@ def _load(place: str, settings: TableSettings, by_cell: bool, notes: Notes) -> S
     reading = _Reading(place, tables, names, roles, label, supplied, notes)
     clients, owners = None, None
     if len(own) > 1 or settings.client_column is not None:
-        clients, owners = find_owners(own, separate, roles.client, notes)
+        clients, owners = _find_owners(own, separate, roles.client, notes)
     y = encode_labels(reading.column(label.name), label)
     source = Source(
         Resident(torch.empty(len(y), 0), y),
@@ -115,7 +115,7 @@ def _load(place: str, settings: TableSettings, by_cell: bool, notes: Notes) -> S
         validation_rows=sum(map(len, sets.get("validation", ()))),
         client_names=clients,
         owners=owners,
-        weights=find_weights(own, roles.weight, len(y)) if roles.weight else None,
+        weights=_find_weights(own, roles.weight, len(y)) if roles.weight else None,
         hashes=partial(_hashes, reading, sum(map(len, own))),
         inferred=tuple(notes.inferred.values()) if supplied else (),
     )
@@ -247,9 +247,8 @@ def _fit(source: Source, reading: _Reading, train: Indices) -> Source:
 def _learn_schema(
     reading: _Reading, columns: dict[str, Cells], labels: Cells, train: Indices
 ) -> Schema:
-    kinds, label = reading.roles.features, reading.label
-    learnt = in_threads(lambda name: learn_feature(name, kinds[name], columns[name][train]), kinds)
-    if not (features := [feature for feature in learnt if feature]):
+    label, features = reading.label, learn_features(reading.roles.features, columns, train)
+    if not features:
         raise InputError(
             f"{reading.place}: no column is left to learn from. Apart from the label, they are "
             "dropped, empty, constant, identifiers or free text. data.types keeps one that varies."
@@ -259,7 +258,7 @@ def _learn_schema(
     return Schema(format=FORMAT, label=label, features=features, columns=reading.names)
 
 
-def usable_rows(
+def _usable_rows(
     table: Table, roles: Roles, label_kind: Kind, settings: TableSettings, notes: Notes
 ) -> Table:
     kinds = roles.features | {roles.label: label_kind}
@@ -283,7 +282,7 @@ def usable_rows(
     return replace(table, columns=columns).keeping(kept)
 
 
-def find_owners(
+def _find_owners(
     own: Sequence[Table], separate: Sequence[Sequence[Table]], column: str | None, notes: Notes
 ) -> tuple[tuple[str, ...], Indices]:
     """The clients, and each row's. Held-out rows that name none are left to be dealt out."""
@@ -301,12 +300,12 @@ def find_owners(
     return tuple(names), np.concatenate(owners)
 
 
-def find_weights(own: Sequence[Table], column: str, rows: int) -> Tensor:
+def _find_weights(own: Sequence[Table], column: str, rows: int) -> Tensor:
     """Rows past the clients' own are never trained on, and weigh 1."""
     for table in own:
         weights = np.asarray(table.columns[column])
-        if not (is_sound := weights >= 0).all():
-            row = int(is_sound.argmin())
+        if not (is_valid := weights >= 0).all():
+            row = int(is_valid.argmin())
             found = "missing" if np.isnan(weights[row]) else f"{weights[row]:g}"
             raise InputError(
                 f"{table.place(row)}: the weight in {quoted(column)} is {found}. Give it a number "

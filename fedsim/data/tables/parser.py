@@ -3,7 +3,9 @@
 import io
 import re
 from array import array
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -11,14 +13,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedsim.data.tables import limits
 from fedsim.data.tables.categories import MISSING, NO_NUMBER
-from fedsim.data.tables.table import Cells, Text, joined, streamed
+from fedsim.data.tables.table import Cells, Text, joined
 
 CHUNK, CHUNK_PER_COLUMN = 2**22, 2**14  # characters
 LARGE = 2**20  # a chunk of this size is worth loading Arrow for
 
 # Codes such as 007 stay text, and so do whole numbers too long for a float.
 _ORDINARY_NUMBER = re.compile(r"[+-]?(?!0[0-9])[0-9]{0,15}([.,][0-9]+)?([eE][+-]?[0-9]+)?")
+
+Columns = dict[int, Cells]  # of one chunk, by position
 
 
 def parse(
@@ -40,7 +45,7 @@ def parse(
     # Numbers go straight to their column's end, so that a large table is never in memory twice.
     numbers = [array("d") for _ in range(width)]
     turned: dict[int, list[Text]] = {}
-    for chunk in streamed(read, _chunks(rows, max(CHUNK, width * CHUNK_PER_COLUMN))):
+    for chunk in _in_threads(read, _chunks(rows, max(CHUNK, width * CHUNK_PER_COLUMN))):
         for at, cells in chunk.items():
             if at not in turned and isinstance(cells, Text):
                 turned[at] = [Text.of(np.frombuffer(numbers[at]), mark)]
@@ -66,9 +71,21 @@ def _chunks(rows: Iterable[str], size: int) -> Iterator[bytes]:
         yield b"".join(chunk)
 
 
+def _in_threads(read: Callable[[bytes], Columns], chunks: Iterable[bytes]) -> Iterator[Columns]:
+    """As `pool.map`, which would draw all the chunks into memory at once."""
+    pending: deque[Future[Columns]] = deque()
+    with ThreadPoolExecutor(limits.THREADS) as pool:
+        for chunk in chunks:
+            pending.append(pool.submit(read, chunk))
+            if len(pending) > 2 * limits.THREADS:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
 def _parse_chunk(
     chunk: bytes, separator: str, width: int, words: set[int], decimal: str
-) -> dict[int, Cells]:
+) -> Columns:
     is_plain = b'"' not in chunk and f"{separator} ".encode() not in chunk and b"\n " not in chunk
     if len(chunk) >= LARGE and is_plain and not chunk.startswith(b" "):
         with suppress(ValueError):  # a cell in a number column is not a number
@@ -76,9 +93,7 @@ def _parse_chunk(
     return _by_pandas(chunk, separator, width, words, decimal)
 
 
-def _by_arrow(
-    chunk: bytes, separator: str, width: int, words: set[int], decimal: str
-) -> dict[int, Cells]:
+def _by_arrow(chunk: bytes, separator: str, width: int, words: set[int], decimal: str) -> Columns:
     """About twice as quick as pandas, and it never holds the interpreter's lock."""
     import pyarrow as pa
     from pyarrow import csv
@@ -102,9 +117,7 @@ def _by_arrow(
     return {at: cells(at, column.chunk(0)) for at, column in enumerate(table.columns)}
 
 
-def _by_pandas(
-    chunk: bytes, separator: str, width: int, words: set[int], decimal: str
-) -> dict[int, Cells]:
+def _by_pandas(chunk: bytes, separator: str, width: int, words: set[int], decimal: str) -> Columns:
     frame = pd.read_csv(
         io.BytesIO(chunk),
         sep=separator,

@@ -1,13 +1,11 @@
 """One file's cells, column by column, and notes on what reading them left out or changed."""
 
 import logging
-import os
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,6 +13,8 @@ from numpy.typing import NDArray
 
 from fedsim.data.federation import Indices
 from fedsim.errors import quoted
+
+logger = logging.getLogger(__name__)
 
 Numbers = NDArray[np.float64]  # NaN where missing
 
@@ -99,9 +99,6 @@ class Table:
         return replace(self, columns=columns, lines=self.lines[rows])
 
 
-logger = logging.getLogger(__name__)
-
-
 @dataclass
 class Notes:
     counts: Counter[str] = field(default_factory=Counter)  # holds no cell, so it can be stored
@@ -140,24 +137,3 @@ class Notes:
             where = f"{count:,}, the first at {place}" if count > 1 else place
             logger.warning("%s", f"{what}: {where}. {cure}".strip())
         self._unlogged.clear()
-
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-
-def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    return list(streamed(function, items))
-
-
-def streamed(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """In order. `items` are drawn only a little ahead, so large ones never pile up."""
-    workers = min(os.cpu_count() or 1, 8)
-    pending: deque[Future[Result]] = deque()
-    with ThreadPoolExecutor(workers) as pool:
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > 2 * workers:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()

@@ -19,10 +19,19 @@ def _pattern(decimal: str, groups: str) -> re.Pattern[str]:
 
 
 _PATTERNS = {".": _pattern(".", ", '\u2019"), ",": _pattern(",", ". '\u2019")}
-
-
 _ACCOUNTANTS_MINUS = re.compile(r"^(?:\((.+)\)|(.+)-)$")
 _WITH_UNIT = re.compile(r"(.*[0-9]) ((?:[^\W\d]|°)[^ ]{0,9})")
+
+_TIME = r"(?:,?[ t]\d\d?:\d\d.{0,25})?"
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
+_YEAR_LAST = re.compile(rf"(\d\d?)([./-]) ?(\d\d?)\2 ?(?:\d{{4}}|\d\d){_TIME}")
+_UNAMBIGUOUS = re.compile(
+    rf"(?:\d{{4}}([./-])\d\d?\1\d\d?|\d\d?[ -]{_MONTH},?[ -]\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}})"
+    + _TIME
+)
+_ZONE = re.compile(r"\d[Tt ]\d[\d:.,]*\s*[+-]")
+# Spreadsheets count days from 1900. The range is 1927 to 2119.
+_SERIAL_OF_1970, _SERIALS = 25_569, (10_000, 80_000)
 
 
 def read_number(text: str, decimal: str) -> float:
@@ -85,18 +94,6 @@ def read_numbers(cells: Text, name: str, table: Table, given: str | None, notes:
                 '"," or ".".'
             )
     return cells.spread(numbers, math.nan)
-
-
-_TIME = r"(?:,?[ t]\d\d?:\d\d.{0,25})?"
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
-_YEAR_LAST = re.compile(rf"(\d\d?)([./-]) ?(\d\d?)\2 ?(?:\d{{4}}|\d\d){_TIME}")
-_UNAMBIGUOUS = re.compile(
-    rf"(?:\d{{4}}([./-])\d\d?\1\d\d?|\d\d?[ -]{_MONTH},?[ -]\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}})"
-    + _TIME
-)
-_ZONE = re.compile(r"\d[Tt ]\d[\d:.,]*\s*[+-]")
-# Spreadsheets count days from 1900. The range is 1927 to 2119.
-_SERIAL_OF_1970, _SERIALS = 25_569, (10_000, 80_000)
 
 
 def is_date(text: str) -> bool:

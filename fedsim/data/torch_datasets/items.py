@@ -19,6 +19,10 @@ from fedsim.inputs import Inputs
 from fedsim.randomness import seeded_globals, stream
 from fedsim.user_code import describe_located
 
+logger = logging.getLogger(__name__)
+
+FIRST_LOOK = 16  # rows, for the shapes and to check the listed labels
+LABEL_SAMPLE = 1000  # rows, for the number of classes when nothing else gives it
 _LABEL_KEYS = ("labels", "label")  # Hugging Face's
 
 
@@ -112,12 +116,6 @@ def _copy(value: Any, role: str) -> Tensor:
             f"the {role} is a {type(value).__name__} that torch cannot make a tensor of. "
             "Have the data set yield tensors, arrays or numbers."
         ) from error
-
-
-logger = logging.getLogger(__name__)
-
-FIRST_LOOK = 16  # rows, for the shapes and to check the listed labels
-LABEL_SAMPLE = 1000  # rows, for the number of classes when nothing else gives it
 
 
 class LazyRows:

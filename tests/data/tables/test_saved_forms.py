@@ -242,8 +242,8 @@ BAD = {
     "two columns are called 'ward'": TEXT.replace("change", "ward"),
     "has the month first, but": changed(4, lambda _: "01/31/2024", dated("%d/%m/%Y"), only=0),
     "Save it as .xlsx": b"\xd0\xcf\x11\xe0 and so on",
-    "not a sound Excel workbook": FORMS["excel"][:500],
-    "not a sound Parquet file": FORMS["parquet"][:500],
+    "not a valid Excel workbook": FORMS["excel"][:500],
+    "not a valid Parquet file": FORMS["parquet"][:500],
     "is not a table": "<!DOCTYPE html><p>Not found",
     "cannot be read": FORMS["gzip"][:-20],
 }
