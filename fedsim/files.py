@@ -1,5 +1,6 @@
-"""Writing a file so that a crash or a full disk leaves the old one or the new one, whole."""
+"""Writing files, whole or a line at a time, so that a crash or a full disk harms none."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,7 +28,7 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         file.write(content.encode() if isinstance(content, str) else content)
 
 
-def create_durably(path: Path, content: str) -> None:
+def create_durably(path: Path, content: bytes | str) -> None:
     """Its name, too, survives a power cut. Windows has no way to ask for that."""
     write_atomically(path, content)
     if os.name == "posix":
@@ -36,3 +37,44 @@ def create_durably(path: Path, content: str) -> None:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def json_line(entry: object) -> bytes:
+    return json.dumps(entry).encode() + b"\n"
+
+
+class AppendLog:
+    """A file that grows by lines. A crash can tear the last, so only `length` bytes of it stand."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.length = 0
+
+    def read(self) -> tuple[bytes, bytes]:
+        """The whole lines, which then stand, and what follows them. A missing file is empty."""
+        content = self.path.read_bytes() if self.path.exists() else b""
+        self.length = content.rfind(b"\n") + 1
+        return content[: self.length], content[self.length :]
+
+    def replace(self, content: bytes, durably: bool = False) -> None:
+        (create_durably if durably else write_atomically)(self.path, content)
+        self.length = len(content)
+
+    def append(self, content: bytes, durably: bool = False) -> None:
+        """It goes in the place of whatever does not stand."""
+        with self.path.open("ab") as file:
+            if file.tell() > self.length:
+                file.truncate(self.length)
+            file.write(content)
+            if durably:
+                file.flush()
+                os.fsync(file.fileno())
+        self.length += len(content)
+
+    def cut(self, length: int) -> None:
+        self.length = length
+        self.append(b"")
+
+    def sync(self) -> None:
+        with self.path.open("ab") as file:
+            os.fsync(file.fileno())

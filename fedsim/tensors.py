@@ -73,4 +73,5 @@ def widened(values: Tensor) -> Tensor:
 
 def raw_bytes(tensor: Tensor) -> memoryview:
     """For a digest. As bytes, since numpy lacks some of torch's types."""
-    return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
+    values = tensor.detach().cpu().contiguous()  # whose stride may be any, if it has one value
+    return values.as_strided([values.numel()], [1]).view(torch.uint8).numpy().data

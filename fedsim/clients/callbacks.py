@@ -10,7 +10,6 @@ from torch import nn
 
 from fedsim.clients.states import ClientStates
 from fedsim.learning.callbacks.hooks import Context, Hooks
-from fedsim.learning.callbacks.packing import load_packed_state, packed_state
 
 _OWNER = "callbacks"
 
@@ -28,7 +27,7 @@ class ClientCallbacks:
         context = Context(model, round=round, client=client, folder=self.folder)
         hooks = Hooks(copy.deepcopy(self.originals), context)
         if saved := self.states.get(client, _OWNER):
-            load_packed_state(hooks, saved["state"])
+            hooks.load_state_dict(saved)
         yield hooks
         if hooks.stateful():
-            self.states.put(client, _OWNER, {"state": packed_state(hooks)})
+            self.states.put(client, _OWNER, hooks.state_dict())

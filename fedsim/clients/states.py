@@ -1,31 +1,32 @@
 """What clients keep from one round to the next. One that never took part costs nothing."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from fedsim.learning.state import Weights
 from fedsim.tensors import sent
 
 _CPU = torch.device("cpu")
 
 
 class ClientStates:
-    """Named tensors for each client, under the name of whatever keeps them.
+    """State dicts for each client, under the name of whatever keeps them.
 
-    They are stored on the CPU and only ever replaced, so a copy of the store shares them safely.
+    They are stored on the CPU and only ever replaced, so a snapshot shares them safely.
     """
 
     def __init__(self) -> None:
-        self._states: dict[int, dict[str, Weights]] = {}
+        self._states: dict[int, dict[str, dict[str, Any]]] = {}
 
-    def get(self, client: int, owner: str, device: torch.device = _CPU) -> Weights:
+    def get(self, client: int, owner: str, device: torch.device = _CPU) -> dict[str, Any]:
         state = self._states.get(client, {}).get(owner, {})
-        return {name: sent(tensor.clone(), device) for name, tensor in state.items()}
+        return _mapped(lambda tensor: sent(tensor.clone(), device), state)
 
-    def put(self, client: int, owner: str, state: Mapping[str, Tensor]) -> None:
-        copies = {n: t.detach().to("cpu", copy=True).contiguous() for n, t in state.items()}
+    def put(self, client: int, owner: str, state: Mapping[str, Any]) -> None:
+        copies = _mapped(lambda tensor: tensor.detach().to("cpu", copy=True), state)
         if copies or client in self._states:
             self._states[client] = self._states.get(client, {}) | {owner: copies}
 
@@ -39,27 +40,17 @@ class ClientStates:
     def update(self, other: "ClientStates") -> None:
         self._states |= other._states
 
-    def copy(self) -> "ClientStates":
-        other = ClientStates()
-        other.load(self)
-        return other
+    def state_dict(self) -> dict[int, dict[str, Any]]:
+        """By client, and then by owner. It is a shallow copy, cheap enough for every round."""
+        return dict(self._states)
 
-    def load(self, other: "ClientStates") -> None:
-        self._states = dict(other._states)
+    def load_state_dict(self, state: Mapping[int, dict[str, Any]]) -> None:
+        self._states = dict(state)
 
-    def to_tensors(self) -> dict[str, Tensor]:
-        """Under `{client}/{owner}/{name}`."""
-        return {
-            f"{client}/{owner}/{name}": tensor
-            for client, states in self._states.items()
-            for owner, state in states.items()
-            for name, tensor in state.items()
-        }
 
-    @classmethod
-    def from_tensors(cls, tensors: Mapping[str, Tensor]) -> "ClientStates":
-        states = cls()
-        for key, tensor in tensors.items():
-            client, owner, name = key.split("/", 2)
-            states._states.setdefault(int(client), {}).setdefault(owner, {})[name] = tensor
-        return states
+def _mapped(function: Callable[[Tensor], Tensor], state: Mapping[str, Any]) -> dict[str, Any]:
+    """A method's state is flat, and is spared the cost of a tree."""
+    return {
+        name: function(part) if isinstance(part, Tensor) else tree_map_only(Tensor, function, part)
+        for name, part in state.items()
+    }

@@ -58,7 +58,7 @@ def follow(setup: Setup) -> None:
     grid, states, device = setup.grid, setup.clients.states, setup.server.learner.device
     while order := group.scatter(None):
         task = replace(order.task, start=order.task.start.to(device))
-        states.load(order.states)
+        states.load_state_dict(order.states.state_dict())
         grid.take_briefing(order.clients, order.briefing)
         with seeded_globals(stream(task.seed, "globals", task.round), device):
             results = [_on_cpu(result) for result in grid.work(task, order.clients)]

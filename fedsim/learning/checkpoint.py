@@ -2,8 +2,9 @@
 
 import copy
 import inspect
+import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -42,6 +43,7 @@ def load_states(path: Path, parts: dict[str, Any], optional: dict[str, Any]) -> 
     """Load each part's state, or else leave all of them as they were."""
     with path.open("rb") as file:
         try:
+            _check_crcs(file)
             states = torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # which one depends on where the damage is
             raise ValueError(
@@ -60,6 +62,15 @@ def load_states(path: Path, parts: dict[str, Any], optional: dict[str, Any]) -> 
         for key, part in parts.items():  # torch stops half way through
             part.load_state_dict(before[key])
         raise ValueError(f"{path} does not fit this Learner. {error}") from error
+
+
+def _check_crcs(file: BinaryIO) -> None:
+    """A torch file is a zip archive, with checksums unless torch was told to leave them out."""
+    if zipfile.is_zipfile(file):
+        with zipfile.ZipFile(file) as archive:
+            if any(entry.CRC for entry in archive.infolist()) and (name := archive.testzip()):
+                raise zipfile.BadZipFile(f"{name} does not match its checksum")
+    file.seek(0)
 
 
 def _load_state(part: Any, state: Any) -> None:

@@ -4,11 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from fedsim.learning.callbacks.best import KeepBest
 from fedsim.learning.callbacks.hooks import DEFAULT_OPTIMIZER, Context, Hooks
-from fedsim.learning.callbacks.packing import load_packed_state, packed_state
 from fedsim.preparation.callbacks import check_monitors
 from fedsim.rounds.optimizing import ServerOptimizer
 from fedsim.rounds.server import Server
@@ -72,12 +69,11 @@ class RoundHooks:
         context = self._hooks.context
         self._call("on_fit_end", rounds_done, context.metrics, context.statistics)
 
-    def state(self) -> Tensor | None:
-        return None if self.is_empty else packed_state(self._hooks)
+    def state_dict(self) -> dict[str, Any]:
+        return self._hooks.state_dict()
 
-    def load(self, state: Tensor | None) -> None:
-        if state is not None:
-            load_packed_state(self._hooks, state)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._hooks.load_state_dict(state)
 
     def _may_see(self, name: str) -> bool:
         splits = self._public_splits

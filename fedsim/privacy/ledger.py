@@ -1,7 +1,6 @@
 """The steps that each account has been charged, written down before they are taken."""
 
 import json
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedsim.errors import InputError, describe, refuse_newer
-from fedsim.files import create_durably
+from fedsim.files import AppendLog, json_line
 
 FORMAT = 1
 
@@ -24,15 +23,19 @@ class Ledger:
     def __init__(self, accounts: int, secure: bool) -> None:
         self.steps = np.zeros(accounts, dtype=np.int64)
         self._secure = secure
-        self._path: Path | None = None
-        self._length = 0  # of the lines on disk that stand
+        self._log: AppendLog | None = None  # once it is open
+        self._length = 0  # of the lines on disk that `read` took up
 
     def read(self, path: Path, rounds_done: int, at_least: np.ndarray) -> None:
         """Take up the spend of a resumed run. Its checkpoint knows of `at_least`."""
-        content = path.read_bytes() if path.exists() else b""
-        lines = content.split(b"\n")[:-1]  # a torn last line is a round whose updates never left
+        whole, torn = AppendLog(path).read()  # a torn line is a round whose updates never left
+        lines = whole.split(b"\n")[:-1]
         try:
             refuse_newer(path, json.loads(lines[0])["format"] if lines else FORMAT, FORMAT)
+            # Zeros may cover rounds that did leave. With seeded noise that is safe: those up to the
+            # checkpoint are checked against it, and later ones are played and charged again.
+            if self._secure and b"\0" in torn:
+                raise ValueError("its end is zeroed")
             self._take_up(lines, rounds_done, at_least)
         except InputError:
             raise
@@ -54,28 +57,24 @@ class Ledger:
 
     def _add(self, accounts: Sequence[int], steps: Sequence[int]) -> None:
         if len(accounts) != len(steps) or min([*accounts, *steps], default=0) < 0:
-            raise ValueError("a round's accounts or steps are not sound")
+            raise ValueError("a round's accounts or steps are not valid")
         # Unlike +=, this counts an account twice if it is named twice.
         np.add.at(self.steps, np.array(accounts, np.int64), np.array(steps, np.int64))
 
     def open(self, path: Path, header: dict[str, Any]) -> None:
-        self._path = path
+        self._log = AppendLog(path)
         if self._length:
-            os.truncate(path, self._length)
+            self._log.cut(self._length)
         else:
-            create_durably(path, json.dumps({"format": FORMAT, **header}) + "\n")
+            self._log.replace(json_line({"format": FORMAT, **header}), durably=True)
 
     def charge(self, round: int, accounts: Sequence[int], steps: Sequence[int]) -> None:
-        if self._path:
+        if self._log:
             entry = {"round": round, "accounts": list(accounts), "steps": list(steps)}
-            with self._path.open("ab") as file:
-                file.write(json.dumps(entry).encode() + b"\n")
-                file.flush()
-                if self._secure:  # a seeded line that a power cut loses is written again
-                    os.fsync(file.fileno())
+            # A seeded line that a power cut loses is written again.
+            self._log.append(json_line(entry), durably=self._secure)
         self._add(accounts, steps)
 
     def sync(self) -> None:
-        if self._path:
-            with self._path.open("ab") as file:
-                os.fsync(file.fileno())
+        if self._log:
+            self._log.sync()

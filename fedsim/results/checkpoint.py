@@ -1,121 +1,79 @@
-"""The checkpoint of a run: one safetensors file, with all that is not a tensor as JSON."""
+"""The checkpoint of a run: the state dicts of its parts, as they stood after a round.
 
-import json
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+identity    the settings, data and code, which a resumed run must share
+progress    the round, and what the loop carries from one to the next
+tables      the length and checksum of each CSV file that grows
+server      parameters, buffers, rounds_trained (by each client), strategy
+privacy     clip, calibrated_for, noise_multipliers, steps (the ledger's); or empty
+clients     the state of `ClientStates`
+callbacks   the state of the server's `Hooks`
+"""
+
+import io
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import safetensors.torch
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from fedsim.clients.states import ClientStates
-from fedsim.data.federation import Indices
 from fedsim.data.rules import DataRules
-from fedsim.errors import InputError, describe, refuse_newer
-from fedsim.files import write_atomically
-from fedsim.learning.state import ModelState
-from fedsim.rounds.strategy_state import SavedStrategy
-
-FORMAT = 1
+from fedsim.errors import describe
+from fedsim.storage import State, load_state, save_state
 
 
-@dataclass(frozen=True)
-class SavedPrivacy:
-    state: dict[str, Any]
-    noise_multipliers: np.ndarray
-    steps: np.ndarray  # as the ledger had them
+def save_checkpoint(path: Path, checkpoint: State) -> None:
+    path.parent.mkdir(exist_ok=True)
+    save_state(path, checkpoint)
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    """A run as it stood after a round. Nothing in it changes as the run goes on."""
-
-    identity: dict[str, Any]  # the settings, data and code, which a resumed run must share
-    progress: dict[str, Any]
-    tables: dict[str, list[int]]  # the length and checksum of each CSV file that grows
-    model: ModelState
-    strategy: SavedStrategy
-    rounds_trained: Indices  # by each client
-    privacy: SavedPrivacy | None
-    clients: ClientStates
-    callbacks: Tensor | None  # their state, packed
-
-    def save(self, path: Path) -> None:
-        tensors = {
-            "parameters": self.model.parameters,
-            "rounds_trained": torch.from_numpy(self.rounds_trained),
-            **{f"buffers/{name}": b for name, b in self.model.buffers.items()},
-            **{f"strategy/{name}": tensor for name, tensor in self.strategy.tensors.items()},
-            **{f"clients/{name}": tensor for name, tensor in self.clients.to_tensors().items()},
-        }
-        if self.callbacks is not None:
-            tensors["callbacks"] = self.callbacks
-        if self.privacy:
-            tensors["privacy/noise_multipliers"] = torch.tensor(self.privacy.noise_multipliers)
-            tensors["privacy/steps"] = torch.tensor(self.privacy.steps)
-        header = {
-            "privacy": self.privacy and self.privacy.state,
-            "format": FORMAT,
-            "identity": self.identity,
-            "progress": self.progress,
-            "tables": self.tables,
-            "strategy": self.strategy.tree,
-            "unsaved": self.strategy.unsaved,
-        }
-        write_tensors(path, tensors, {"fedsim": json.dumps(header)})
-
-    @classmethod
-    def load(cls, path: Path) -> "Checkpoint":
-        with _reading(path):
-            with safe_open(path, "pt") as file:
-                header = json.loads(file.metadata()["fedsim"])
-                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-            refuse_newer(path, header["format"], FORMAT)
-            arrays = {name: t.numpy() for name, t in _under("privacy/", tensors).items()}
-            return cls(
-                header["identity"],
-                header["progress"],
-                header["tables"],
-                ModelState(tensors["parameters"], _under("buffers/", tensors)),
-                SavedStrategy(header["strategy"], _under("strategy/", tensors), header["unsaved"]),
-                tensors["rounds_trained"].numpy(),
-                SavedPrivacy(header["privacy"], **arrays) if arrays else None,
-                ClientStates.from_tensors(_under("clients/", tensors)),
-                tensors.get("callbacks"),
-            )
+def load_checkpoint(path: Path) -> State:
+    return load_state(path, _from_format_1)
 
 
 def stored_rules(path: Path) -> DataRules | None:
     """Of the run whose checkpoint is at `path`, if there is one. Its data needs them first."""
     if not path.exists():
         return None
-    with _reading(path), safe_open(path, "pt") as file:
-        header = json.loads(file.metadata()["fedsim"])
-        refuse_newer(path, header["format"], FORMAT)
-        return DataRules(header["identity"].get("data_rules", DataRules.POSITIONAL))
+    return DataRules(load_checkpoint(path)["identity"].get("data_rules", DataRules.POSITIONAL))
 
 
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _from_format_1(header: dict[str, Any], tensors: dict[str, Tensor]) -> State:
+    privacy = {name: tensor.numpy() for name, tensor in _under("privacy/", tensors).items()}
+    packed = tensors.get("callbacks")
+    return {
+        **{key: header[key] for key in ("identity", "progress", "tables")},
+        "server": {
+            "parameters": tensors["parameters"],
+            "buffers": _under("buffers/", tensors),
+            "rounds_trained": tensors["rounds_trained"].numpy(),
+            "strategy": {
+                "tree": header["strategy"],
+                "tensors": _under("strategy/", tensors),
+                "unsaved": header["unsaved"],
+            },
+        },
+        "privacy": header["privacy"] | privacy if privacy else {},
+        "clients": clients_from_format_1(_under("clients/", tensors)),
+        "callbacks": {"is_stopping": False, "callbacks": {}} if packed is None else _unpack(packed),
+    }
+
+
+def clients_from_format_1(tensors: dict[str, Tensor]) -> State:
+    """It kept them under `{client}/{owner}/{name}`."""
+    states: State = {}
+    for key, tensor in tensors.items():
+        client, owner, name = key.split("/", 2)
+        state = states.setdefault(int(client), {}).setdefault(owner, {})
+        state.update(_unpack(tensor) if owner == "callbacks" else {name: tensor})
+    return states
+
+
+def _unpack(packed: Tensor) -> State:
+    """Format 1 kept callbacks' state as the bytes of a torch file."""
     try:
-        yield
-    except InputError:
-        raise
-    except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged, and cannot resume: {describe(error)}") from error
-
-
-def write_tensors(
-    path: Path, tensors: dict[str, Tensor], header: dict[str, str] | None = None
-) -> None:
-    write_atomically(
-        path, safetensors.torch.save({n: t.contiguous() for n, t in tensors.items()}, header)
-    )
+        return torch.load(io.BytesIO(packed.numpy().tobytes()), weights_only=True)
+    except Exception as error:  # which one depends on where the damage is
+        raise ValueError(f"the callbacks' state cannot be loaded ({describe(error)})") from error
 
 
 def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 from torch import nn
 
 import fedsim
@@ -17,6 +16,7 @@ from fedsim.evaluation.scores import Scores
 from fedsim.files import write_atomically
 from fedsim.learning.csv_text import as_text, csv_bytes
 from fedsim.results.run import FORMAT
+from fedsim.storage import save_tensors
 
 
 def write_summary(folder: Path, facts: dict[str, Any]) -> None:
@@ -32,8 +32,8 @@ def write_summary(folder: Path, facts: dict[str, Any]) -> None:
 
 def write_model(folder: Path, model: nn.Module) -> None:
     # Copies, because safetensors refuses tied weights, and `load_state_dict` wants every name.
-    state = {name: t.to("cpu", copy=True).contiguous() for name, t in model.state_dict().items()}
-    write_atomically(folder / "model.safetensors", safetensors.torch.save(state))
+    state = {name: t.to("cpu", copy=True) for name, t in model.state_dict().items()}
+    save_tensors(folder / "model.safetensors", state)
 
 
 def write_data_files(folder: Path, federation: Federation) -> None:

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
-from safetensors import SafetensorError, safe_open
 
 from fedsim.errors import InputError, describe, refuse_newer, suggestion
 from fedsim.learning.csv_text import from_text
@@ -99,14 +98,19 @@ class Run:
 
     def state_dict(self, client: str | int | None = None) -> dict[str, "Tensor"]:
         """The final state, on the CPU: the shared model's, or a client's by name or number."""
-        from safetensors.torch import load  # imports torch, which the tables do not need
+        from fedsim.storage import load_tensors  # imports torch, which the tables do not need
 
         file = self.path / "model.safetensors"
         if not file.exists() and not self.is_complete:
             raise InputError(f"{file} is missing: the run has not ended. Finish it with --resume.")
-        with _reading(file):
-            state = load(file.read_bytes())
-        return state if client is None else state | self._personal(client)
+        state = load_tensors(file)
+        if client is None:
+            return state
+        number, file = self._number(client), self.path / "clients.safetensors"
+        if not file.exists():
+            raise InputError(f"client: {self.path} holds no personal models. Leave client out.")
+        own, tied = load_tensors(file, f"{number}/"), self.summary.get("tied") or {}
+        return state | own | {name: own[first] for name, first in tied.items() if first in own}
 
     def __repr__(self) -> str:
         keys = ("status", "rounds", main_metric(self.summary).column)
@@ -114,17 +118,6 @@ class Run:
             f"{key}={self.summary[key]!r}" for key in keys if self.summary.get(key) is not None
         ]
         return f"Run({str(self.path)!r}, {', '.join(facts)})"
-
-    def _personal(self, client: str | int) -> dict[str, "Tensor"]:
-        """The entries in which its model differs from the shared one."""
-        prefix, file = f"{self._number(client)}/", self.path / "clients.safetensors"
-        if not file.exists():
-            raise InputError(f"client: {self.path} holds no personal models. Leave client out.")
-        with _reading(file), safe_open(file, "pt") as saved:
-            keys = [key for key in saved.keys() if key.startswith(prefix)]  # noqa: SIM118
-            own = {key.removeprefix(prefix): saved.get_tensor(key).clone() for key in keys}
-        tied = self.summary.get("tied") or {}
-        return own | {name: own[first] for name, first in tied.items() if first in own}
 
     def _number(self, client: str | int) -> int:
         names = self.classes["client"].tolist()
@@ -171,7 +164,7 @@ def _reading(file: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"{file} cannot be read: {error.strerror}.") from error
-    except (ValueError, csv.Error, SafetensorError) as error:
+    except (ValueError, csv.Error) as error:
         raise InputError(f"{file} is damaged: {describe(error)}") from error
 
 

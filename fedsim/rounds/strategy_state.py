@@ -65,6 +65,13 @@ class SavedStrategy:
         saved.tree = saved._encode(strategy, "strategy", ())
         return saved
 
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any]) -> "SavedStrategy":
+        return cls(state["tree"], state["tensors"], state["unsaved"])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"tree": self.tree, "tensors": self.tensors, "unsaved": self.unsaved}
+
     def restore(self, strategy: Strategy) -> None:
         if self.unsaved:
             raise CannotRestore(", ".join(self.unsaved))

@@ -14,12 +14,14 @@ from typing import Any
 import numpy as np
 
 from fedsim.errors import InputError
+from fedsim.learning.state import ModelState
 from fedsim.preparation.setup import Setup
-from fedsim.results.checkpoint import Checkpoint, SavedPrivacy
+from fedsim.results.checkpoint import load_checkpoint, save_checkpoint
 from fedsim.results.folder import CHECKPOINT
 from fedsim.results.tables import GrowingTable
 from fedsim.rounds.strategy_state import CannotRestore, SavedStrategy
 from fedsim.simulation.identity import CHUNK, arithmetic, check_same_run, identify
+from fedsim.storage import State
 
 logger = logging.getLogger(__name__)
 
@@ -56,8 +58,8 @@ class Journal:
         self._next_save = -np.inf
         self._has_warned = False
         if self._path.exists():
-            saved = Checkpoint.load(self._path)
-            check_same_run(saved.identity, self._identity, setup.asked, folder)
+            saved = load_checkpoint(self._path)
+            check_same_run(saved["identity"], self._identity, setup.asked, folder)
             self._resume(saved, folder)
         else:
             if resume:
@@ -68,7 +70,12 @@ class Journal:
 
     @property
     def progress(self) -> Progress:
-        return Progress(**self.latest.progress)
+        return Progress(**self.latest["progress"])
+
+    @property
+    def rounds_trained(self) -> np.ndarray:
+        """By each client."""
+        return self.latest["server"]["rounds_trained"]
 
     def begin(self) -> None:
         self.settle()  # first, since a checkpoint is what marks the folder as a run's
@@ -85,7 +92,7 @@ class Journal:
         """`rows` has one for each table."""
         for table, row in zip(self._tables.values(), rows, strict=True):
             table.append(row)
-        rounds_trained = self.latest.rounds_trained.copy()
+        rounds_trained = self.rounds_trained.copy()
         rounds_trained[clients] += 1
         self.latest = self._checkpoint(progress, rounds_trained)
         # With secure noise, a lost round would be paid for twice.
@@ -100,8 +107,7 @@ class Journal:
                 table.sync()
             if self._mechanism:
                 self._mechanism.ledger.sync()
-        self._path.parent.mkdir(exist_ok=True)
-        self.latest.save(self._path)
+        save_checkpoint(self._path, self.latest)
         # Many clients' states make a large checkpoint. It may take a tenth of the run's time.
         now = time.monotonic()
         self._next_save = now + SECONDS_BETWEEN_SAVES * max(1, 10 * (now - started))
@@ -111,12 +117,17 @@ class Journal:
         try:
             self.save()
             for name, table in self._tables.items():
-                table.cut_to(self.latest.tables[name])
+                table.cut_to(self.latest["tables"][name])
         finally:  # last, since the device may be what failed
-            self._states.load(self.latest.clients)
-            self._server.load(self.latest.model)
+            self._load_models(self.latest)
 
-    def _checkpoint(self, progress: Progress, rounds_trained: np.ndarray) -> Checkpoint:
+    def _load_models(self, checkpoint: State) -> None:
+        self._states.load_state_dict(checkpoint["clients"])
+        server = checkpoint["server"]
+        self._server.load(ModelState(server["parameters"], server["buffers"]))
+
+    def _checkpoint(self, progress: Progress, rounds_trained: np.ndarray) -> State:
+        """Nothing in it changes as the run goes on."""
         strategy = SavedStrategy.of(self._server.strategy)
         if strategy.unsaved and not self._has_warned:
             self._has_warned = True
@@ -125,37 +136,45 @@ class Journal:
         progress = replace(
             progress, chunk_bytes=self._batched.chunk_bytes if self._batched else None
         )
-        marks = {name: table.mark for name, table in self._tables.items()}
-        privacy = None
+        privacy = {}
         if mechanism := self._mechanism:
-            steps = mechanism.ledger.steps.copy()
-            privacy = SavedPrivacy(mechanism.state(), mechanism.noise_multipliers, steps)
-        state = (
-            self._server.state,
-            strategy,
-            rounds_trained,
-            privacy,
-            self._states.copy(),
-            self._hooks.state(),
-        )
-        return Checkpoint(self._identity, asdict(progress), marks, *state)
+            privacy = mechanism.state() | {
+                "noise_multipliers": mechanism.noise_multipliers,
+                "steps": mechanism.ledger.steps.copy(),
+            }
+        return {
+            "identity": self._identity,
+            "progress": asdict(progress),
+            "tables": {name: table.mark for name, table in self._tables.items()},
+            "server": {
+                "parameters": self._server.state.parameters,
+                "buffers": self._server.state.buffers,
+                "rounds_trained": rounds_trained,
+                "strategy": strategy.state_dict(),
+            },
+            "privacy": privacy,
+            "clients": self._states.state_dict(),
+            "callbacks": self._hooks.state_dict(),
+        }
 
-    def _resume(self, saved: Checkpoint, folder: Path) -> None:
-        self._tables = {name: GrowingTable(folder / name, saved.tables[name]) for name in _TABLES}
+    def _resume(self, saved: State, folder: Path) -> None:
+        marks, server, privacy = saved["tables"], saved["server"], saved["privacy"]
+        progress = Progress(**saved["progress"])
+        self._tables = {name: GrowingTable(folder / name, marks[name]) for name in _TABLES}
         try:
-            saved.strategy.restore(self._server.strategy)
+            SavedStrategy.from_state_dict(server["strategy"]).restore(self._server.strategy)
         except CannotRestore as error:
             raise InputError(f"{folder} cannot resume: {error} was not saved. {_CURE}") from error
-        self._server.load(saved.model)
-        self._states.load(saved.clients)
-        self._hooks.load(saved.callbacks)
+        self._load_models(saved)
+        self._hooks.load_state_dict(saved["callbacks"])
         # A chunk that had to shrink stays so, unless the run now has other room.
-        if self._batched and arithmetic(saved.identity)[CHUNK] == arithmetic(self._identity)[CHUNK]:
-            self._batched.chunk_bytes = saved.progress["chunk_bytes"] or self._batched.chunk_bytes
-        if self._mechanism and saved.privacy:
-            done = saved.progress["round"]
-            self._mechanism.restore(saved.privacy.state, saved.privacy.noise_multipliers)
-            self._mechanism.ledger.read(self._ledger_path, done, at_least=saved.privacy.steps)
+        has_same_room = arithmetic(saved["identity"])[CHUNK] == arithmetic(self._identity)[CHUNK]
+        if self._batched and has_same_room:
+            self._batched.chunk_bytes = progress.chunk_bytes or self._batched.chunk_bytes
+        if self._mechanism and privacy:
+            done = progress.round
+            self._mechanism.restore(privacy, privacy["noise_multipliers"])
+            self._mechanism.ledger.read(self._ledger_path, done, at_least=privacy["steps"])
             self._mechanism.allow(range(done + 1, self._rounds + 1))
-        self.latest = self._checkpoint(Progress(**saved.progress), saved.rounds_trained)
+        self.latest = self._checkpoint(progress, server["rounds_trained"])
         logger.info("Resuming after round %d.", self.progress.round)

@@ -19,7 +19,6 @@ from fedsim.learning.learner import Learner
 from fedsim.learning.statistics import gradient_norm, round_statistics
 from fedsim.preparation.setup import Setup
 from fedsim.results import outputs
-from fedsim.results.checkpoint import write_tensors
 from fedsim.results.folder import how_to_resume
 from fedsim.results.run import COMPLETE, load_run
 from fedsim.rounds.private_grids import ClientLevelGrid, LocalLevelGrid, PrivateGrid
@@ -30,6 +29,7 @@ from fedsim.rounds.standalone import standalone_flower
 from fedsim.simulation.journal import Journal, Progress
 from fedsim.simulation.scoring import personal_models, score_splits
 from fedsim.simulation.summary import split_metrics, summarise
+from fedsim.storage import save_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -239,7 +239,7 @@ class Runner:
         write_report(load_run(self._folder))
 
     def _write_clients(self, test: Scores | None) -> None:
-        setup, rounds = self._setup, self._journal.latest.rounds_trained
+        setup, rounds = self._setup, self._journal.rounds_trained
         facts: dict[str, np.ndarray | None] = {"rounds": rounds, "epsilon": None}
         if (mechanism := self._mechanism) and mechanism.has_noise:
             facts["epsilon"] = mechanism.accounts.each(mechanism.ledger.steps)
@@ -256,7 +256,7 @@ class Runner:
         outputs.write_clients(self._folder, setup.federation, test, facts)
         listed = np.flatnonzero(rounds + (test.data.sizes if test else 0)).tolist()
         if (own := personal_models(setup, self.rounds_done, listed)) is not None:
-            write_tensors(self._folder / "clients.safetensors", own)
+            save_tensors(self._folder / "clients.safetensors", own)
 
     def _salvage(self, status: str, message: str | None = None) -> None:
         """Keep what can be kept at once. The disk may be full, and the last checkpoint will do."""

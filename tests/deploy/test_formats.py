@@ -17,7 +17,7 @@ from fedsim.deploy.folders import ServerFolder, SiteFolder
 from fedsim.deploy.outline import Outline
 from fedsim.deploy.server.roster import Roster
 from fedsim.deploy.site import kept_state
-from fedsim.deploy.site.ledger import SiteLedger
+from fedsim.deploy.site.ledger import Release, SiteLedger
 from fedsim.errors import InputError
 from tests.deploy.post import CODE, Post, experiment
 
@@ -104,8 +104,10 @@ def test_a_sites_ledger_and_state(private):
     )
     state = private.site("ash") / "runs" / private.run_name / "state-1.safetensors"
     with safetensors.safe_open(state, "pt") as file:
-        assert file.metadata() == {"format": "1"}
-        assert sorted(file.keys()) == ["0/method/fc2.bias", "0/method/fc2.weight"]
+        assert json.loads(file.metadata()["fedsim"])["format"] == 2
+    kept = kept_state.load(state.parent, 1)
+    assert (list(kept), list(kept[0])) == ([0], ["method"])
+    assert sorted(kept[0]["method"]) == ["fc2.bias", "fc2.weight"]
 
 
 def form_of(content):
@@ -202,8 +204,24 @@ def test_a_file_of_a_newer_format_or_of_none_is_refused(name, private, tmp_path)
         READERS[name](file)
 
 
-@pytest.mark.parametrize(("header", "complaint"), [({"format": "2"}, NEWER), (None, UNSTATED)])
+@pytest.mark.parametrize(
+    ("header", "complaint"),
+    [
+        ({"fedsim": '{"format": 3}'}, "has format 3, and this fedsim reads up to format 2"),
+        (None, UNSTATED),
+    ],
+)
 def test_so_is_a_sites_state(header, complaint, tmp_path):
     safetensors.torch.save_file({}, tmp_path / "state-1.safetensors", header)
     with pytest.raises(InputError, match=complaint):
         kept_state.load(tmp_path, 1)
+
+
+@pytest.mark.parametrize("zeros", [1, 30, 150])
+def test_a_sites_ledger_whose_end_is_zeroed_is_damaged_not_torn(zeros, tmp_path):
+    SiteLedger.create(path := tmp_path / "ledger.jsonl")
+    for round in (1, 2):
+        SiteLedger(path).charge(Release("run", round, "sample", 0.5, 4.0, 2))
+    path.write_bytes(path.read_bytes()[:-zeros] + bytes(zeros))
+    with pytest.raises(InputError, match=r"ledger\.jsonl is missing or damaged.*zeroed"):
+        SiteLedger(path)

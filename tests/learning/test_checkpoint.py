@@ -140,3 +140,24 @@ def test_a_failed_save_keeps_the_last_checkpoint(path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         build().save_checkpoint(path)
     assert [file.read_bytes() for file in path.parent.iterdir()] == [saved]
+
+
+def test_zeroed_weights_are_noticed_and_change_nothing(path):
+    saved, learner = build(), build()
+    saved.fit_batch(BATCH)
+    saved.save_checkpoint(path)
+    weights = next(saved.model.parameters()).detach().numpy().tobytes()
+    path.write_bytes(path.read_bytes().replace(weights, bytes(len(weights))))
+    before = learner.get_param_tensor()
+    with pytest.raises(ValueError, match=r"learner\.pt is damaged"):
+        learner.load_checkpoint(path)
+    assert torch.equal(learner.get_param_tensor(), before)
+
+
+def test_a_file_that_torch_wrote_without_checksums_loads(path):
+    torch.serialization.set_crc32_options(False)
+    try:
+        build().save_checkpoint(path)
+    finally:
+        torch.serialization.set_crc32_options(True)
+    build().load_checkpoint(path)

@@ -68,3 +68,12 @@ def test_an_account_that_is_charged_twice_pays_twice():
     ledger = Ledger(2, secure=False)
     ledger.charge(1, [1, 1], [3, 3])
     assert ledger.steps.tolist() == [0, 6]
+
+
+def test_a_zeroed_end_is_damage_unless_the_rounds_under_it_are_played_again(tmp_path):
+    last = len(FORMAT_1.splitlines(keepends=True)[-1])
+    assert steps_in(FORMAT_1[:-5], tmp_path, secure=True) == [2, 4]  # torn
+    assert steps_in(FORMAT_1[:-last] + "\0" * last, tmp_path) == [2, 4]
+    for zeros, secure in [(1, True), (last, True), (last + 1, False)]:
+        with pytest.raises(InputError, match=r"ledger\.jsonl is damaged"):
+            steps_in(FORMAT_1[:-zeros] + "\0" * zeros, tmp_path, secure)

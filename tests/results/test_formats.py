@@ -19,6 +19,7 @@ from torch.utils.data import TensorDataset
 
 import fedsim
 from fedsim.callbacks import EarlyStopping
+from fedsim.storage import load_state
 
 SUMMARY = {
     1: """format status message rounds clients train_examples test_examples scored_clients
@@ -43,22 +44,20 @@ RUN_FILES = {
     }
 }
 LEDGER = {1: ["format level secure sample_rates noise_multipliers", *["round accounts steps"] * 2]}
-CHECKPOINT_HEADER = {
-    1: """format identity identity.settings identity.contents identity.arithmetic
-    identity.data_rules privacy
-    privacy.clip privacy.calibrated_for progress progress.round progress.seconds
-    progress.train_loss progress.setbacks progress.noise_only progress.failures
-    progress.has_trained progress.chunk_bytes tables tables.rounds.csv tables.statistics.csv
-    strategy unsaved"""
-}
-CHECKPOINT_TENSORS = {
-    1: """parameters buffers/constant rounds_trained strategy/0 strategy/1 callbacks
-    clients/0/method/1.bias clients/0/method/1.weight clients/1/method/1.bias
-    clients/1/method/1.weight privacy/noise_multipliers privacy/steps"""
+# To a depth of two. tests/released holds format 1, and test_checkpoint.py its migration.
+CHECKPOINT = {
+    2: """identity identity.settings identity.contents identity.arithmetic identity.data_rules
+    progress progress.round progress.seconds progress.train_loss progress.setbacks
+    progress.noise_only progress.failures progress.has_trained progress.chunk_bytes
+    tables tables.rounds.csv tables.statistics.csv
+    server server.parameters server.buffers server.rounds_trained server.strategy
+    privacy privacy.clip privacy.calibrated_for privacy.noise_multipliers privacy.steps
+    clients clients.0 clients.1
+    callbacks callbacks.is_stopping callbacks.callbacks callbacks.on_device"""
 }
 # What resuming compares. A changed digest, default or key would refuse every stored run.
 CONTENTS = {
-    1: {
+    2: {
         "the data": "270d7baed099aa178466d2bfd851805953c319720576bccaa8d0c2ef4579044a",
         "the weighting of rows": None,
         "the model's layout or frozen parameters": (
@@ -68,7 +67,7 @@ CONTENTS = {
     }
 }
 SETTINGS = {
-    1: """seed=0 rounds=2 device=cpu engine=loop chunk_megabytes=128 data.source=<python>
+    2: """seed=0 rounds=2 device=cpu engine=loop chunk_megabytes=128 data.source=<python>
     data.normalize=False data.clients=2 data.partition=natural data.alpha=0.5
     data.shards_per_client=2 data.test_fraction=0.2 data.validation_fraction=0.2
     model.name=<python> client.epochs=1 client.batch_size=8 client.optimizer.name=sgd
@@ -177,11 +176,15 @@ def test_the_ledger(run):
 
 
 def test_the_checkpoint(run):
-    saved, metadata = tensors(run.path / "checkpoint/state.safetensors")
-    facts = json.loads(metadata["fedsim"])
-    version, identity = facts["format"], facts["identity"]
-    assert keys(facts) == set(CHECKPOINT_HEADER[version].split())
-    assert saved.keys() == set(CHECKPOINT_TENSORS[version].split())
+    file = run.path / "checkpoint/state.safetensors"
+    version, saved = json.loads(tensors(file)[1]["fedsim"])["format"], load_state(file)
+    identity, server = saved["identity"], saved["server"]
+    assert keys(saved) == set(CHECKPOINT[version].split())
+    assert list(server["buffers"]) == ["constant"]
+    assert list(server["strategy"]) == ["tree", "tensors", "unsaved"]
+    assert list(server["strategy"]["tensors"]) == ["0", "1"]
+    for state in saved["clients"].values():
+        assert keys(state) == {"method", "method.1.bias", "method.1.weight"}
     assert identity["contents"] == CONTENTS[version]
     settings = {f"{key}={value}" for key, value in identity["settings"].items()}
     assert set(SETTINGS[version].split()) - settings == set()  # a new key needs no migration

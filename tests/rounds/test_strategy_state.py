@@ -29,8 +29,8 @@ class Hoarder(FedAvg):
 
 
 def through_json(strategy):
-    saved = SavedStrategy.of(strategy)
-    return SavedStrategy(json.loads(json.dumps(saved.tree)), saved.tensors, saved.unsaved)
+    state = SavedStrategy.of(strategy).state_dict()
+    return SavedStrategy.from_state_dict(state | {"tree": json.loads(json.dumps(state["tree"]))})
 
 
 def test_a_restored_strategy_carries_on_as_the_original():

@@ -13,7 +13,7 @@ from fedsim.clients.methods.scaffold import _reach
 from fedsim.clients.states import ClientStates
 from fedsim.extend import Method, Training
 from fedsim.optim import SGDConfig
-from fedsim.results.checkpoint import Checkpoint
+from fedsim.results.checkpoint import load_checkpoint
 from tests.rounds.rig import with_batch_norm
 from tests.support import CLASSES, datasets, small_mlp
 
@@ -53,8 +53,14 @@ def play(quick, method, engine, models):
     return quick(settings, model=lambda: next(copies), clients=CLIENTS)
 
 
+def restored(state):
+    states = ClientStates()
+    states.load_state_dict(state)
+    return states
+
+
 def states_of(run):
-    return Checkpoint.load(run.path / "checkpoint/state.safetensors").clients
+    return restored(load_checkpoint(run.path / "checkpoint/state.safetensors")["clients"])
 
 
 @each_engine
@@ -183,7 +189,7 @@ def test_an_interrupted_round_leaves_no_trace_in_the_clients_states(quick):
 def test_only_clients_that_took_part_have_a_state(quick):
     settings = {"client.method": "SCAFFOLD", "server.clients_per_round": 2, "rounds": 2}
     run = quick(settings, clients=datasets([5] * 50))
-    kept = {key.partition("/")[0] for key in states_of(run).to_tensors()}
+    kept = set(map(str, states_of(run).state_dict()))
     assert kept == set(run.clients.client[run.clients.rounds > 0])
     assert len(kept) <= 4
 
@@ -193,7 +199,7 @@ def test_a_store_is_not_changed_through_what_it_gave_or_took():
     states.put(7, "method", {"a/b": given})
     given.add_(1)
     states.get(7, "method")["a/b"].add_(1)
-    assert ClientStates.from_tensors(states.to_tensors()).get(7, "method")["a/b"].tolist() == [0, 0]
+    assert restored(states.state_dict()).get(7, "method")["a/b"].tolist() == [0, 0]
 
 
 @pytest.mark.parametrize(

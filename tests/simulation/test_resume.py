@@ -14,7 +14,7 @@ import fedsim
 from fedsim.callbacks import CSVLog
 from fedsim.clients.batched.engine import BatchedEngine
 from fedsim.errors import InputError, RunError
-from fedsim.results.checkpoint import Checkpoint
+from fedsim.results.checkpoint import load_checkpoint, save_checkpoint
 from fedsim.results.folder import CHECKPOINT, default_folder, holding
 from fedsim.results.tables import GrowingTable
 from fedsim.simulation import journal
@@ -83,7 +83,9 @@ def test_after_a_kill_or_a_full_disk_at_every_write(quick, tmp_path, monkeypatch
 
         with monkeypatch.context() as patch:
             patch.setattr(os, "fsync", lambda file: write() or fsync(file))
-            patch.setattr(GrowingTable, "append", lambda t, row: write(t._path) or append(t, row))
+            patch.setattr(
+                GrowingTable, "append", lambda t, row: write(t._log.path) or append(t, row)
+            )
             try:
                 quick(settings, out=full)
                 break
@@ -127,11 +129,11 @@ def test_any_other_change_is_refused_by_name_and_harms_nothing(quick, settings, 
 
 
 def as_an_older_version_wrote(folder, missing):
-    saved = Checkpoint.load(folder / CHECKPOINT)
-    settings = saved.identity["settings"]
+    saved = load_checkpoint(folder / CHECKPOINT)
+    settings = saved["identity"]["settings"]
     for key in missing:
         del settings[key]
-    saved.save(folder / CHECKPOINT)
+    save_checkpoint(folder / CHECKPOINT, saved)
 
 
 def test_keys_that_came_with_a_later_version_are_read_as_their_defaults(quick):

@@ -60,7 +60,7 @@ class DeployedRunner(Runner):
     def _recount(self) -> None:
         """Only a committed round counts towards the state that a site goes on from."""
         self._remote.turns.clear()
-        self._remote.turns.update(dict(enumerate(self._journal.latest.rounds_trained.tolist())))
+        self._remote.turns.update(dict(enumerate(self._journal.rounds_trained.tolist())))
 
     def _score(self, number: int) -> dict[str, Scores]:
         reported = self._send_model(number) if reported_splits(self._remote) else {}
@@ -75,7 +75,7 @@ class DeployedRunner(Runner):
 
     def _write_clients(self, test: Scores | None) -> None:
         self._send_model(self.rounds_done)  # so that the sites have it, whether or not they report
-        facts = {"rounds": self._journal.latest.rounds_trained, "epsilon": None}
+        facts = {"rounds": self._journal.rounds_trained, "epsilon": None}
         if (mechanism := self._mechanism) and mechanism.has_noise:
             facts["epsilon"] = mechanism.accounts.each(mechanism.ledger.steps)
         if not self._remote.roster.sizes:

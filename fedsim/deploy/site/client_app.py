@@ -143,7 +143,7 @@ class Site:
 
     def _restore(self) -> None:
         if (turn := int(self._asked["turn"])) and self._is_stateful():
-            self._setup.clients.states.load(kept_state.load(self._home, turn))
+            self._setup.clients.states.load_state_dict(kept_state.load(self._home, turn))
 
     def _is_stateful(self) -> bool:
         client = self._setup.experiment.client

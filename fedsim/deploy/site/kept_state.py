@@ -6,29 +6,22 @@ on from that turn's state, so a round that was lost leaves no trace.
 
 from pathlib import Path
 
-import safetensors.torch
-
 from fedsim.clients.states import ClientStates
-from fedsim.deploy.formats import check_format
 from fedsim.deploy.protocol import Refusal
-from fedsim.files import write_atomically
-
-FORMAT = 1
+from fedsim.results.checkpoint import clients_from_format_1
+from fedsim.storage import State, load_state, save_state
 
 
 def save(folder: Path, turn: int, states: ClientStates) -> None:
-    content = safetensors.torch.save(states.to_tensors(), {"format": str(FORMAT)})
-    write_atomically(_file(folder, turn), content)
+    save_state(_file(folder, turn), states.state_dict())
     _file(folder, turn - 2).unlink(missing_ok=True)
 
 
-def load(folder: Path, turn: int) -> ClientStates:
+def load(folder: Path, turn: int) -> State:
+    """For `ClientStates.load_state_dict`."""
     if not (path := _file(folder, turn)).exists():
         raise Refusal("it has lost the state that it kept for this run")
-    with safetensors.safe_open(path, "pt") as file:
-        stated = (file.metadata() or {}).get("format", "")
-    check_format(path, {"format": int(stated) if stated.isdecimal() else None}, FORMAT)
-    return ClientStates.from_tensors(safetensors.torch.load(path.read_bytes()))
+    return load_state(path, lambda _, tensors: clients_from_format_1(tensors))
 
 
 def _file(folder: Path, turn: int) -> Path:

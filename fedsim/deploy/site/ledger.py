@@ -1,7 +1,6 @@
 """All that a deployed site has released, over every run, and the budget that it holds them to."""
 
 import json
-import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,7 +10,7 @@ from pathlib import Path
 import fedsim
 from fedsim.deploy.formats import check_format
 from fedsim.errors import InputError, describe
-from fedsim.files import create_durably, write_atomically
+from fedsim.files import AppendLog, create_durably, json_line, write_atomically
 from fedsim.privacy import accounting
 
 FORMAT = 1
@@ -38,18 +37,22 @@ class SiteLedger:
     """JSON Lines: a header, then a line for each update. One process at a time may use it."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._log = AppendLog(path)
         with self._reading():
-            content = path.read_bytes()
-            first, *lines, unended = content.split(b"\n")
-            header = json.loads(first)
+            whole, unended = self._log.read()
+            if b"\0" in unended:  # zeros may cover updates that did leave
+                raise ValueError("its end is zeroed")
+            first, _, rest = whole.partition(b"\n")
+            header, lines = json.loads(first), rest.split(b"\n")[:-1]
         check_format(path, header, FORMAT)
+        self._missing_newline = b""
         # A torn line's update never left. A whole one may have lost only its newline, to an editor.
-        is_whole = unended.rstrip().endswith(b"}")
+        if unended.rstrip().endswith(b"}"):
+            lines.append(unended)
+            self._log.length += len(unended)
+            self._missing_newline = b"\n"
         with self._reading():
-            self.releases = [Release(**json.loads(line)) for line in lines + [unended] * is_whole]
-        self._length = len(content) if is_whole else len(content) - len(unended)
-        self._missing_newline = b"\n" * is_whole
+            self.releases = [Release(**json.loads(line)) for line in lines]
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -57,22 +60,17 @@ class SiteLedger:
             yield
         except (OSError, ValueError, TypeError) as error:
             raise InputError(
-                f"{self._path} is missing or damaged, so the site's spend is unknown: "
+                f"{self._log.path} is missing or damaged, so the site's spend is unknown: "
                 f"{describe(error)}. Restore it."
             ) from error
 
     @staticmethod
     def create(path: Path) -> None:
-        create_durably(path, json.dumps({"format": FORMAT}) + "\n")
+        create_durably(path, json_line({"format": FORMAT}))
 
     def charge(self, release: Release) -> None:
-        line = self._missing_newline + json.dumps(asdict(release)).encode() + b"\n"
-        with self._path.open("ab") as file:
-            file.truncate(self._length)
-            file.write(line)
-            file.flush()
-            os.fsync(file.fileno())
-        self._length, self._missing_newline = self._length + len(line), b""
+        self._log.append(self._missing_newline + json_line(asdict(release)), durably=True)
+        self._missing_newline = b""
         self.releases.append(release)
 
     def spend(self, level: str) -> Spend:
@@ -89,7 +87,7 @@ class SiteLedger:
         kind, spent = (release.sample_rate, release.noise_multiplier), self.spend(release.level)
         # The accountant takes seconds, so a whole plan is priced once, and noted if it fits. The
         # note is only a cache, and another version, whose accountant may be better, ignores it.
-        memo = self._path.with_name("allowance.json")
+        memo = self._log.path.with_name("allowance.json")
         terms = [FORMAT, fedsim.__version__, release.level, epsilon, delta]
         with suppress(OSError, ValueError, LookupError, TypeError):
             noted = json.loads(memo.read_bytes())

@@ -12,11 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from fedsim.device_errors import is_device_error
 from fedsim.errors import InputError, RunError, describe, suggestion
 from fedsim.learning.batches import Batch
 from fedsim.learning.statistics import DEFAULT_MODEL_NAME
+from fedsim.tensors import sent
 
 DEFAULT_OPTIMIZER = "default"
 
@@ -163,9 +165,12 @@ class Hooks:
                 raise CallbackError(message) from error
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy, of plain values and tensors only."""
+        """A copy, of plain values and tensors only. Whoever keeps it may move them to the CPU."""
         states = {name: _copied(part.state_dict(), name) for name, part in self.stateful().items()}
-        return {"is_stopping": self.context.is_stopping, "callbacks": states}
+        leaves = enumerate(tree_leaves(states))
+        on_device = [at for at, leaf in leaves if isinstance(leaf, Tensor) and not leaf.is_cpu]
+        is_stopping = self.context.is_stopping
+        return {"is_stopping": is_stopping, "callbacks": states, "on_device": on_device}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         saved, own = state["callbacks"], self.stateful()
@@ -174,6 +179,11 @@ class Hooks:
                 f"callbacks: the saved state is of {sorted(saved)}, not of {sorted(own)}. "
                 "Resume with the same callbacks."
             )
+        if on_device := state.get("on_device"):
+            leaves, structure = tree_flatten(saved)
+            for at in on_device:
+                leaves[at] = sent(leaves[at], next(self.context.model.parameters()).device)
+            saved = tree_unflatten(leaves, structure)
         for name, callback in own.items():
             callback.load_state_dict(_copied(saved[name], name))
         self.context.is_stopping = state["is_stopping"]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.errors import InputError
-from fedsim.files import write_atomically
+from fedsim.files import AppendLog
 from fedsim.learning.callbacks.hooks import Context
 from fedsim.learning.csv_text import as_text, csv_bytes
 
@@ -36,7 +36,7 @@ class Table:
         path = under_folder(path, context)
         if context.client is not None:
             path = path.with_suffix("") / f"client-{context.client}.csv"
-        self._path = path
+        self._log = AppendLog(path)
         self._columns: list[str] = []
 
     def append(self, place: dict[str, int], rows: Iterable[Mapping[str, Any]]) -> None:
@@ -46,18 +46,17 @@ class Table:
         if any(key not in self._columns for row in cells for key in row):
             cells = [*self._rows_before(place, list(cells[0])[: len(place) + 1]), *cells]
             self._columns = list(dict.fromkeys(key for row in cells for key in row))
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(self._path, csv_bytes([self._columns]) + self._lines(cells))
+            self._log.path.parent.mkdir(parents=True, exist_ok=True)
+            self._log.replace(csv_bytes([self._columns]) + self._lines(cells))
         else:
-            with self._path.open("ab") as file:
-                file.write(self._lines(cells))
+            self._log.append(self._lines(cells))
 
     def _rows_before(self, place: dict[str, int], first_columns: list[str]) -> list[dict[str, Any]]:
-        content = self._path.read_bytes() if self._path.exists() else b""
-        if content and not content.startswith(csv_bytes([first_columns])[:-1]):
-            raise InputError(f"{self._path} holds something else. Move it, or give another path.")
-        whole_lines = content[: content.rfind(b"\n") + 1].decode()  # a kill can tear the last
-        rows = csv.DictReader(io.StringIO(whole_lines))
+        whole, torn = self._log.read()
+        if (content := whole + torn) and not content.startswith(csv_bytes([first_columns])[:-1]):
+            path = self._log.path
+            raise InputError(f"{path} holds something else. Move it, or give another path.")
+        rows = csv.DictReader(io.StringIO(whole.decode()))
         return [row for row in rows if [int(row[key]) for key in place] < list(place.values())]
 
     def _lines(self, rows: Iterable[Mapping[str, Any]]) -> bytes:

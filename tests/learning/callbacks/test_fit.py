@@ -276,3 +276,20 @@ def test_a_terminal_gets_a_live_line_that_is_cleared(monkeypatch):
     make_learner().predict(batches())
     assert "batch 2  0:00:00 left" in terminal.getvalue()
     assert terminal.getvalue().endswith("\r\x1b[K")
+
+
+def test_a_callbacks_tensors_go_back_to_the_device_or_the_host_that_they_were_on():
+    class Averager:
+        def on_epoch_end(self, context): ...
+
+        def state_dict(self):
+            return {"count": torch.ones(1), "average": [3, torch.ones(2, device="meta")]}
+
+        def load_state_dict(self, state):
+            self.devices = state["count"].device.type, state["average"][1].device.type
+
+    hooks = Hooks([averager := Averager()], Context(nn.Linear(1, 1, device="meta")))
+    state = hooks.state_dict()
+    state["callbacks"]["Averager"]["average"][1] = torch.ones(2)  # as a file gives it back
+    hooks.load_state_dict(state)
+    assert averager.devices == ("cpu", "meta")
