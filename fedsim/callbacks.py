@@ -2,9 +2,8 @@
 
 from fedsim.learning.callbacks.best import EarlyStopping, KeepBest
 from fedsim.learning.callbacks.hooks import CallbackError, Context
-from fedsim.learning.callbacks.logs import CSVLog, StatisticsMonitor
+from fedsim.learning.callbacks.logs import CSVLog, StatisticsMonitor, TensorBoard
 from fedsim.learning.callbacks.optimization import GradientClipping, Scheduler
-from fedsim.learning.callbacks.tensorboard import TensorBoard
 
 __all__ = [
     "CSVLog",

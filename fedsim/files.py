@@ -1,4 +1,4 @@
-"""Writing files, whole or a line at a time, so that a crash or a full disk harms none."""
+"""Files that a crash or a full disk does not harm, whether written whole or a line at a time."""
 
 import json
 import os
@@ -7,7 +7,23 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from fedsim.errors import InputError, describe
+
 PARTIAL_SUFFIX = ".partial"
+
+
+@contextmanager
+def reading(path: Path, *signs_of_damage: type[Exception]) -> Iterator[None]:
+    """Name a stored file that cannot be read or parsed."""
+    damage: tuple[type[Exception], ...] = (ValueError, LookupError, TypeError, *signs_of_damage)
+    try:
+        yield
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror or error}.") from error
+    except damage as error:
+        raise InputError(f"{path} is damaged: {describe(error)}.") from error
 
 
 @contextmanager

@@ -7,8 +7,7 @@ tensors that other tools can load too.
 import json
 import zlib
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -20,8 +19,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from fedsim.errors import InputError, describe, refuse_newer
-from fedsim.files import write_atomically
+from fedsim.errors import refuse_newer
+from fedsim.files import reading, write_atomically
 from fedsim.tensors import raw_bytes
 
 FORMAT = 2
@@ -49,16 +48,16 @@ def save_state(path: Path, state: State) -> None:
 
 def load_state(path: Path, from_format_1: Migration | None = None) -> State:
     """What `save_state` was given, with every tensor on the CPU."""
-    with _opened(path) as file:
+    with reading(path, SafetensorError), safe_open(path, "pt") as file:
         metadata = file.metadata() or {}
         header = json.loads(metadata[_KEY]) if _KEY in metadata else metadata
         if "format" not in header:
-            raise InputError(f"{path} is damaged: it does not state its format.")
+            raise ValueError("it does not state its format")
         refuse_newer(path, int(header["format"]), FORMAT)
         tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         if int(header["format"]) == 1 and from_format_1:
             return from_format_1(header, tensors)
-        _verify(path, _state_checksum(metadata["state"], tensors) == header["checksum"])
+        _verify(_state_checksum(metadata["state"], tensors) == header["checksum"])
         blocks = {n: block.view(getattr(torch, n.split("/")[0])) for n, block in tensors.items()}
         return _decode(json.loads(metadata["state"]), blocks)
 
@@ -76,12 +75,12 @@ def load_tensors(path: Path, prefix: str = "") -> dict[str, Tensor]:
 
     A file from an earlier release, or from another tool, has no checksums and is read by name.
     """
-    with _opened(path) as file:
+    with reading(path, SafetensorError), safe_open(path, "pt") as file:
         names, metadata = sorted(file.keys()), file.metadata() or {}
         checksums = json.loads(metadata[_KEY])["checksums"] if _KEY in metadata else {}
-        _verify(path, not checksums or sorted(checksums) == names)
+        _verify(not checksums or sorted(checksums) == names)
         own = {n: file.get_tensor(n).clone() for n in checksums or names if n.startswith(prefix)}
-        _verify(path, not checksums or all(_tensor_checksum(own[n]) == checksums[n] for n in own))
+        _verify(not checksums or all(_tensor_checksum(own[n]) == checksums[n] for n in own))
         return {name.removeprefix(prefix): tensor for name, tensor in own.items()}
 
 
@@ -159,19 +158,6 @@ def _tensor_checksum(tensor: Tensor) -> int:
     return zlib.crc32(raw_bytes(tensor), zlib.crc32(layout.encode()))
 
 
-def _verify(path: Path, is_intact: bool) -> None:
+def _verify(is_intact: bool) -> None:
     if not is_intact:
-        raise InputError(f"{path} is damaged: it does not match its checksum. Restore it.")
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, "pt") as file:
-            yield file
-    except InputError:
-        raise
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror or error}.") from error
-    except (SafetensorError, ValueError, LookupError, TypeError) as error:
-        raise InputError(f"{path} is damaged: {describe(error)}. Restore it.") from error
+        raise ValueError("it does not match its checksum")

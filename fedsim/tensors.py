@@ -75,3 +75,10 @@ def raw_bytes(tensor: Tensor) -> memoryview:
     """For a digest. As bytes, since numpy lacks some of torch's types."""
     values = tensor.detach().cpu().contiguous()  # whose stride may be any, if it has one value
     return values.as_strided([values.numel()], [1]).view(torch.uint8).numpy().data
+
+
+def identical(a: Tensor, b: Tensor) -> bool:
+    """In shape, type and values. Here NaN equals NaN."""
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    return a.equal(b) or bool(((a == b) | (a.isnan() & b.isnan())).all())

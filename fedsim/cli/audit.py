@@ -3,11 +3,12 @@
 import json
 import math
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
 
-from fedsim.cli.common import Assignments, ExperimentFile, say, say_guarantee, working_on
+from fedsim.cli.common import AsJson, Assignments, ExperimentFile, say, say_guarantee, working_on
+from fedsim.errors import counted
 from fedsim.terminal import console, showing_notices
 
 if TYPE_CHECKING:
@@ -20,11 +21,7 @@ _CANARIES = {
 }
 
 
-def audit(
-    file: ExperimentFile,
-    assignments: Assignments = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-) -> None:
+def audit(file: ExperimentFile, assignments: Assignments = None, as_json: AsJson = False) -> None:
     """Attack one run with canaries, for a lower bound on epsilon. Exits with 1 above the claim."""
     with showing_notices(), working_on(file, assignments) as experiment:
         from rich.progress import Progress
@@ -54,8 +51,8 @@ def _findings(result: "Audit") -> dict[str, str]:
     seen = "each round's noised mean" if result.level == "client" else "each client's replies"
     return {
         "Audited": (
-            f"The {result.level} level on the {result.engine} engine, for {result.rounds:,} "
-            f"round{'s' * (result.rounds != 1)}, with {clients}."
+            f"The {result.level} level on the {result.engine} engine, for "
+            f"{counted(result.rounds, 'round')}, with {clients}."
         ),
         "Canaries": (
             f"{result.canaries:,} {_CANARIES[result.level]}. Each moves one weight that was added "
@@ -86,8 +83,9 @@ def _verdict(result: "Audit") -> str:
         )
     if result.is_refuted:
         return (
-            "FAILED. The run leaked more than it claims. A sound mechanism fails at most one audit "
-            "in 20, so try another seed. Do not rely on this epsilon until that is explained."
+            "FAILED. The run leaked more than it claims. A correct mechanism fails at most one "
+            "audit in 20, so try another seed. Do not rely on this epsilon until that is "
+            "explained."
         )
     if result.ceiling <= result.epsilon:
         return (

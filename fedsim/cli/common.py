@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -19,6 +19,7 @@ Assignments = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a dotted key. May be repeated."),
 ]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Out = Annotated[
     Path | None,
     typer.Option(metavar="DIR", help="The output folder. By default, a new one under runs/."),
@@ -36,9 +37,16 @@ def working_on(file: Path, assignments: list[str] | None) -> Iterator["Experimen
 
     experiment = Experiment.load(file, parse_assignments(assignments or ()))
     try:
-        yield experiment
+        with stopping_on_ctrl_c():
+            yield experiment
     except InputError as error:
         raise InputError(f"{file}: {error}") from error
+
+
+@contextmanager
+def stopping_on_ctrl_c() -> Iterator[None]:
+    try:
+        yield
     except KeyboardInterrupt as interrupt:
         console.print(printable("\n".join(getattr(interrupt, "__notes__", ["Stopped."]))))
         raise typer.Exit(130) from None
@@ -54,9 +62,11 @@ def say_guarantee(guarantee: dict[str, str]) -> None:
         say(textwrap.fill(f"{heading}: {sentence}", width=100, subsequent_indent="    "))
 
 
-def say_result(summary: dict[str, Any], folder: Path) -> None:
+def say_result(folder: Path) -> None:
     from fedsim.results.metrics import measured
+    from fedsim.results.run import load_run
 
+    summary = load_run(folder).summary
     rounds = counted(summary["rounds"], "round")
     verb = "Finished" if summary["status"] == "finished" else "Spent the privacy budget on"
     say(f"{verb} {rounds} in {summary['seconds']:.1f} s.")

@@ -34,17 +34,17 @@ def compare(
     resume: Resume = False,
 ) -> None:
     """Run an experiment without privacy, with clipping alone and at each epsilon; or vary a key."""
-    from fedsim.comparison import api, wording
-    from fedsim.comparison.arms import stand_in_budget
-    from fedsim.comparison.folder import output_folder
+    from fedsim.comparison import api, summary
+    from fedsim.comparison.arms import placeholder_budget
+    from fedsim.comparison.plan import output_folder
     from fedsim.comparison.results import load_comparison
     from fedsim.experiment.loader import parse_assignments
 
     epsilons = _values("--epsilon", ",".join(epsilon)) if epsilon else None
     beside = _values("--baselines", ",".join(baselines)) if baselines else None
     variations, assignments = _variations(vary or []), assignments or []
-    stand_in = stand_in_budget(file, parse_assignments(assignments), epsilons)
-    with working_on(file, [*assignments, *(f"{k}={v}" for k, v in stand_in.items())]) as experiment:
+    budget = placeholder_budget(file, parse_assignments(assignments), epsilons)
+    with working_on(file, [*assignments, *(f"{k}={v}" for k, v in budget.items())]) as experiment:
         folder = output_folder(out, file.stem, resume)
         api.compare(
             experiment,
@@ -57,9 +57,9 @@ def compare(
         )
         comparison = load_comparison(folder)
 
-    table = wording.results_table(comparison)
+    table = summary.results_table(comparison)
     say(_aligned([table.columns, *table.rows]) + "\n")
-    for note in (*wording.reading_notes(comparison), *wording.privacy_notes(comparison)):
+    for note in (*summary.reading_notes(comparison), *summary.privacy_notes(comparison)):
         say(note)
     say(f"Report: {folder / 'report.html'}")
     # That an arm diverges is a finding, so long as some other arm has a result.

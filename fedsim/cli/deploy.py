@@ -1,8 +1,6 @@
 """`fedsim deploy`."""
 
 import shlex
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -15,10 +13,11 @@ from fedsim.cli.common import (
     Resume,
     say,
     say_result,
+    stopping_on_ctrl_c,
     working_on,
 )
 from fedsim.errors import InputError
-from fedsim.terminal import console, printable, showing_notices
+from fedsim.terminal import showing_notices
 
 app = typer.Typer(no_args_is_help=True, help="Run an experiment across machines, on Flower.")
 
@@ -36,7 +35,7 @@ def local(
 
         folder = out or default_folder(file.stem, resume)
         rehearse(experiment, folder, resume)
-    _say_result(folder)
+    say_result(folder)
 
 
 @app.command()
@@ -85,7 +84,7 @@ def init(
 @app.command()
 def server(folder: ServerPath) -> None:
     """Run the SuperLink and its proxy, until Ctrl-C."""
-    with _in_foreground():
+    with stopping_on_ctrl_c(), showing_notices():
         from fedsim.deploy.server.superlink import serve
 
         serve(folder)
@@ -99,7 +98,7 @@ def client(
     ] = None,
 ) -> None:
     """Check this site's data, and take part in the server's runs until Ctrl-C."""
-    with _in_foreground():
+    with stopping_on_ctrl_c(), showing_notices():
         from fedsim.deploy.site.join import join
 
         join(folder, data)
@@ -118,20 +117,4 @@ def start(
     server, out = ServerFolder.open(folder), out or default_folder("deployed", resume)
     with working_on(folder / "app" / EXPERIMENT, assignments) as experiment, showing_notices():
         start(server, experiment, out, resume)
-    _say_result(out)
-
-
-@contextmanager
-def _in_foreground() -> Iterator[None]:
-    try:
-        with showing_notices():
-            yield
-    except KeyboardInterrupt:
-        console.print(printable("Stopped."))
-        raise typer.Exit(130) from None
-
-
-def _say_result(folder: Path) -> None:
-    from fedsim.results.run import load_run
-
-    say_result(load_run(folder).summary, folder)
+    say_result(out)

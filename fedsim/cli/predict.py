@@ -22,8 +22,8 @@ RunCode = Annotated[
 
 def predict(folder: Folder, data: Data, client: Client = None, run_code: RunCode = False) -> None:
     """Print a run's predictions for new rows, as CSV."""
-    from fedsim.learning.csv_text import csv_bytes
-    from fedsim.results.predicting import predictions
+    from fedsim.csv_text import csv_bytes
+    from fedsim.results.prediction import predictions
     from fedsim.results.run import load_run
 
     with showing_notices():

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fedsim.cli.common import Assignments, say, say_guarantee, working_on
+from fedsim.cli.common import AsJson, Assignments, say, say_guarantee, working_on
 from fedsim.errors import InputError
 from fedsim.terminal import showing_notices
 
@@ -22,7 +22,7 @@ def privacy(
     delta: Annotated[float | None, typer.Option(help="The guarantee's delta.")] = None,
     noise_multiplier: Annotated[float | None, typer.Option(help="Find its epsilon.")] = None,
     epsilon: Annotated[float | None, typer.Option(help="Find the noise that it needs.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """What an experiment will spend or needs, without training. With no file, a calculator."""
     numbers = sample_rate, steps, delta, noise_multiplier, epsilon

@@ -17,8 +17,8 @@ def run(
         if int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ:  # as torchrun sets
             from fedsim.distributed.run import run_on_ranks
 
-            if (finished := run_on_ranks(experiment, folder, resume)) is None:
+            if run_on_ranks(experiment, folder, resume) is None:  # only rank 0 reports
                 return
         else:
-            finished = simulate(experiment, out=folder, resume=resume)
-    say_result(finished.summary, folder)
+            simulate(experiment, out=folder, resume=resume)
+    say_result(folder)

@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fedsim.clients.client import Client
 from fedsim.clients.engine import DenseChange, Failure, Updates
@@ -15,6 +14,7 @@ from fedsim.dpsgd.steps import Planner
 from fedsim.errors import RunError, describe
 from fedsim.learning.batches import Criterion
 from fedsim.learning.learner import Learner
+from fedsim.tensors import identical
 
 
 class LoopEngine:
@@ -66,8 +66,8 @@ def holding_frozen(key: str, *models: nn.Module) -> Iterator[None]:
     finally:
         for path, module, name, parameter in places:
             parameter.grad = None
-            is_in_place = getattr(module, name, None) is parameter
-            if parameter.requires_grad or not is_in_place or _differ(parameter, before[parameter]):
+            is_frozen = not parameter.requires_grad and getattr(module, name, None) is parameter
+            if not (is_frozen and identical(parameter, before[parameter])):
                 changed.append(path)
                 parameter.requires_grad_(False).data = before[parameter]
                 setattr(module, name, parameter)
@@ -77,9 +77,3 @@ def holding_frozen(key: str, *models: nn.Module) -> Iterator[None]:
             "server and all clients share. The change is undone. To train it, leave it unfrozen "
             "in the model."
         )
-
-
-def _differ(a: Tensor, b: Tensor) -> bool:
-    if a.shape != b.shape or a.dtype != b.dtype:
-        return True
-    return not (a.equal(b) or torch.allclose(a, b, rtol=0, atol=0, equal_nan=True))

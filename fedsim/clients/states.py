@@ -1,12 +1,11 @@
 """What clients keep from one round to the next. One that never took part costs nothing."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from fedsim.learning.batches import map_tensors
 from fedsim.tensors import sent
 
 _CPU = torch.device("cpu")
@@ -23,10 +22,10 @@ class ClientStates:
 
     def get(self, client: int, owner: str, device: torch.device = _CPU) -> dict[str, Any]:
         state = self._states.get(client, {}).get(owner, {})
-        return _mapped(lambda tensor: sent(tensor.clone(), device), state)
+        return map_tensors(lambda tensor: sent(tensor.clone(), device), state)
 
     def put(self, client: int, owner: str, state: Mapping[str, Any]) -> None:
-        copies = _mapped(lambda tensor: tensor.detach().to("cpu", copy=True), state)
+        copies = map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), state)
         if copies or client in self._states:
             self._states[client] = self._states.get(client, {}) | {owner: copies}
 
@@ -46,11 +45,3 @@ class ClientStates:
 
     def load_state_dict(self, state: Mapping[int, dict[str, Any]]) -> None:
         self._states = dict(state)
-
-
-def _mapped(function: Callable[[Tensor], Tensor], state: Mapping[str, Any]) -> dict[str, Any]:
-    """A method's state is flat, and is spared the cost of a tree."""
-    return {
-        name: function(part) if isinstance(part, Tensor) else tree_map_only(Tensor, function, part)
-        for name, part in state.items()
-    }

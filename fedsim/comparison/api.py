@@ -1,4 +1,4 @@
-"""`fedsim.compare`."""
+"""`fedsim.compare`: plan the arms, run those that the folder still lacks, and report."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,22 +11,34 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from fedsim.clients.methods import Method
-from fedsim.comparison.arms import Arm, design, stand_in_budget
-from fedsim.comparison.folder import PLAN, check_usable, claiming, output_folder, read_plan
-from fedsim.comparison.plan import draw_up
+from fedsim.comparison.arms import Arm, design, placeholder_budget
+from fedsim.comparison.plan import (
+    PLAN,
+    Plan,
+    check_usable,
+    claiming,
+    for_one_run,
+    make_plan,
+    output_folder,
+    read_plan,
+)
 from fedsim.comparison.report import write_outputs
-from fedsim.comparison.results import Comparison, load_comparison
-from fedsim.comparison.runner import run_all, showing_notices_once
+from fedsim.comparison.results import Comparison, find_run, load_comparison
 from fedsim.errors import InputError, RunError, describe
 from fedsim.experiment import Experiment
 from fedsim.learning.batches import Criterion, Metric
 from fedsim.preparation.objects import Objects
 from fedsim.preparation.setup import rules_for
 from fedsim.results.folder import how_to_resume
+from fedsim.results.metrics import main_metric
+from fedsim.results.report import write_report
 from fedsim.results.report.numbers import count
-from fedsim.simulation.api import named_experiment
+from fedsim.simulation.api import named_experiment, prepare_in, run_prepared
+from fedsim.simulation.progress import progress_bar
+from fedsim.terminal import console, showing_notices
 
 logger = logging.getLogger(__name__)
+
 
 _REPLACED = {
     "model": "model",
@@ -81,7 +93,7 @@ def compare(
         RuntimeError: The folder could not be written.
     """
     is_file = isinstance(experiment, Path | str)
-    budget = stand_in_budget(Path(str(experiment)), {}, epsilons) if is_file else {}
+    budget = placeholder_budget(Path(str(experiment)), {}, epsilons) if is_file else {}
     experiment, name = named_experiment(experiment, budget)
     if type(seeds) is not int or seeds < 1:
         raise InputError(f"seeds: should be how many to run, 1 or more, not {seeds!r}.")
@@ -108,11 +120,11 @@ def compare(
     )
     _refuse_idle_variation([arm for arm, _ in arms], objects)
 
-    with showing_notices_once() if verbose else nullcontext():
+    with _showing_notices_once() if verbose else nullcontext():
         logger.info("Preparing %s with %s.", count(len(arms), "arm"), count(seeds, "seed"))
-        plan = draw_up(arms, range(experiment.seed, experiment.seed + seeds), objects)
+        plan = make_plan(arms, range(experiment.seed, experiment.seed + seeds), objects)
         with _resumable(folder), claiming(folder, plan, experiments, resume):
-            run_all(plan, experiments, objects, folder, verbose)
+            _run_all(plan, experiments, objects, folder, verbose)
             comparison = load_comparison(folder)
             write_outputs(comparison)
     return Comparison(comparison.path, comparison.table, comparison.runs)
@@ -141,3 +153,55 @@ def _resumable(folder: Path) -> Iterator[None]:
         raise
     except OSError as error:
         raise RunError(f"Stopped: {describe(error)}. {advice}") from error
+
+
+def _run_all(
+    plan: Plan, experiments: Mapping[str, Experiment], objects: Objects, folder: Path, verbose: bool
+) -> None:
+    # Seed by seed, so that a comparison that is cut short has whole pairs to show.
+    jobs = [(seed, arm) for seed in plan.seeds for arm in plan.arms]
+    for number, (seed, arm) in enumerate(jobs, start=1):
+        job = f"[{number}/{len(jobs)}] {arm.name}, seed {seed}"
+        experiment = experiments[arm.name].updated({"seed": seed})
+        try:
+            outcome = _run(experiment, objects, folder / arm.run_folder(seed), verbose)
+        except RunError as error:
+            if isinstance(error.__cause__, OSError):  # the next run would meet the same disk
+                raise error.__cause__ from None
+            logger.warning("%s: %s", job, error)
+        else:
+            logger.info("%s: %s", job, outcome)
+
+
+def _run(experiment: Experiment, objects: Objects, folder: Path, verbose: bool) -> str:
+    earlier = find_run(folder)
+    if earlier and (earlier.is_complete or earlier.summary["status"] == "diverged"):
+        if not (folder / "report.html").exists():  # the last thing that a run writes
+            write_report(earlier)
+        return f"already {earlier.summary['status']}"
+
+    done = len(earlier.rounds) if earlier else 0
+    with progress_bar(done, experiment.rounds, verbose and console.is_terminal) as show:
+        resume = folder.exists()
+        setup = prepare_in(folder, resume, experiment, for_one_run(objects))
+        run = run_prepared(setup, folder, resume, [show], verbose=False)
+    metric = main_metric(run.summary)
+    return f"{metric.label} {metric.show(run.summary[metric.column])}"
+
+
+@contextmanager
+def _showing_notices_once() -> Iterator[None]:
+    """Every run would repeat what the first one said."""
+    said = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        was_said = record.getMessage() in said
+        said.add(record.getMessage())
+        # What a run only mentions, such as its engine, is in its own folder.
+        return not was_said and (
+            record.levelno > logging.INFO or record.name.startswith(__package__)
+        )
+
+    with showing_notices():
+        logging.getLogger("fedsim").handlers[-1].addFilter(is_new)
+        yield

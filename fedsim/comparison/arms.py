@@ -101,7 +101,7 @@ def design(
     return designed
 
 
-def stand_in_budget(file: Path, overrides: Settings, epsilons: Any) -> Settings:
+def placeholder_budget(file: Path, overrides: Settings, epsilons: Any) -> Settings:
     """An override with which a [privacy] table that leaves its budget to `epsilons` will load."""
     privacy = loader.overridden(loader.read(file), overrides).get("privacy")
     if epsilons is None or not isinstance(privacy, dict) or "noise_multiplier" in privacy:

@@ -1,24 +1,33 @@
-"""What a comparison will run. Drawing it up tries every arm and seed, so bad input ends here."""
+"""What a comparison will run, and the folder that keeps that plan.
+
+Making the plan tries every arm and seed, so bad input ends here.
+"""
 
 import copy
 import functools
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from fedsim.comparison.arms import Arm
 from fedsim.data.rules import DataRules
-from fedsim.errors import InputError, describe
+from fedsim.errors import InputError, describe, refuse_newer
 from fedsim.experiment import Experiment
+from fedsim.files import reading, write_atomically
 from fedsim.preparation.objects import Objects
 from fedsim.preparation.setup import Setup, prepare
+from fedsim.results import folder as folders
 from fedsim.rounds.server import copy_strategy
 from fedsim.simulation.identity import changed_contents, changed_settings, identify
 from fedsim.tensors import raw_bytes
+
+FORMAT = 1
+PLAN = Path("comparison.json")
 
 _LONGEST_FOLDER = 80
 
@@ -47,7 +56,7 @@ class Plan:
     data_rules: DataRules | None = None
 
 
-def draw_up(design: Sequence[tuple[Arm, Experiment]], seeds: range, objects: Objects) -> Plan:
+def make_plan(design: Sequence[tuple[Arm, Experiment]], seeds: range, objects: Objects) -> Plan:
     arms = [arm for arm, _ in design]
     trials = {
         arm.name: [_try(arm, experiment, seed, objects) for seed in seeds]
@@ -79,7 +88,7 @@ def draw_up(design: Sequence[tuple[Arm, Experiment]], seeds: range, objects: Obj
     return Plan(list(seeds), planned, objects.data_rules)
 
 
-def changes(old: Plan, new: Plan, experiments: Mapping[str, Experiment]) -> list[str]:
+def _changes(old: Plan, new: Plan, experiments: Mapping[str, Experiment]) -> list[str]:
     """What keeps `new` from resuming `old`. More seeds do not."""
     was, now = ({arm.name: arm for arm in plan.arms} for plan in (old, new))
     if list(was) != list(now):
@@ -148,3 +157,36 @@ def _folder(name: str, taken: list[str]) -> str:
         number += 1
         folder = f"{stem}_{number}"
     return folder
+
+
+def output_folder(out: Path | str | None, name: str, resume: bool) -> Path:
+    return folders.output_folder(out, f"{name}-comparison", resume)
+
+
+def check_usable(folder: Path, resume: bool) -> None:
+    folders.check_usable(folder, resume, "comparison", PLAN)
+
+
+@contextmanager
+def claiming(
+    folder: Path, plan: Plan, experiments: Mapping[str, Experiment], resume: bool
+) -> Iterator[None]:
+    """`experiments` has each arm's, as it was asked for."""
+    with folders.claiming(folder, resume, "comparison", PLAN):
+        if (folder / PLAN).exists() and (changed := _changes(read_plan(folder), plan, experiments)):
+            raise InputError(
+                f"{folder} cannot resume: {'; '.join(changed)}. Only the number of seeds may "
+                "change, upwards. Put it back, or choose another --out."
+            )
+        text = json.dumps({"format": FORMAT, **asdict(plan)}, indent=2)
+        write_atomically(folder / PLAN, text + "\n")
+        yield
+
+
+def read_plan(folder: Path) -> Plan:
+    file = folder / PLAN
+    with reading(file):
+        saved = json.loads(file.read_bytes())
+        refuse_newer(file, saved["format"], FORMAT)
+        rules = DataRules(saved.get("data_rules") or DataRules.POSITIONAL)
+        return Plan(saved["seeds"], [PlannedArm(**arm) for arm in saved["arms"]], rules)

@@ -31,7 +31,7 @@ class Hook(ABC):
 
     @staticmethod
     def takes(*args: Any, **kwargs: Any) -> bool:
-        """Whether it can stand in for a call with these arguments."""
+        """Whether it can replace a call with these arguments."""
         return True
 
     @abstractmethod

@@ -41,7 +41,7 @@ class Clipping:
             return self.batch_size
         return math.ceil(self.batch_size / self.microbatch_size)
 
-    def microbatches(self, drawn: int, chance: NoiseSource) -> np.ndarray:
+    def microbatches(self, drawn: int, source: NoiseSource) -> np.ndarray:
         """Places in the batch, `[microbatches, rows]`, filled out with PADDING.
 
         Each example picks its slot on its own. Cutting the batch in order would let one added
@@ -49,7 +49,7 @@ class Clipping:
         """
         if self.microbatch_size == 1 or not drawn:
             return np.arange(drawn)[:, None]
-        _, slots = np.unique(chance.integers(int(self.divisor), drawn), return_inverse=True)
+        _, slots = np.unique(source.integers(int(self.divisor), drawn), return_inverse=True)
         sizes, order = np.bincount(slots), np.argsort(slots, kind="stable")
         table = np.full((len(sizes), sizes.max()), PADDING)
         table[np.arange(sizes.max()) < sizes[:, None]] = order

@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from fedsim.errors import InputError
 from fedsim.inputs import Inputs, cloned, pick
 from fedsim.randomness import seeded_torch, stream
-from fedsim.tensors import raw_bytes
+from fedsim.tensors import identical, raw_bytes
 from fedsim.vmap.inspection import backbone, draws_random_numbers, trial_copy, without_dropout
 
 _SWAP = "Use nn.GroupNorm or nn.LayerNorm in its place"
@@ -65,7 +65,9 @@ def holding_state(
     try:
         yield
     finally:
-        changed = {n: t for n, t in state().items() if n not in before or _differ(t, before[n])}
+        changed = {
+            n: t for n, t in state().items() if not (n in before and identical(t, before[n]))
+        }
         for name, tensor in changed.items():
             if name in before:
                 tensor.data = before[name]
@@ -88,10 +90,6 @@ def watching_backbone(model: nn.Module) -> Iterator[None]:
             f"model: the forward pass writes to the frozen parameter {name!r}, which all clients "
             "share, so one's data could reach the others. Remove what writes to it."
         )
-
-
-def _differ(a: Tensor, b: Tensor) -> bool:
-    return a.shape != b.shape or not bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
 @torch.no_grad()

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import logging
 import zipfile
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,7 +14,10 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from fedsim.errors import refuse_newer
 from fedsim.files import replacing
+from fedsim.learning.callbacks.hooks import Hooks
 from fedsim.learning.private import torch_optimizer
+
+logger = logging.getLogger(__name__)
 
 FORMAT = 1
 
@@ -91,3 +95,36 @@ def _refuse_missing(kind: str, part: object, missing: set[str]) -> None:
             f"It was saved with another {kind} than {type(part).__name__}: "
             f"it has no {', '.join(sorted(missing))}."
         )
+
+
+class FitState:
+    """What a lone Learner's next `fit` goes on from: the epochs done, and the callbacks' state."""
+
+    def __init__(self) -> None:
+        self._hooks: Hooks | None = None  # of the latest fit
+        self._loaded: dict[str, Any] = {"epoch": 0, "callbacks": {}}
+
+    @property
+    def epoch(self) -> int:
+        return (self._hooks.context.epoch or 0) if self._hooks else self._loaded["epoch"]
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self._hooks:
+            return self._loaded
+        return {"epoch": self.epoch, "callbacks": self._hooks.state_dict()["callbacks"]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._loaded = {"epoch": int(state["epoch"]), "callbacks": dict(state["callbacks"])}
+        self._hooks = None
+
+    def hand_to(self, hooks: Hooks) -> None:
+        """A loaded state waits until an epoch has begun, so a fit that is refused loses none."""
+        saved = self._loaded["callbacks"] if self.epoch == self._loaded["epoch"] else {}
+        own = hooks.stateful()
+        for name, state in saved.items():
+            if name in own:
+                own[name].load_state_dict(state)
+            else:
+                logger.warning("The checkpoint has the state of %r, which this fit lacks.", name)
+        hooks.context.epoch = self.epoch
+        self._hooks = hooks

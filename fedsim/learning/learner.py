@@ -15,8 +15,7 @@ from fedsim.dpsgd.optimizer import PrivateOptimizer
 from fedsim.learning.batches import UNREDUCED, Criterion, Means, Metric, RawBatch, read_batch
 from fedsim.learning.callbacks.hooks import count
 from fedsim.learning.callbacks.progress import Interruption, Progress
-from fedsim.learning.callbacks.resuming import FitState
-from fedsim.learning.checkpoint import load_states, save_states
+from fedsim.learning.checkpoint import FitState, load_states, save_states
 from fedsim.learning.flat import copy_into, flatten, unflatten
 from fedsim.learning.loops import Loop, count_batches, standalone_hooks
 from fedsim.learning.optimizers import OptimizerConfig

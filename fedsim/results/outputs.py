@@ -11,10 +11,10 @@ import numpy as np
 from torch import nn
 
 import fedsim
+from fedsim.csv_text import as_text, csv_bytes
 from fedsim.data.federation import Federation
 from fedsim.evaluation.scores import Scores
 from fedsim.files import write_atomically
-from fedsim.learning.csv_text import as_text, csv_bytes
 from fedsim.results.run import FORMAT
 from fedsim.storage import save_tensors
 

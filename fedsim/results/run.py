@@ -5,8 +5,7 @@ import io
 import json
 import logging
 import tomllib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from fedsim.errors import InputError, describe, refuse_newer, suggestion
-from fedsim.learning.csv_text import from_text
+from fedsim.csv_text import from_text
+from fedsim.errors import InputError, refuse_newer, suggestion
+from fedsim.files import reading
 from fedsim.results.metrics import METRICS, main_metric
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ class Run:
             client: The name or number of a client, for its personal model.
             run_code: Take the factory from the `file.py:function` that the run's settings name.
         """
-        from fedsim.results.rebuilding import rebuild
+        from fedsim.results.saved_model import rebuild
 
         if client is None and self.summary["has_local_layers"]:
             logger.warning("The shared model's local layers were never trained. Pass client=.")
@@ -134,7 +134,7 @@ class Run:
 
     def _table(self, name: str, *, appended: bool = False) -> pd.DataFrame:
         file, columns = self.path / name, _COLUMNS[name]
-        with _reading(file):
+        with reading(file, csv.Error):
             content = file.read_bytes() if self.is_complete or file.exists() else b""
             if appended:  # a line without its newline is still being written, or never will be
                 content = content[: content.rfind(b"\n") + 1]
@@ -150,22 +150,12 @@ def load_run(path: str | Path) -> Run:
     if not summary_file.exists():
         cause = "it has no summary.json" if path.is_dir() else "there is no such folder"
         raise InputError(f"{path} is not a run folder: {cause}.")
-    with _reading(summary_file):
+    with reading(summary_file):
         summary = json.loads(summary_file.read_bytes())
     _check_summary(summary, summary_file)
-    with _reading(settings_file):
+    with reading(settings_file):
         settings = tomllib.loads(settings_file.read_text(encoding="utf-8"))
     return Run(path, summary, settings)
-
-
-@contextmanager
-def _reading(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"{file} cannot be read: {error.strerror}.") from error
-    except (ValueError, csv.Error) as error:
-        raise InputError(f"{file} is damaged: {describe(error)}") from error
 
 
 def _check_summary(summary: Any, file: Path) -> None:

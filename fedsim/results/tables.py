@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from fedsim.csv_text import csv_bytes
 from fedsim.errors import InputError
 from fedsim.files import AppendLog
-from fedsim.learning.csv_text import csv_bytes
 
 
 class GrowingTable:

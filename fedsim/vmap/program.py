@@ -1,6 +1,6 @@
 """A model's forward pass and loss for many copies at once, under vmap.
 
-Rules stand in for chosen torch functions.
+Rules replace chosen torch functions.
 """
 
 import warnings
@@ -130,7 +130,7 @@ def reparametrized(model: nn.Module, tensors: dict[str, Tensor]) -> Iterator[Non
     """Stand `tensors` in for the model's own, tied names together. Afterwards, `tensors` holds
     what the model left in place.
 
-    `torch.func.functional_call` does this too, but leaves the stand-in behind in a layer that the
+    `torch.func.functional_call` does this too, but leaves its tensor behind in a layer that the
     model holds under two names.
     """
     entries = [

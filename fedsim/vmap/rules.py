@@ -1,4 +1,4 @@
-"""Layer rules: stand-ins for the torch functions for which vmap is slow, wrong or missing.
+"""Layer rules: replacements for the torch functions for which vmap is slow, wrong or missing.
 
 Convolution, pooling and normalisation put the copies side by side in an image's channels. Their
 activations stay channels-last from one rule to the next, so nothing is moved between layers.

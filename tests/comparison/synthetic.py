@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from fedsim.comparison.folder import claiming
-from fedsim.comparison.plan import Plan, PlannedArm
+from fedsim.comparison.plan import Plan, PlannedArm, claiming
 from fedsim.comparison.results import load_comparison
 from tests.results.synthetic import clients_table, private_summary, rounds_table, write_run
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fedsim
-from fedsim.comparison.folder import read_plan
+from fedsim.comparison.plan import read_plan
 from fedsim.errors import InputError, RunError
 from fedsim.results.folder import holding
 from fedsim.simulation.runner import Runner

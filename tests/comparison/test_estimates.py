@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from fedsim.comparison import wording
+from fedsim.comparison import summary
 from fedsim.comparison.report import write_outputs
 from tests.comparison.synthetic import ACCURACY, write_comparison
 
@@ -18,7 +18,7 @@ def row_of(comparison, arm):
 
 
 def shown(comparison, arm):
-    table = wording.results_table(comparison)
+    table = summary.results_table(comparison)
     return next(dict(zip(table.columns, row, strict=True)) for row in table.rows if row[0] == arm)
 
 
@@ -43,7 +43,7 @@ def test_one_seed_gives_no_interval(tmp_path):
     comparison = write_comparison(tmp_path, seeds=1)
     assert comparison.table.filter(regex="_(low|high)$").isna().all(axis=None)
     assert shown(comparison, "epsilon-8")["Points lost"] == "5.0"
-    assert "no interval" in wording.reading_notes(comparison)[0]
+    assert "no interval" in summary.reading_notes(comparison)[0]
 
 
 def test_only_complete_runs_count_and_only_whole_pairs(tmp_path):
@@ -58,12 +58,12 @@ def test_only_complete_runs_count_and_only_whole_pairs(tmp_path):
     assert plain["status"] == "diverged in 1 of 3 seeds"
     assert private["status"] == "budget spent in 1 of 3 seeds; not started in 1 of 3 seeds"
     assert (private["test_accuracy"], private["accuracy_lost"]) == pytest.approx((0.86, 0.07))
-    assert any("can flatter" in note for note in wording.reading_notes(comparison))
+    assert any("can flatter" in note for note in summary.reading_notes(comparison))
 
 
 @pytest.mark.parametrize("secure", [False, True])
 def test_a_comparison_says_what_may_be_claimed_of_it(tmp_path, secure):
-    notes = " ".join(wording.privacy_notes(write_comparison(tmp_path, seeds=1, secure=secure)))
+    notes = " ".join(summary.privacy_notes(write_comparison(tmp_path, seeds=1, secure=secure)))
     assert ("add up" in notes, "not itself a private release" in notes) == (secure, not secure)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from fedsim.comparison.report import sections, write_outputs
+from fedsim.comparison.report import body, write_outputs
 from tests.comparison.synthetic import ACCURACY, write_comparison
 from tests.results.test_report_charts import drawn
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWar
 @pytest.fixture(scope="module")
 def charts(tmp_path_factory):
     comparison = write_comparison(tmp_path_factory.mktemp("comparison"))
-    return {chart.title: chart for part in sections.body(comparison) for chart in part.charts}
+    return {chart.title: chart for part in body(comparison) for chart in part.charts}
 
 
 def test_arms_stand_at_the_epsilon_that_they_spent(charts):

@@ -11,14 +11,13 @@ from torch.utils.data import TensorDataset
 import fedsim
 from fedsim.cli import main
 from fedsim.clients.methods import FineTune
-from fedsim.comparison import wording
-from fedsim.comparison.report import sections
+from fedsim.comparison import report, summary
 from fedsim.comparison.results import load_comparison
 from fedsim.errors import InputError
 from fedsim.results.report import write_report
 from tests.support import datasets, small_mlp
 
-DRAW_BODY = sections.body
+DRAW_BODY = report.body
 
 
 def test_for_numbers_lower_is_better(quick):
@@ -35,7 +34,7 @@ def test_for_numbers_lower_is_better(quick):
     assert table.loc["plain", "worst_tenth"] == pytest.approx(worst)
     assert table["test_accuracy"].isna().all()
     comparison = load_comparison(comparison.path)
-    assert wording.results_table(comparison).columns[2:] == ["RMSE", "RMSE added", "Worst tenth"]
+    assert summary.results_table(comparison).columns[2:] == ["RMSE", "RMSE added", "Worst tenth"]
 
     results, by_client, *_ = DRAW_BODY(comparison)
     last = np.mean([run.clients["test_rmse"][2] for run in runs["pooled"].values()])

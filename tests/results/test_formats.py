@@ -133,7 +133,7 @@ def comparison(tmp_path_factory):
     client = TensorDataset(torch.arange(120.0).reshape(20, 6) / 128, torch.arange(20) % 3)
     with pytest.MonkeyPatch.context() as patch:  # drawing is slow
         patch.setattr("fedsim.results.report.write_report", lambda run: None)
-        patch.setattr("fedsim.comparison.report.sections.body", lambda comparison: [])
+        patch.setattr("fedsim.comparison.report.body", lambda comparison: [])
         return fedsim.compare(
             experiment,
             vary={"client.batch_size": [8]},

@@ -7,9 +7,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from fedsim.results.metrics import ACCURACY
 from fedsim.results.report.classes import MOST_CLASSES, MOST_CLIENTS, classes_section
+from fedsim.results.report.clients import spread_section
 from fedsim.results.report.curves import curves_section
 from fedsim.results.report.layers import layers_section
-from fedsim.results.report.spread import spread_section
 from tests.results.synthetic import classes_table, clients_table, rounds_table, statistics_table
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from fedsim.results.report import write_report
-from fedsim.results.report.class_accuracy import MOST_CLASSES, class_accuracy_section
+from fedsim.results.report.classes import MOST_SCORED_CLASSES, class_accuracy_section
 from fedsim.results.report.numbers import epsilon
 from fedsim.results.report.privacy import privacy_section
 from fedsim.results.run import load_run
@@ -61,5 +61,5 @@ def test_classes_without_test_rows_are_left_out_openly():
 def test_of_many_classes_the_hardest_are_shown():
     section = class_accuracy_section({str(index): 1 - index / 100 for index in range(100)})
     labels = [label.get_text() for label in drawn(section.charts[0]).get_xticklabels()]
-    assert labels == [str(index) for index in range(100 - MOST_CLASSES, 100)]
+    assert labels == [str(index) for index in range(100 - MOST_SCORED_CLASSES, 100)]
     assert "hardest of 100" in section.notes[0]

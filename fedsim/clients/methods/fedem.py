@@ -54,7 +54,7 @@ class FedEM(Method):
         return client.received | {"mixture_weights": self._expectation(client).mean(dim=1)}
 
     def _expectation(self, client: ClientView) -> Tensor:
-        """`[components, rows]`: the chance that each row came from each component."""
+        """`[components, rows]`: the probability that each row came from each component."""
         pi = (client.received | client.state)["mixture_weights"]
         losses = [client.losses(_component(client.received, m)) for m in range(self.components)]
         return (pi.log()[:, None] - torch.stack(losses)).softmax(dim=0)

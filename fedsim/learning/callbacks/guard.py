@@ -8,16 +8,17 @@ post-processing. This catches mistakes. It is no sandbox: a hook is Python, and 
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fedsim.dpsgd.optimizer import PrivateOptimizer, clipped_sum_of
 from fedsim.errors import InputError
+from fedsim.learning.batches import map_tensors
 from fedsim.learning.callbacks.best import is_from_training
 from fedsim.learning.callbacks.hooks import Context, Hook, Hooks
 from fedsim.learning.private import torch_optimizer
 from fedsim.learning.stepper import Trainable
+from fedsim.tensors import identical
 
 BEFORE_STEP = "on_train_batch_before_step"
 _INSIDE_CLIPPING = [f"on_train_batch_after_{part}" for part in ("pred", "loss", "backward")]
@@ -47,7 +48,7 @@ def call_guarded(learner: Trainable, hook: Hook, context: Context) -> None:
     context.metrics = {key: value for key, value in metrics.items() if key not in private}
     if context.is_training:
         context.batch = context.loss = None
-    before = {part: _snapshot(value) for part, value in _mechanism(learner, context).items()}
+    before = map_tensors(lambda tensor: tensor.detach().clone(), _mechanism(learner, context))
     try:
         hook(context)
     except Exception as error:
@@ -101,20 +102,9 @@ def _identity(part: nn.Module | Optimizer) -> list[Any]:
     return [id(part), id(vars(part).get("forward")), hooks]
 
 
-def _snapshot(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.detach().clone()
-    if isinstance(value, Mapping):
-        return {key: _snapshot(item) for key, item in value.items()}
-    return [_snapshot(item) for item in value] if isinstance(value, list | tuple) else value
-
-
 def _is_same(before: Any, now: Any) -> bool:
     if isinstance(before, Tensor):
-        if not isinstance(now, Tensor) or (before.shape, before.dtype) != (now.shape, now.dtype):
-            return False
-        a, b = before.to_dense(), now.to_dense()
-        return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
+        return isinstance(now, Tensor) and identical(before.to_dense(), now.to_dense())
     if isinstance(before, dict):
         return isinstance(now, Mapping) and _is_same([*before.items()], [*now.items()])
     if isinstance(before, list | tuple):

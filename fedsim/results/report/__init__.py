@@ -3,14 +3,13 @@
 from pathlib import Path
 
 from fedsim.results.metrics import main_metric
-from fedsim.results.report.class_accuracy import class_accuracy_section
-from fedsim.results.report.classes import classes_section
+from fedsim.results.report.classes import class_accuracy_section, classes_section
+from fedsim.results.report.clients import spread_section
 from fedsim.results.report.curves import curves_section
 from fedsim.results.report.layers import layers_section
 from fedsim.results.report.overview import headline, setup_section, status
 from fedsim.results.report.page import write_page
 from fedsim.results.report.privacy import privacy_section, uncovered
-from fedsim.results.report.spread import spread_section
 from fedsim.results.run import Run
 
 __all__ = ["write_report"]

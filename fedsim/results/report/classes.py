@@ -1,5 +1,7 @@
-"""Who holds which classes: a column per client, a row per class."""
+"""The report's sections on classes: which clients hold them, and the accuracy on each."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -7,7 +9,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from fedsim.results.report import charts
-from fedsim.results.report.charts import GREY, WIDE, Chart, Frame
+from fedsim.results.report.charts import BLUE, GREY, WIDE, Chart, Frame
 from fedsim.results.report.numbers import count
 from fedsim.results.report.page import Section
 
@@ -16,6 +18,10 @@ MOST_CLASSES = 40
 MOST_NAMED_CLIENTS = 24
 _SIZES_HEIGHT = 44  # points
 _NAMES_WIDTH = 0.7 * WIDE.width
+
+ACCURACY_TITLE = "Accuracy per class"
+MOST_SCORED_CLASSES = 30
+_BARS_WIDTH = 0.8 * WIDE.width
 
 
 def classes_section(classes: pd.DataFrame) -> Section:
@@ -87,3 +93,36 @@ def _draw_classes(axes: Axes, shares: pd.DataFrame, sizes: pd.Series) -> None:
     above.stairs(sizes, np.arange(clients + 1) - 0.5, fill=True, color=GREY, linewidth=0)
     above.set(xlim=axes.get_xlim(), xticks=[], ylabel="rows")
     charts.count_axis(above, ticks=3)
+
+
+def class_accuracy_section(accuracy: Mapping[str, float | None] | None) -> Section | None:
+    shown, notes = worth_showing(pd.DataFrame([accuracy or {}], dtype=float))
+    if shown.empty:
+        return None
+    bottom = 34 + charts.room_for_names(shown.columns, _BARS_WIDTH)
+    chart = Chart(
+        "Test accuracy by class",
+        partial(_draw_bars, accuracy=shown.iloc[0]),
+        "The share of each class's test rows that the final model gets right.",
+        replace(WIDE, height=170, top=10, bottom=bottom),
+    )
+    return Section(ACCURACY_TITLE, notes, charts=[chart])
+
+
+def worth_showing(accuracy: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
+    """Of a column per class, those that were scored and fit a chart; and notes on the rest."""
+    scored = accuracy.dropna(axis=1, how="all")
+    worst = scored.mean().nsmallest(MOST_SCORED_CLASSES).index
+    notes = []
+    if unscored := accuracy.shape[1] - scored.shape[1]:
+        notes.append(f"Left out for having no test rows: {count(unscored)} of the classes.")
+    if len(worst) < scored.shape[1]:
+        notes.append(f"The chart shows the {len(worst)} hardest of {scored.shape[1]:,} classes.")
+    return scored.loc[:, scored.columns.isin(worst)], notes
+
+
+def _draw_bars(axes: Axes, accuracy: pd.Series) -> None:
+    axes.bar(range(len(accuracy)), accuracy, 0.6, color=BLUE)
+    axes.set(xlabel="class", ylim=(0, 1))
+    charts.value_axis(axes, percent=True)
+    charts.name_columns(axes, accuracy.index, _BARS_WIDTH)

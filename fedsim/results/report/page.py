@@ -1,6 +1,6 @@
 """The parts that a page is made of, and how they become one HTML file."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,6 +41,12 @@ class Table:
     rows: Sequence[Sequence[str]]
     folded: bool = False
     is_prose: bool = False  # sentences, which are set flush left across the page
+
+    @classmethod
+    def of_columns(
+        cls, title: str, columns: Mapping[str, Sequence[str]], folded: bool = False
+    ) -> "Table":
+        return cls(title, list(columns), list(zip(*columns.values(), strict=True)), folded)
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,50 @@
-"""What a comparison's report holds, from top to bottom."""
+"""What is written about a comparison: comparison.csv, report.html, and each chart as SVG."""
 
 from collections import Counter
+from pathlib import Path
+from typing import Any
 
-from fedsim.comparison import wording
+import pandas as pd
+
+from fedsim.comparison import summary
 from fedsim.comparison.arms import spelt
-from fedsim.comparison.estimates import cost_column
-from fedsim.comparison.report.by_arm import by_arm_chart, by_class_section, by_client_section
-from fedsim.comparison.report.over_rounds import rounds_chart
-from fedsim.comparison.report.trade_off import trade_off_chart
-from fedsim.comparison.results import FullComparison
+from fedsim.comparison.charts import (
+    arm_label,
+    by_arm_chart,
+    by_class_section,
+    rounds_chart,
+    trade_off_chart,
+)
+from fedsim.comparison.results import FullComparison, complete, cost_column
+from fedsim.csv_text import as_text, csv_bytes
+from fedsim.files import write_atomically
+from fedsim.results.report.clients import MOST_LISTED
 from fedsim.results.report.curves import more_rounds
 from fedsim.results.report.numbers import count, duration, epsilon, number
-from fedsim.results.report.page import Fact, Section, Status, Table
+from fedsim.results.report.page import Fact, Section, Status, Table, write_page
 from fedsim.results.report.privacy import DIAGNOSTIC, Measure, guarantee_table, measures
+
+
+def write_outputs(comparison: FullComparison) -> Path:
+    """Replace any earlier ones, and return the report's path."""
+    folder, table = comparison.path, comparison.table
+    rows = (map(_cell, row) for row in table.itertuples(index=False))
+    write_atomically(folder / "comparison.csv", csv_bytes([table.columns, *rows]))
+
+    sections = body(comparison)
+    (folder / "figures").mkdir(exist_ok=True)
+    for chart in (chart for section in sections for chart in section.charts):
+        name = chart.title.lower().replace(" ", "-")
+        write_atomically(folder / "figures" / f"{name}.svg", chart.svg)
+    path, title = folder / "report.html", folder.resolve().name
+    write_page(path, title, status(comparison), headline(comparison), sections)
+    return path
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, str):
+        return as_text(value)
+    return None if pd.isna(value) else value
 
 
 def status(comparison: FullComparison) -> Status:
@@ -45,7 +77,7 @@ def headline(comparison: FullComparison) -> list[Fact]:
 def body(comparison: FullComparison) -> list[Section]:
     sections = [
         _results(comparison),
-        by_client_section(comparison),
+        _clients(comparison),
         by_class_section(comparison),
         _privacy(comparison),
         _settings(comparison),
@@ -54,7 +86,7 @@ def body(comparison: FullComparison) -> list[Section]:
 
 
 def _results(comparison: FullComparison) -> Section:
-    metric, privacy_notes = comparison.metric, wording.privacy_notes(comparison)
+    metric, privacy_notes = comparison.metric, summary.privacy_notes(comparison)
     test = f"test {metric.label}"
     final = trade_off_chart(comparison) or by_arm_chart(
         f"{metric.title} by arm", comparison, metric.column, test, "After the last round."
@@ -67,11 +99,11 @@ def _results(comparison: FullComparison) -> Section:
         percent=metric.is_share,
     )
     cost = by_arm_chart(
-        wording.cost_title(metric),
+        summary.cost_title(metric),
         comparison,
         cost_column(metric),
         f"{test} added" if metric.is_error else f"points of {test} lost",
-        f"Against {wording.reference_name(comparison)}, seed by seed. An interval that crosses "
+        f"Against {summary.reference_name(comparison)}, seed by seed. An interval that crosses "
         "zero does not show a difference.",
     )
     worst = by_arm_chart(
@@ -85,9 +117,34 @@ def _results(comparison: FullComparison) -> Section:
     charts = [final, rounds_chart(comparison, learning), cost, worst]
     return Section(
         "Results",
-        [*wording.reading_notes(comparison), *privacy_notes],
-        lead=wording.results_table(comparison),
+        [*summary.reading_notes(comparison), *privacy_notes],
+        lead=summary.results_table(comparison),
         charts=[chart for chart in charts if chart],
+    )
+
+
+def _clients(comparison: FullComparison) -> Section | None:
+    """Whether each of a few clients gains, which a mean over all rows does not tell."""
+    metric, means = comparison.metric, {}
+    if any("split" in arm.unshared for arm in comparison.plan.arms):
+        return None
+    for name, by_seed in comparison.runs.items():
+        runs = complete(by_seed).values()
+        if any(run.summary["clients"] > MOST_LISTED for run in runs):
+            return None
+        if runs:
+            clients = pd.concat(run.clients for run in runs)
+            means[name] = clients.groupby("client", sort=False)[metric.column].mean()
+    if not means:
+        return None
+    rows = [
+        (arm_label(str(client)), *map(metric.show, scores))
+        for client, scores in pd.DataFrame(means).iterrows()
+    ]
+    table = Table(f"Test {metric.label} by client", ["Client", *means], rows)
+    caveat = [DIAGNOSTIC] if comparison.table["level"].notna().any() else []
+    return Section(
+        "Clients", ["Means over seeds, on each client's test rows.", *caveat], lead=table
     )
 
 

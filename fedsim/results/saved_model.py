@@ -1,4 +1,4 @@
-"""Making a run's model again, from its settings and its summary."""
+"""A run's trained model, made again from its settings and its summary."""
 
 from collections.abc import Callable, Mapping
 from functools import partial

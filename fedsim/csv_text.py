@@ -1,4 +1,4 @@
-"""Rows as CSV that is safe to open in a spreadsheet. It needs no torch."""
+"""Rows as CSV that is safe to open in a spreadsheet."""
 
 import csv
 from collections.abc import Iterable

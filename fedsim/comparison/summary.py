@@ -6,8 +6,7 @@ from collections.abc import Callable
 import pandas as pd
 
 from fedsim.comparison.arms import ALONE, PLAIN, POOLED
-from fedsim.comparison.estimates import CONFIDENCE, cost_column
-from fedsim.comparison.results import FullComparison
+from fedsim.comparison.results import CONFIDENCE, FullComparison, cost_column
 from fedsim.results.metrics import MISSING, Metric
 from fedsim.results.report.numbers import count, epsilon
 from fedsim.results.report.page import Table
@@ -35,7 +34,7 @@ def results_table(comparison: FullComparison) -> Table:
         del columns["Epsilon spent"]
     if set(columns["Status"]) == {"finished"}:
         del columns["Status"]
-    return Table("Arms", list(columns), list(zip(*columns.values(), strict=True)))
+    return Table.of_columns("Arms", columns)
 
 
 def cost_title(metric: Metric) -> str:

@@ -57,7 +57,7 @@ def spread_section(clients: pd.DataFrame, metric: Metric, *, is_binomial: bool) 
         draw = partial(_draw_spread, accuracy=scores, chance=chance)
         columns["By chance"] = [*map(metric.show, np.quantile(chance, shares, axis=1).mean(axis=1))]
     chart = Chart(f"Clients by test {metric.label}", draw, f"{caption}.")
-    tables = [_table(count(len(scored), "scored client"), columns)]
+    tables = [Table.of_columns(count(len(scored), "scored client"), columns)]
     if len(clients) <= MOST_LISTED:
         tables.append(_each_client(clients))
     return Section(title, notes, charts=[chart], tables=tables)
@@ -71,11 +71,7 @@ def _each_client(clients: pd.DataFrame) -> Table:
         "Test rows": [*map(count, clients["test_examples"])],
         **{metric.title: [*map(metric.show, clients[metric.column])] for metric in shown},
     }
-    return _table("Each client", columns, folded=len(clients) > 10)
-
-
-def _table(title: str, columns: dict[str, list[str]], folded: bool = False) -> Table:
-    return Table(title, list(columns), list(zip(*columns.values(), strict=True)), folded)
+    return Table.of_columns("Each client", columns, folded=len(clients) > 10)
 
 
 def _draw_histogram(axes: Axes, scores: np.ndarray, metric: Metric) -> None:
