@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from fedsim.preparation.setup import find_device
+from fedsim.preparation.clients import find_device
 
 from . import cliffs, memory, peers, population, privacy, ranks, shares, waits
 from .common import Options

@@ -35,15 +35,13 @@ class Replay:
         from fedsim.preparation.objects import Objects
         from fedsim.preparation.setup import prepare
         from fedsim.randomness import stream
-        from fedsim.rounds.cohorts import draw_cohort
 
         setup = prepare(experiment.updated({"engine": "loop", "device": "cpu"}), Objects())
         train, seed, client = setup.federation.train, experiment.seed, experiment.client
-        nodes, size = sorted(setup.grid.get_node_ids()), setup.experiment.server.clients_per_round
         cohorts = [
             [
-                stream(seed, "batches", round, nodes[at]).permutation(train.rows_of(nodes[at]))
-                for at in draw_cohort(seed, len(nodes), size, round)
+                stream(seed, "batches", round, at).permutation(train.rows_of(at))
+                for at in setup.server.sampler.draw(round).clients
             ]
             for round in range(1, experiment.rounds + 1)
         ]

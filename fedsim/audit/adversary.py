@@ -1,24 +1,17 @@
 """Scoring the canaries from what a level's adversary sees. It is never shown the coins."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from typing import Any
-
 import numpy as np
 from torch import Tensor
 
 from fedsim.audit.canaries import direction
-from fedsim.clients.engine import Failure
-from fedsim.clients.task import Task
+from fedsim.clients.engine import Updates
 from fedsim.data.federation import Indices
-from fedsim.privacy.mechanism import Mechanism
-from fedsim.rounds.averaging import RunningMean
-from fedsim.rounds.private_grids import LocalLevelGrid, PrivateGrid, SampleLevelGrid
-from fedsim.rounds.simulated_grid import Nodes
+from fedsim.rounds.records import Assignment
+from fedsim.rounds.transforms import Results, each_chunk
 
 
 class Adversary:
-    """Adds up how far each canary's cell went its way, in units of the whole slate's movement.
+    """Adds up how far each canary's cell went its way, in units of all the cells' movement.
 
     That way alternates from round to round, so noise that is used again cancels. What other
     clients' replies foretell of a cell is taken off, so noise that they share cancels too.
@@ -56,39 +49,12 @@ class Adversary:
     def scores(self) -> np.ndarray:
         return self._totals / np.sqrt(self._sightings.clip(1))
 
+    def tap(self, assignment: Assignment, results: Results) -> Results:
+        """A transform that sees each client's update as it leaves."""
 
-Watcher = Callable[[Tensor, int], None]
+        def seen(updates: Updates) -> Updates:
+            for index, client in enumerate(updates.clients):
+                self.see(updates.of(index), client)
+            return updates
 
-
-class _Watched(PrivateGrid):
-    """Shows each client's reply as it leaves, and only then merges it with the others."""
-
-    def __init__(self, mechanism: Mechanism, nodes: Nodes, watch: Watcher) -> None:
-        super().__init__(mechanism, replace(nodes, merge=False))
-        self._may_merge = nodes.merge
-        self._watch = watch
-
-    def _train(self, task: Task, clients: list[int]) -> Iterator[Any]:
-        mean = RunningMean(task.start)
-        for reply in super()._train(task, clients):
-            if not isinstance(reply, Failure):
-                reply = replace(reply, state=reply.state.to(task.start.parameters.device))
-                self._watch(reply.state.parameters - task.start.parameters, reply.clients[0])
-            if self._may_merge and not isinstance(reply, Failure) and reply.is_finite(task.start):
-                mean.add(reply)
-            else:
-                yield reply
-        if merged := mean.result():
-            yield merged
-
-
-class _WatchedSampleLevel(_Watched, SampleLevelGrid):
-    pass
-
-
-class _WatchedLocalLevel(_Watched, LocalLevelGrid):
-    pass
-
-
-# The levels that do not trust the server.
-WATCHED_GRIDS = {"sample": _WatchedSampleLevel, "local": _WatchedLocalLevel}
+        return each_chunk(seen, results)

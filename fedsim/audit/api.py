@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from fedsim.audit.adversary import WATCHED_GRIDS, Adversary
+from fedsim.audit.adversary import Adversary
 from fedsim.audit.bound import ceiling, fitted_bound, lower_bound
 from fedsim.audit.canaries import canary_count, plant
-from fedsim.audit.canary_gradients import slate_places
+from fedsim.audit.canary_gradients import canary_places
 from fedsim.audit.neighbours import others_changed
-from fedsim.audit.setup import stage, without_notices
+from fedsim.audit.setup import prepare_with_canaries, without_notices
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.experiment.settings import PrivacySettings
@@ -19,7 +19,7 @@ from fedsim.learning.state import trainable
 from fedsim.preparation.objects import Objects
 from fedsim.preparation.setup import Setup, prepare
 from fedsim.randomness import stream
-from fedsim.rounds.standalone import standalone_flower
+from fedsim.rounds.messages import standalone_flower
 
 
 @dataclass(frozen=True)
@@ -58,21 +58,20 @@ def audit(experiment: Experiment, on_round: Callable[[], object] = lambda: None)
     coins = stream(experiment.seed, "canaries").random(count) < 0.5
     planting = plant(level, own.federation.train.sizes, coins, privacy.microbatch_size)
 
-    setup = stage(experiment, own, planting, lambda *reply: adversary.see(*reply))
-    adversary: Adversary = Adversary(slate_places(setup.server.learner.model), planting.owners)
+    setup = prepare_with_canaries(experiment, own, planting)
+    adversary = Adversary(canary_places(setup.server.learner.model), planting.owners)
     rounds = _train(setup, adversary, on_round)
-    assert setup.mechanism is not None
 
     bound = lower_bound(adversary.scores, coins, privacy.delta)
     return Audit(
-        epsilon=setup.mechanism.epsilon(),
+        epsilon=setup.privacy.epsilon(),
         epsilon_lower_bound=bound.epsilon,
         epsilon_fitted=fitted_bound(adversary.scores, coins, privacy.delta),
         other_rows_changed=changed,
         delta=privacy.delta,
         ceiling=ceiling(count, privacy.delta),
         level=level,
-        engine=setup.engine.name,
+        engine=setup.engine_name,
         rounds=rounds,
         clients=len(planting.sizes),
         own_clients=own.federation.train.num_clients,
@@ -84,15 +83,16 @@ def audit(experiment: Experiment, on_round: Callable[[], object] = lambda: None)
 
 def _train(setup: Setup, adversary: Adversary, on_round: Callable[[], object]) -> int:
     """Returns the number of rounds that the budget paid for."""
-    server, mechanism, rounds = setup.server, setup.mechanism, 0
-    assert mechanism is not None
+    server, privacy, rounds = setup.server, setup.privacy, 0
+    if privacy.clients_add_noise:  # so the server may be the adversary
+        setup.clients.backend.transforms = [*setup.clients.backend.transforms, adversary.tap]
     moving = trainable(server.learner.model).values()
-    with setup.kernels(), standalone_flower(), TemporaryDirectory() as scratch:
-        if callbacks := setup.clients.recipe.callbacks:
+    with setup.clients.kernels(), standalone_flower(), TemporaryDirectory() as scratch:
+        if callbacks := setup.clients.plan.recipe.callbacks:
             callbacks.folder = Path(scratch)
-        while rounds < setup.experiment.rounds and not mechanism.is_spent:
+        while rounds < setup.experiment.rounds and not privacy.is_spent:
             server.run_round(rounds := rounds + 1)
-            if mechanism.level not in WATCHED_GRIDS:  # the model follows from this alone
+            if not privacy.clients_add_noise:  # the model follows from this alone
                 adversary.see(-flatten(p.grad for p in moving if p.grad is not None))
             adversary.end_round(rounds)
             on_round()

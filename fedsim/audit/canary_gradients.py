@@ -1,4 +1,4 @@
-"""The slate: a matrix that is added to the model, with a cell for each canary.
+"""Canary gradients, in a matrix of weights that is added to the model with a cell for each canary.
 
 It is trained, clipped, noised and sent with the other parameters, but changes no prediction. A real
 row has no gradient in it. A canary's gradient is its push, in its own cell, and zero elsewhere.
@@ -18,11 +18,11 @@ from fedsim.learning.batches import Criterion, example_losses
 from fedsim.learning.state import trainable
 
 _WIDTH = 64
-_SLATE, _INPUT, _LINE, _COLUMN = "canary_slate", "canary_input", "canary_line", "canary_column"
+_WEIGHTS, _INPUT, _LINE, _COLUMN = "canary_weights", "canary_input", "canary_line", "canary_column"
 
 
 def marked(x: Inputs, cells: Tensor, pushes: Tensor, canaries: int) -> Inputs:
-    """The inputs of a model with a slate. A real row's cell is -1."""
+    """The inputs of a model with that matrix. A real row's cell is -1."""
     lines = cells[:, None] // _WIDTH == torch.arange(canaries // _WIDTH, device=cells.device)
     columns = F.one_hot(cells % _WIDTH, _WIDTH) * pushes[:, None]
     marks = {_LINE: lines.to(pushes.dtype), _COLUMN: columns}
@@ -35,20 +35,20 @@ def on_own_inputs(change: Callable[..., Inputs], x: Any, *arguments: Any) -> Inp
     return x | ({_INPUT: changed} if isinstance(changed, Tensor) else changed)
 
 
-def add_slate(model: nn.Module, canaries: int, descent: Tensor) -> nn.Module:
+def add_canary_weights(model: nn.Module, canaries: int, descent: Tensor) -> nn.Module:
     """In place and not by wrapping, so that settings still find layers by their names."""
     own: Any = type(model)
 
     def forward(self: nn.Module, x: dict[str, Tensor]) -> Tensor:
         output = own.forward(self, _unmarked(x))
-        cell = (F.linear(x[_COLUMN], getattr(self, _SLATE)) * x[_LINE]).sum(dim=1)
+        cell = (F.linear(x[_COLUMN], getattr(self, _WEIGHTS)) * x[_LINE]).sum(dim=1)
         shape = (-1, *[1] * descent.ndim)
         # Its value is zero, so a canary's gradient is the same whatever the model has learnt.
         steered = (cell - cell.detach()).view(shape) * descent.to(output.dtype)
         return torch.where(x[_LINE].sum(dim=1).view(shape) > 0, steered, output)
 
     like = next(iter(trainable(model).values()))
-    model.register_parameter(_SLATE, nn.Parameter(like.new_zeros(canaries // _WIDTH, _WIDTH)))
+    model.register_parameter(_WEIGHTS, nn.Parameter(like.new_zeros(canaries // _WIDTH, _WIDTH)))
     model.__class__ = type(own.__name__, (own,), {"forward": forward})
     return model
 
@@ -69,11 +69,11 @@ def descent_of(model: nn.Module, criterion: Criterion, data: ClientData) -> Tens
     return descent
 
 
-def slate_places(model: nn.Module) -> Tensor:
-    """`[slates, cells]` in the flat parameters. A mixture has a slate in each component."""
+def canary_places(model: nn.Module) -> Tensor:
+    """`[matrices, cells]` in the flat parameters. A mixture has a matrix in each component."""
     places, first = [], 0
     for name, parameter in trainable(model).items():
-        if name.endswith(_SLATE):
+        if name.endswith(_WEIGHTS):
             places.append(torch.arange(first, first + parameter.numel()))
         first += parameter.numel()
     return torch.stack(places)

@@ -1,6 +1,7 @@
 """The interface of an engine, and what it hands back."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,6 +12,10 @@ from fedsim.clients.task import Task
 from fedsim.dpsgd.norms import squared_norms
 from fedsim.learning.state import Buffers
 from fedsim.tensors import silenced
+
+NOT_FINITE = "its update or loss is not finite"
+
+_NAMES_SHOWN = 10
 
 
 class Change(Protocol):
@@ -52,8 +57,13 @@ class Updates:
 
     clients: list[int]
     changes: list[Change]  # end to end, they cover the flat parameter tensor
-    buffers: Buffers  # each [K, ...], as they are at the end
+    buffers: Buffers  # at the end, each [K, ...], or [1, ...] if all have the same
     losses: Tensor  # [K], the mean over all rows trained on
+
+    @classmethod
+    def dense(cls, clients: list[int], rows: Tensor, buffers: Buffers, losses: Tensor) -> "Updates":
+        """All with the same `buffers`."""
+        return cls(clients, [DenseChange(rows)], shared(buffers), losses)
 
     def of(self, index: int) -> Tensor:
         return torch.cat([change.of(index) for change in self.changes])
@@ -62,13 +72,17 @@ class Updates:
         return torch.cat([change.weighted_sum(weights) for change in self.changes])
 
     def buffers_of(self, index: int) -> Buffers:
-        return {name: stack[index] for name, stack in self.buffers.items()}
+        return {name: stack[index % len(stack)] for name, stack in self.buffers.items()}
 
     def magnitudes(self) -> Tensor:
         return torch.stack([change.magnitudes() for change in self.changes]).sum(dim=0)
 
     def norms(self) -> Tensor:
         return torch.stack([change.squared_norms() for change in self.changes]).sum(dim=0).sqrt()
+
+
+def shared(buffers: Buffers) -> Buffers:
+    return {name: buffer[None] for name, buffer in buffers.items()}
 
 
 @dataclass(frozen=True)
@@ -83,3 +97,16 @@ class Engine(Protocol):
 
     def train(self, task: Task, clients: Sequence[int]) -> Iterator[Updates | Failure]:
         """Train `clients`, which all hold rows, a few at a time and in any repeatable order."""
+
+
+def describe_failures(failures: Mapping[int, str], names: Sequence[str] | None = None) -> str:
+    clients = defaultdict(list)
+    for client, reason in sorted(failures.items()):
+        clients[reason].append(names[client] if names else str(client))
+    return "; ".join(f"{_names(group)}: {reason}" for reason, group in clients.items())
+
+
+def _names(clients: list[str]) -> str:
+    shown = ", ".join(clients[:_NAMES_SHOWN])
+    more = f" and {len(clients) - _NAMES_SHOWN} more" if len(clients) > _NAMES_SHOWN else ""
+    return f"client{'s' * (len(clients) > 1)} {shown}{more}"

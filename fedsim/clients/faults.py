@@ -1,19 +1,17 @@
-"""Clients that drop out of rounds, flip their labels or scale their updates."""
+"""Clients that drop out of rounds, or are hostile."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedsim.clients.engine import Change, Engine, Failure, Updates
-from fedsim.clients.task import Task
 from fedsim.data.examples import Examples, Moment, at
 from fedsim.data.federation import ClientData
 from fedsim.inputs import Inputs
 from fedsim.randomness import stream
-from fedsim.tensors import sent, silenced
+from fedsim.tensors import sent
 
 
 def draw_present(seed: int, dropout: float, round: int, clients: Sequence[int]) -> list[int]:
@@ -65,46 +63,3 @@ class _Flipped:
 
     def digest(self) -> bytes:
         return self.honest.digest()
-
-
-@dataclass(frozen=True)
-class ScalingEngine:
-    """Multiplies each client's update by its entry in `factors`."""
-
-    honest: Engine
-    factors: np.ndarray
-
-    @property
-    def name(self) -> str:
-        return self.honest.name
-
-    def train(self, task: Task, clients: Sequence[int]) -> Iterator[Updates | Failure]:
-        start = task.start.parameters
-        for outcome in self.honest.train(task, clients):
-            if isinstance(outcome, Updates):
-                factors = sent(self.factors[outcome.clients], start.device, start.dtype)
-                outcome = replace(outcome, changes=[_Scaled(c, factors) for c in outcome.changes])
-            yield outcome
-            del outcome  # frees this chunk before the next is trained
-
-
-@dataclass(frozen=True)
-class _Scaled:
-    change: Change
-    factors: Tensor
-
-    def of(self, index: int) -> Tensor:
-        return _times(self.factors[index], self.change.of(index))
-
-    def weighted_sum(self, weights: Tensor) -> Tensor:
-        return self.change.weighted_sum(_times(weights, self.factors))
-
-    def magnitudes(self) -> Tensor:
-        return _times(self.factors.abs(), self.change.magnitudes())
-
-    def squared_norms(self) -> Tensor:
-        return _times(self.factors.square(), self.change.squared_norms())
-
-
-def _times(factors: Tensor, values: Tensor) -> Tensor:
-    return factors * silenced(values, factors)

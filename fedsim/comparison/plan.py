@@ -22,7 +22,7 @@ from fedsim.files import reading, write_atomically
 from fedsim.preparation.objects import Objects
 from fedsim.preparation.setup import Setup, prepare
 from fedsim.results import folder as folders
-from fedsim.rounds.server import copy_strategy
+from fedsim.rounds.strategy_adapter import copy_strategy
 from fedsim.simulation.identity import changed_contents, changed_settings, identify
 from fedsim.tensors import raw_bytes
 

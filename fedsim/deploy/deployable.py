@@ -3,6 +3,7 @@
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.experiment.settings import DeploySettings
+from fedsim.privacy.planning import plan_type
 
 
 def deployable(experiment: Experiment) -> Experiment:
@@ -22,7 +23,7 @@ def deployable(experiment: Experiment) -> Experiment:
             "data.weight_column, or a weight for each class.",
         ),
         (
-            privacy and privacy.level == "client" and limits.min_replies > 1,
+            plan_type(experiment).has_secret_cohorts and limits.min_replies > 1,
             "deploy.min_replies: under client-level privacy every round is applied, since skipping "
             "one would tell how many took part. Remove the key.",
         ),

@@ -12,6 +12,7 @@ from fedsim.deploy.formats import check_format
 from fedsim.errors import InputError, describe, suggestion
 from fedsim.experiment.sections import Positive, Section, explain
 from fedsim.results.folder import holding
+from fedsim.text import read_text
 
 FORMAT = 1  # of the two files here, and of the layout of their folders
 AUTHORITY = "ca.crt"
@@ -91,7 +92,7 @@ _File = TypeVar("_File", bound=Section)
 
 def _read(path: Path, kind: type[_File], whose: str) -> _File:
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        table = tomllib.loads(read_text(path))
     except OSError as error:
         raise InputError(
             f"{path} cannot be read: {error.strerror}. Give {whose} folder from fedsim deploy init."

@@ -1,18 +1,15 @@
-"""What the two apps say to each other, beside the records of `fedsim.rounds.records`.
+"""What the two apps say to each other, beside the records of `fedsim.rounds.messages`.
 
 Every message but NAME states the server's `versions`, and a site declines any but its own. So that
 it can say so to any other version, NAME, DECLINED and the way that facts are packed never change.
 """
 
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flwr.app import ConfigRecord, MessageType, RecordDict
 
 import fedsim
-
-if TYPE_CHECKING:
-    from fedsim.experiment import Experiment
 
 FORMAT = 1  # of the messages, their records included
 
@@ -47,9 +44,3 @@ def facts(content: RecordDict) -> dict[str, Any]:
     if not (isinstance(text, str) and isinstance(found := json.loads(text), dict)):
         raise ValueError("it is not a message of fedsim's")
     return found
-
-
-def disclosed_splits(experiment: "Experiment") -> tuple[str, ...]:
-    """Those whose sizes may leave a site. At the sample level the training set's is public."""
-    level = experiment.privacy.level if experiment.privacy else ""
-    return {"sample": ("train",), "local": ()}.get(level, ("train", "test", "validation"))

@@ -26,8 +26,9 @@ from fedsim.errors import InputError, suggestion
 from fedsim.experiment import Experiment
 from fedsim.preparation.data import load_federation
 from fedsim.preparation.objects import Objects
-from fedsim.preparation.privacy import refuse_learnt_encoding
 from fedsim.preparation.setup import rules_for
+from fedsim.privacy.planning import plan_type
+from fedsim.privacy.restrictions import refuse_learnt_encoding
 
 logger = logging.getLogger(__name__)
 
@@ -164,7 +165,7 @@ def _write_site(
 ) -> EllipticCurvePublicKey:
     text = tomli_w.dumps({"format": FORMAT, "name": folder.name, "server": address})
     privacy = experiment.privacy
-    if privacy and privacy.level != "client" and privacy.noise_multiplier != 0:
+    if privacy and plan_type(experiment).clients_add_noise and privacy.noise_multiplier != 0:
         terms = privacy.model_dump(include={"level", "epsilon", "delta"}, exclude_none=True)
         text += _TERMS + tomli_w.dumps({"privacy": terms})
     (folder / "site.toml").write_text(text, encoding="utf-8")

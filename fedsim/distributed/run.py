@@ -2,22 +2,19 @@
 
 import logging
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 import torch.distributed as dist
 
 from fedsim.distributed import group
-from fedsim.distributed.rounds import Leader, follow
+from fedsim.distributed.backend import RanksBackend, follow
 from fedsim.errors import InputError, RunError
 from fedsim.experiment import Experiment
 from fedsim.preparation.objects import Objects
-from fedsim.preparation.setup import Setup, prepare, simulated_grid
-from fedsim.privacy.mechanism import Mechanism
+from fedsim.preparation.setup import Setup, prepare
 from fedsim.results.checkpoint import stored_rules
 from fedsim.results.folder import CHECKPOINT
 from fedsim.results.run import Run
-from fedsim.rounds.simulated_grid import Nodes, SimulatedGrid
 from fedsim.simulation.api import run_prepared
 from fedsim.simulation.identity import identify
 from fedsim.terminal import showing_notices
@@ -36,34 +33,33 @@ def run_on_ranks(experiment: Experiment, folder: Path, resume: bool) -> Run | No
 
 
 def _lead(experiment: Experiment, folder: Path, resume: bool) -> Run:
-    leader = Leader(dist.get_world_size())
-
-    def connect(nodes: Nodes, mechanism: Mechanism | None) -> SimulatedGrid:
-        return simulated_grid(replace(nodes, team=leader), mechanism)
-
+    ranks, backend = dist.get_world_size(), None
     try:
         rules = None
         try:
             try:
                 rules = stored_rules(folder / CHECKPOINT) if resume else None
             finally:
-                group.scatter([rules] * leader.ranks)
-            setup = prepare(experiment, Objects(data_rules=rules), bool(rules), connect=connect)
+                group.scatter([rules] * ranks)
+            setup = prepare(experiment, Objects(data_rules=rules), bool(rules))
         finally:
             others = group.gather(None)[1:]
         _check(setup, others)
-        leader.states = setup.clients.states
-        logger.info("%d ranks share each round.", leader.ranks)
+        may_merge = setup.server.strategy.needs_only_mean or setup.privacy.has_secret_cohorts
+        setup.server.backend = backend = RanksBackend(setup.clients, ranks, may_merge)
+        logger.info("%d ranks share each round.", ranks)
         return run_prepared(setup, folder, resume, [], verbose=True)
     except ConnectionError as error:
         raise RunError(f"Stopped before the first round: {error}.") from error
     finally:
-        with suppress(ConnectionError):
-            leader.dismiss()
+        # In the middle of a round, the others learn it from this process's end.
+        if backend is None or backend.is_between_rounds:
+            with suppress(ConnectionError):
+                group.scatter([None] * ranks)
 
 
 def _check(setup: Setup, others: list[object]) -> None:
-    if setup.clients.recipe.callbacks:
+    if setup.clients.plan.recipe.callbacks:
         raise InputError(
             "client.callbacks: only rank 0 writes, so with several ranks clients may have "
             "GradientClipping alone. Remove the others, or use one process."
@@ -88,8 +84,8 @@ def _follow(experiment: Experiment) -> None:
             group.scatter(None)
         else:
             group.gather(_shared_facts(setup))
-            with setup.kernels():
-                follow(setup)
+            with setup.clients.kernels():
+                follow(setup.clients)
 
 
 def _shared_facts(setup: Setup) -> dict[str, object]:

@@ -22,6 +22,13 @@ def copy_trainable(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, {id(p): p for p in model.parameters() if not p.requires_grad})
 
 
+def set_gradients(model: nn.Module, gradient: Tensor) -> None:
+    """Give the trainable parameters views of a flat gradient."""
+    parameters = list(trainable(model).values())
+    for parameter, piece in zip(parameters, unflatten(gradient, parameters), strict=True):
+        parameter.grad = piece
+
+
 @dataclass(frozen=True)
 class ModelState:
     """The trainable parameters as one flat tensor, and the buffers. Frozen parameters stay put.

@@ -1,189 +1,179 @@
-"""The clients' side of an experiment: their recipe, their method, and the engine that runs them."""
+"""The clients' half of a run: data, model, engine and privacy plan. A site prepares no more."""
 
-import copy
-import itertools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
-from fedsim.clients import methods
-from fedsim.clients.batched.engine import BatchedEngine, default_chunk_megabytes
-from fedsim.clients.callbacks import ClientCallbacks
-from fedsim.clients.engine import Engine
-from fedsim.clients.faults import ScalingEngine, draw_hostile, with_flipped_labels
-from fedsim.clients.methods.engine import MethodEngine
-from fedsim.clients.methods.method import Method, is_personal
-from fedsim.clients.methods.personalization import LocalLayers
-from fedsim.clients.selection import choose_engine
-from fedsim.clients.states import ClientStates
-from fedsim.clients.task import Recipe
-from fedsim.data.federation import Federation, Target
-from fedsim.errors import InputError, describe
+from fedsim import models
+from fedsim.clients.batched.engine import default_chunk_megabytes
+from fedsim.clients.methods.method import Method
+from fedsim.clients.methods.server_side import ServerSide
+from fedsim.data.federation import Federation
+from fedsim.data.rules import DataRules
+from fedsim.errors import InputError
+from fedsim.evaluation.evaluator import LocalEvaluator
+from fedsim.evaluation.objective import Objective
 from fedsim.experiment import Experiment
 from fedsim.experiment.sections import FROM_PYTHON
-from fedsim.experiment.settings import options_of
-from fedsim.learning.batches import Criterion
-from fedsim.learning.callbacks.optimization import GradientClipping
-from fedsim.learning.optimizers import by_parameter
-from fedsim.learning.state import ModelState, copy_trainable
-from fedsim.preparation.callbacks import check_monitors, make_callbacks
-from fedsim.preparation.naming import instance
+from fedsim.kernels import using_kernels
+from fedsim.learning.state import ModelState
+from fedsim.preparation import baselines
+from fedsim.preparation.combinations import check_clients
+from fedsim.preparation.data import load_federation
+from fedsim.preparation.model import build_model, is_double, with_checked_ids
+from fedsim.preparation.naming import factory
+from fedsim.preparation.objective import build_objective
 from fedsim.preparation.objects import Objects
-from fedsim.privacy.sample_level import SampleLevel
-from fedsim.randomness import seeded_globals, stream
-from fedsim.user_code import describe_located
+from fedsim.preparation.sample_weights import with_sample_weights
+from fedsim.preparation.training import (
+    ClientPlan,
+    Engines,
+    Models,
+    build_engine,
+    build_models,
+    plan_clients,
+    stage_attack,
+)
+from fedsim.privacy import restrictions
+from fedsim.privacy.plan import PrivacyPlan
+from fedsim.privacy.planning import build_plan
+from fedsim.rounds.backends import EngineBackend
 
-_SGD_LR = 0.05
-_METHOD = "client.method"
-
-
-@dataclass(frozen=True)
-class ClientPlan:
-    """All that `[client]` says. It needs no data."""
-
-    recipe: Recipe
-    method: Method | None
-    states: ClientStates  # empty, to be filled as clients take part
-    settings: dict[str, Any]  # by dotted key, with the defaults filled in
-
-
-@dataclass(frozen=True)
-class Models:
-    trained: nn.Module  # what a client trains
-    served: nn.Module  # what the server holds: the same, unless a method builds on it
+Load = Callable[..., tuple[Federation, dict[str, Any]]]
 
 
 @dataclass(frozen=True)
 class Clients:
-    engine: Engine
-    recipe: Recipe
-    states: ClientStates
-    personal: MethodEngine | None  # if each client has a model of its own
-    has_local_layers: bool  # so that only a client's own model is a whole one
+    federation: Federation
+    objective: Objective
+    model: nn.Module  # as the server holds it
+    start: ModelState  # before the first round
+    method: ServerSide
+    plan: ClientPlan
+    engines: Engines
+    privacy: PrivacyPlan
+    backend: EngineBackend
+    evaluator: LocalEvaluator
     hostile: np.ndarray | None
-    batched: BatchedEngine | None  # what trains beneath any method or fault
-    chunk_megabytes: int
+    cohort_size: int
+    choice_of_kernels: Any
+    settings: dict[str, Any]  # by dotted key, with the defaults filled in
+
+    def kernels(self) -> AbstractContextManager[None]:
+        """Whatever trains or scores does so inside this."""
+        return using_kernels(self.choice_of_kernels, self.start.parameters.device)
 
 
-def plan_clients(experiment: Experiment, objects: Objects) -> ClientPlan:
-    client = experiment.client
-    optimizer = client.optimizer.config(_SGD_LR)
-    schedule = client.schedule and client.schedule.ending_at(experiment.rounds)
-    recipe = Recipe(optimizer, client.batch_size, client.epochs or 1, client.steps)
-    callbacks, callback_tables = make_callbacks("client", client, objects.client_callbacks)
-    recipe = _with_callbacks(recipe, callbacks, states := ClientStates())
-    method, method_table = _method(experiment, objects)
-    settings = {
-        "client.epochs": None if recipe.steps else recipe.epochs,
-        "client.optimizer": options_of(optimizer),
-        "client.schedule": schedule and schedule.model_dump(),
-        _METHOD: method_table,
-        "client.callbacks": callback_tables,
-    }
-    recipe = replace(recipe, rate_schedule=schedule.factor_in if schedule else None)
-    return ClientPlan(recipe, method, states, settings)
+def prepare_clients(experiment: Experiment, objects: Objects, load: Load | None = None) -> Clients:
+    """In deployment, `load` gives only what one party holds."""
+    device = find_device(experiment.device)
+    with using_kernels(experiment.kernels, device):
+        return _prepare(experiment, objects, load or load_federation, device)
 
 
-def _with_callbacks(recipe: Recipe, callbacks: list[Any], states: ClientStates) -> Recipe:
-    if all(type(each) is GradientClipping for each in callbacks):  # both engines do this themselves
-        return replace(recipe, clippings=tuple((c.max_norm, c.norm_type) for c in callbacks))
-    check_monitors("client", callbacks, ["train_loss"], "A client measures only 'train_loss'.")
-    try:
-        copy.deepcopy(callbacks)
-    except Exception as error:
-        raise InputError(
-            f"client.callbacks: each client needs a copy, and copying raised {describe(error)}."
-        ) from error
-    return replace(recipe, callbacks=ClientCallbacks(callbacks, states))
+def _prepare(experiment: Experiment, objects: Objects, load: Load, device: torch.device) -> Clients:
+    # The quick checks come first, so that a slip does not wait for the data.
+    plan, seed = plan_clients(experiment, objects), experiment.seed
+    make_model = factory(objects.model, experiment.model.name, "model", models.BUILT_IN)
 
+    federation, settings = load(experiment.data, objects, seed, device)
+    cohort_size = at_once = _cohort_size(experiment, federation.train.num_clients)
+    settings = settings | plan.settings | {"server.clients_per_round": cohort_size}
+    if device.type != "cuda" and not experiment.chunk_megabytes:  # a card's share is no setting
+        settings["chunk_megabytes"] = default_chunk_megabytes(device)
+    if experiment.baseline == "pooled":
+        train, recipe = baselines.pooled(federation.train, plan.recipe, cohort_size)
+        federation, plan = replace(federation, train=train), replace(plan, recipe=recipe)
+        cohort_size, at_once = train.num_clients, 1
+    federation = with_sample_weights(federation, experiment.client.sample_weights)
 
-def _method(experiment: Experiment, objects: Objects) -> tuple[Method | None, Any]:
-    if experiment.baseline == "alone":
-        return LocalLayers(), None
-    if objects.method is not None:
-        method, table = copy.deepcopy(objects.method), {"name": FROM_PYTHON}
-    elif experiment.client.method:
-        method, table = instance(experiment.client.method, _METHOD, methods.BUILT_IN)
-    else:
-        return None, None
-    if not isinstance(method, Method):
-        found = (
-            f"the class {method.__name__}" if isinstance(method, type) else type(method).__name__
-        )
-        raise InputError(f"{_METHOD}: expected an instance of fedsim.extend.Method, not {found}.")
-    if isinstance(method, methods.Scaffold) and experiment.client.optimizer.name != "sgd":
-        raise InputError(f'{_METHOD}: SCAFFOLD corrects SGD steps. Use optimizer = "sgd".')
-    return method, table
+    both, settings["model"] = _prepare_models(experiment, objects, make_model, plan, federation)
+    check_clients(plan, both.trained, federation)
+    model, sizes = both.served, federation.train.sizes
+    method = ServerSide(plan.method or Method(), int(sizes.sum()))
+    start = method.first_state(model).to(device)
+    federation = federation.widened() if is_double(model) else federation
+    federation = with_checked_ids(federation, both.trained)
+    objective = build_objective(experiment, objects, federation)
 
+    if experiment.privacy:
+        rules = objects.data_rules or DataRules.PRIVATE
+        restrictions.refuse_learnt_encoding(experiment, federation, rules)
+        restrictions.refuse_clients(experiment, plan.method, plan.recipe, model)
+        restrictions.refuse_model(experiment, model, objective.criterion, federation.train)
+    privacy = build_plan(experiment, sizes, plan.recipe, cohort_size)
 
-def build_models(
-    plan: ClientPlan, first: nn.Module, build: Callable[[int], nn.Module], target: Target, seed: int
-) -> Models:
-    """`first` is the experiment's model, and `build(seed)` gives another."""
-    try:
-        by_parameter(plan.recipe.optimizer, first)
-    except InputError as error:
-        raise InputError(f"client.optimizer.params: {error}") from None
-    if plan.method is None:
-        return Models(first, first)
-    if isinstance(plan.method, methods.FedEM) and target.kind != "class":
-        raise InputError(f"{_METHOD}: FedEM mixes class probabilities. Try FedPer or FineTune.")
-    numbers = itertools.count()
-
-    def make_model() -> nn.Module:
-        model = copy_trainable(first)  # so that all share the frozen parameters
-        if number := next(numbers):
-            ModelState.of(build(seed + number * 2**63)).load_into(model)  # no run has these seeds
-        return model
-
-    device = next(first.parameters()).device
-    try:
-        with seeded_globals(stream(seed, "method"), device):
-            return Models(first, plan.method.server_model(make_model).to(device))
-    except Exception as error:
-        cause = error if isinstance(error, InputError) else describe_located(error)
-        raise InputError(f"{_METHOD}: {cause}") from error
-
-
-def build_clients(
-    experiment: Experiment,
-    plan: ClientPlan,
-    models: Models,
-    federation: Federation,
-    criterion: Criterion,
-    cohort_size: int,
-    privacy: SampleLevel | None,
-) -> Clients:
-    train, faults, hostile = federation.train, experiment.faults, None
-    megabytes = experiment.chunk_megabytes or default_chunk_megabytes(train.device)
-    room = megabytes * 2**20
-    if faults and faults.hostile:
-        hostile = draw_hostile(experiment.seed, train.num_clients, faults.hostile)
-        if not hostile.any():
-            raise InputError(
-                f"faults.hostile: {faults.hostile:g} of the clients is none. Raise it."
-            )
-        if faults.attack == "flip":
-            if federation.target.kind != "class":
-                raise InputError('faults.attack: only classes can be flipped. Use "scale".')
-            train = with_flipped_labels(train, hostile, federation.target.outputs)
-
-    model, states, personal = copy_trainable(models.trained), plan.states, None
-    engine = choose_engine(
-        experiment.engine, model, criterion, train, plan.recipe, cohort_size, room, privacy
+    hostile, train, attack = stage_attack(experiment, federation)
+    engines = build_engine(
+        experiment, plan, both, train, objective.criterion, at_once, privacy.dp_sgd
     )
-    batched = engine if isinstance(engine, BatchedEngine) else None
-    if plan.method:
-        engine = MethodEngine(
-            plan.method, engine, model, train, models.served, criterion, states, room
-        )
-        personal = engine if is_personal(plan.method) else None
-    if faults and hostile is not None and faults.attack == "scale":
-        engine = ScalingEngine(engine, np.where(hostile, faults.scale, 1.0))
-    has_local_layers = isinstance(plan.method, LocalLayers)
+    dropout = experiment.faults.dropout if experiment.faults else 0.0
+    transforms = [*attack, *privacy.transforms()]
     return Clients(
-        engine, plan.recipe, states, personal, has_local_layers, hostile, batched, megabytes
+        federation=federation,
+        objective=objective,
+        model=model,
+        start=start,
+        method=method,
+        plan=plan,
+        engines=engines,
+        privacy=privacy,
+        backend=EngineBackend(
+            engines.engine, plan.recipe, sizes, seed, transforms, dropout, privacy.secure
+        ),
+        evaluator=LocalEvaluator(
+            model, federation, objective, engines.personal, plan.recipe, seed, privacy.is_private
+        ),
+        hostile=hostile,
+        cohort_size=cohort_size,
+        choice_of_kernels=experiment.kernels,
+        settings=settings,
     )
+
+
+def _cohort_size(experiment: Experiment, clients: int) -> int:
+    cohort_size = experiment.server.clients_per_round or clients
+    if cohort_size > clients:
+        raise InputError(
+            f"server.clients_per_round: {cohort_size:,} is more than the {clients:,} clients that "
+            "there are. Lower it, or raise data.clients."
+        )
+    return cohort_size
+
+
+def _prepare_models(
+    experiment: Experiment,
+    objects: Objects,
+    make: Callable[..., nn.Module],
+    plan: ClientPlan,
+    federation: Federation,
+) -> tuple[Models, dict[str, Any]]:
+    """The models, and their table with the defaults filled in."""
+    named, seed = experiment.model, experiment.seed
+
+    def build(seed: int) -> tuple[nn.Module, dict[str, Any]]:
+        return build_model(make, named.options, federation, seed)
+
+    first, options = build(seed)
+    both = build_models(plan, first, lambda other: build(other)[0], federation.target, seed)
+    given = {key: FROM_PYTHON for key in ("loss", "metric") if getattr(objects, key)}
+    table = named.model_dump() | options | given | ({"name": FROM_PYTHON} if objects.model else {})
+    return both, table
+
+
+def find_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device(name)
+    present = getattr(torch, device.type).device_count()
+    if (device.index or 0) >= present:
+        raise InputError(
+            f"device: {name!r} was asked for, but torch {torch.__version__} finds "
+            f'{present or "no"} {device.type.upper()} device here. Use "auto" or "cpu".'
+        )
+    return device

@@ -1,4 +1,4 @@
-"""Callbacks, methods, models and data that are sound alone, and mislead or fail late together."""
+"""Callbacks, methods, models and data that work alone, and mislead or fail late together."""
 
 import copy
 import logging
@@ -9,7 +9,7 @@ import numpy as np
 from torch import nn
 
 from fedsim.clients import methods
-from fedsim.clients.methods.method import is_personal
+from fedsim.clients.methods.method import Method, is_personal
 from fedsim.clients.methods.personalization import LocalLayers
 from fedsim.data.federation import Federation
 from fedsim.errors import InputError
@@ -17,21 +17,25 @@ from fedsim.learning.callbacks.best import KeepBest
 from fedsim.learning.callbacks.hooks import Context
 from fedsim.learning.callbacks.logs import CSVLog, StatisticsMonitor
 from fedsim.learning.callbacks.optimization import Scheduler
-from fedsim.preparation.clients import ClientPlan, Models
+from fedsim.preparation.training import ClientPlan
 
 logger = logging.getLogger(__name__)
 
 
-def check_combination(
-    plan: ClientPlan, on_server: Sequence[object], models: Models, federation: Federation
+def check_server_callbacks(
+    callbacks: Sequence[object], method: Method | None, model: nn.Module
 ) -> None:
-    method, name = plan.method, type(plan.method).__name__
-    on_clients = plan.recipe.callbacks.originals if plan.recipe.callbacks else ()
-    if method and is_personal(method) and any(isinstance(c, KeepBest) for c in on_server):
+    if method and is_personal(method) and any(isinstance(c, KeepBest) for c in callbacks):
         raise InputError(
-            f"server.callbacks: KeepBest can put back only the server's model, and under {name} "
-            "each client has its own. Use EarlyStopping alone."
+            "server.callbacks: KeepBest can put back only the server's model, and under "
+            f"{type(method).__name__} each client has its own. Use EarlyStopping alone."
         )
+    _try_logs("server", callbacks, model)
+
+
+def check_clients(plan: ClientPlan, model: nn.Module, federation: Federation) -> None:
+    method = plan.method
+    on_clients = plan.recipe.callbacks.originals if plan.recipe.callbacks else ()
     if on_clients and isinstance(method, methods.FedEM):
         raise InputError(
             "client.callbacks: FedEM's components would share each one's state. Only "
@@ -39,8 +43,7 @@ def check_combination(
         )
     if isinstance(method, methods.Scaffold) and any(isinstance(c, Scheduler) for c in on_clients):
         raise InputError("client.callbacks: SCAFFOLD must know the rate. Use client.schedule.")
-    _try_logs("server", on_server, models.served)
-    _try_logs("client", on_clients, models.trained)
+    _try_logs("client", on_clients, model)
     if isinstance(method, LocalLayers):
         _warn_of_unowned_rows(federation)
 

@@ -17,6 +17,7 @@ from fedsim.experiment import Experiment
 from fedsim.experiment.sections import FROM_PYTHON
 from fedsim.learning.batches import example_losses
 from fedsim.preparation.objects import Objects
+from fedsim.privacy.planning import plan_type
 from fedsim.randomness import seeded_globals, stream
 from fedsim.user_code import describe_located, load_function
 
@@ -36,8 +37,7 @@ def build_objective(experiment: Experiment, objects: Objects, federation: Federa
         if loss is not None:
             with _stateless("loss", loss, experiment):
                 prediction = _check_values("loss", objective.criterion, target, y)
-            is_private = experiment.privacy is not None and experiment.privacy.level == "sample"
-            _check_loss(objective.criterion, prediction, y, is_private)
+            _check_loss(objective.criterion, prediction, y, plan_type(experiment).clips_examples)
         if metric is not None:
             with torch.no_grad(), _stateless("metric", metric, experiment):
                 _check_values("metric", objective.own_metric, target, y)
@@ -119,11 +119,11 @@ def _check_values(what: str, function: Callable[..., Any], target: Target, y: Te
     return prediction
 
 
-def _check_loss(loss: Callable[..., Any], prediction: Tensor, y: Tensor, is_private: bool) -> None:
+def _check_loss(loss: Callable[..., Any], prediction: Tensor, y: Tensor, is_clipped: bool) -> None:
     together = example_losses(loss, prediction, y)
     if not together.requires_grad:
         raise InputError("model.loss: it has no gradient. Compute it from the prediction in torch.")
-    if is_private:
+    if is_clipped:
         rows = zip(prediction.split(1), y.split(1), strict=True)
         alone = torch.cat([example_losses(loss, *row) for row in rows])
         if not torch.allclose(together, alone, rtol=1e-3, atol=1e-6, equal_nan=True):

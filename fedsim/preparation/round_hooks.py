@@ -7,8 +7,8 @@ from typing import Any
 from fedsim.learning.callbacks.best import KeepBest
 from fedsim.learning.callbacks.hooks import DEFAULT_OPTIMIZER, Context, Hooks
 from fedsim.preparation.callbacks import check_monitors
-from fedsim.rounds.optimizing import ServerOptimizer
 from fedsim.rounds.server import Server
+from fedsim.rounds.server_optimizer import ServerOptimizer
 
 # Columns of rounds.csv, apart from held-out scores, that follow from the models alone.
 _COVERED = ("round", "epsilon", "pseudo_gradient_norm", "clip")

@@ -1,11 +1,10 @@
-"""Differential privacy.
+"""A privacy plan for each level, and the accounting behind it. DP-SGD's step is in `dpsgd`.
 
-mechanism, *_level    an object for each level, which owns its sampling, noise and budget
+plan                  what a run asks of any plan; by itself, the plan of no privacy
+mechanism, *_level    each level's sampler, transforms, aggregator, noise and budget
+planning              from the `[privacy]` table to a plan
+restrictions          what each level refuses to run
 accounting            from steps to epsilon, and from epsilon to noise; it keeps no count
 ledger                the count: the steps that a run has been charged, on disk
-statistics                 diagnostics of clipping, which epsilon does not cover
-chance                seeded or secure randomness
-guarantee, refusals   what a run may claim, and the models for which it could not
-dp_sgd                one DP-SGD step, and the private optimiser
-ghost_clipping        that step's clipped sum from one backward pass, with ghost_hooks and norms
+guarantee             what a run may claim, in plain words
 """

@@ -1,65 +1,104 @@
 """DP-FedAvg (McMahan et al., arXiv 1710.06963), with a fixed or an adaptive clip."""
 
 import math
-from collections.abc import Iterable
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedsim.clients.engine import Failure, Updates
+from fedsim.data.federation import Indices
+from fedsim.dpsgd.noise import NoiseSource
 from fedsim.dpsgd.norms import clip_scales
 from fedsim.dpsgd.statistics import ClipStatistics
 from fedsim.errors import InputError
 from fedsim.kernels import float32_products, without_autocast
+from fedsim.learning.state import ModelState
+from fedsim.privacy.guarantee import ThreatModel
 from fedsim.privacy.mechanism import LEAST_CLIP, Mechanism, Terms
+from fedsim.rounds.records import Aggregate, Assignment, Reply
+from fedsim.rounds.samplers import Cohort
+from fedsim.rounds.transforms import Transform, each_chunk, scaled
 
 
-class UpdateGroup(Protocol):
-    """Some clients' updates, which need not exist one by one."""
+@dataclass(frozen=True)
+class PoissonSampler:
+    population: int
+    expected: int
+    source: Callable[[int], NoiseSource]  # for each round
 
-    def norms(self) -> Tensor: ...
+    def draw(self, round: int) -> Cohort:
+        picked = self.source(round).poisson_sample(self.population, self.expected / self.population)
+        return Cohort(picked.tolist(), placeholders=self.expected)
 
-    def weighted_sum(self, weights: Tensor) -> Tensor:
-        """An update of weight zero adds nothing, even if it is not finite."""
+
+class NoisedSum:
+    """Of clipped updates. It gives one reply in the placeholders' name, whoever came or failed."""
+
+    def __init__(self, plan: "ClientLevel", assignment: Assignment) -> None:
+        self._plan, self._assignment = plan, assignment
+        self._total = torch.zeros_like(assignment.start.parameters)
+
+    def add(self, result: Updates | Failure) -> None:
+        if isinstance(result, Updates):
+            self._total += result.weighted_sum(self._total.new_ones(len(result.clients)))
+
+    def finish(self) -> Aggregate:
+        start, count = self._assignment.start, self._plan.expected_cohort
+        end = start.parameters + self._plan.release(self._assignment.round, self._total)
+        mean = Reply(list(range(count)), ModelState(end, start.buffers), count, loss=None)
+        return Aggregate(mean, [mean], failures={})
 
 
 class ClientLevel(Mechanism):
     """Who is in a cohort is secret, so every round charges everyone: one account serves all."""
 
     level = "client"
-    unit = "One client's whole data, added or removed."
-    adversary = "Whoever sees the models. The server is trusted: it sees updates before the noise."
-    assumptions = (
-        "The number of clients is public, and who is in each cohort stays secret. Clients have "
-        "equal weight, and a person's data is all at one client."
+    has_secret_cohorts = True
+    threat_model = ThreatModel(
+        unit="One client's whole data, added or removed.",
+        adversary=(
+            "Whoever sees the models. The server is trusted: it sees updates before the noise."
+        ),
+        assumptions=(
+            "The number of clients is public, and who is in each cohort stays secret. Clients have "
+            "equal weight, and a person's data is all at one client."
+        ),
     )
 
-    def __init__(self, terms: Terms, clients: int, expected_cohort: int) -> None:
-        rates = np.array([expected_cohort / clients])
-        super().__init__(terms, clients, rates, steps_per_round=np.ones(1, np.int64))
+    def __init__(self, terms: Terms, sizes: Indices, expected_cohort: int) -> None:
+        sampler = PoissonSampler(
+            len(sizes), expected_cohort, partial(self._source, "secret cohort")
+        )
+        rates = np.array([sampler.expected / sampler.population])
+        super().__init__(terms, sampler, sizes, rates, steps_per_round=np.ones(1, np.int64))
         self.expected_cohort = expected_cohort
 
     def turns(self, rounds: range) -> np.ndarray:
         return np.array([len(rounds)])
 
-    def begin(self, round: int) -> list[int]:
-        """Charge the round, and draw its cohort."""
-        if not self.admit(round, [0]):
+    def charge(self, round: int, clients: list[int]) -> set[int]:
+        if not self._admit(round, [0]):
             raise RuntimeError(f"Round {round} is past the privacy budget.")
-        sampler = self._source("secret cohort", round)
-        return sampler.poisson_sample(self.units, self.rates[0]).tolist()
+        return set(clients)
 
-    def clipped_sum(self, groups: Iterable[UpdateGroup], like: Tensor) -> Tensor:
-        total = torch.zeros_like(like)
-        for group in groups:
-            # Or the norms would not be those of what is summed.
-            with float32_products(), without_autocast(like.device):
-                norms = group.norms()
-                total += group.weighted_sum(clip_scales(norms, self.clip))
-            self.statistics.count(norms, self.clip)
-            del group  # frees this chunk before the next is trained
-        return total
+    def transforms(self) -> list[Transform]:
+        return [*super().transforms(), lambda _, results: each_chunk(self.clipped, results)]
+
+    def clipped(self, updates: Updates) -> Updates:
+        with float32_products(), without_autocast(updates.losses.device):
+            norms = updates.norms()
+        self.statistics.count(norms, self.clip)
+        return scaled(updates, clip_scales(norms, self.clip))
+
+    def aggregator(
+        self, start: ModelState, assignments: Sequence[Assignment], needs_only_mean: bool
+    ) -> NoisedSum:
+        (assignment,) = assignments
+        return NoisedSum(self, assignment)
 
     def release(self, round: int, total: Tensor) -> Tensor:
         """The noised mean, from the clipped sum. Who came changes neither noise nor divisor."""
@@ -84,15 +123,10 @@ class AdaptiveClientLevel(ClientLevel):
     INITIAL_CLIP, _QUANTILE, _RATE = 0.1, 0.5, 0.2
 
     def __init__(
-        self, terms: Terms, clients: int, expected_cohort: int, count_noise: float | None
+        self, terms: Terms, sizes: Indices, expected_cohort: int, count_noise: float | None
     ) -> None:
-        super().__init__(terms, clients, expected_cohort)
+        super().__init__(terms, sizes, expected_cohort)
         self.count_noise = (count_noise or expected_cohort / 20) * self.has_noise
-        self._clip = terms.clip
-
-    @property
-    def clip(self) -> float:
-        return self._clip
 
     @property
     def update_multiplier(self) -> float:
@@ -119,9 +153,5 @@ class AdaptiveClientLevel(ClientLevel):
         exact = torch.tensor(count, dtype=torch.float64)
         count = float(self._source("count noise", round).noised(exact, self.count_noise))
         share = 0.5 + count / self.expected_cohort
-        self._clip = max(self._clip * math.exp(-self._RATE * (share - self._QUANTILE)), LEAST_CLIP)
+        self.clip = max(self.clip * math.exp(-self._RATE * (share - self._QUANTILE)), LEAST_CLIP)
         return mean
-
-    def restore(self, state: dict[str, Any], noise_multipliers: np.ndarray) -> None:
-        super().restore(state, noise_multipliers)
-        self._clip = state["clip"]

@@ -1,9 +1,8 @@
 """A run's guarantee, in plain words."""
 
 import math
+from dataclasses import dataclass
 from decimal import ROUND_CEILING, Context
-
-from fedsim.privacy.mechanism import Mechanism
 
 _PUBLIC = "The columns, categories, classes and scaling are public."
 _NOT_COVERED = (
@@ -22,20 +21,29 @@ _SECURE = (
 )
 
 
-def guarantee(mechanism: Mechanism, epsilon: float | None) -> dict[str, str]:
+@dataclass(frozen=True)
+class ThreatModel:
+    unit: str
+    adversary: str
+    assumptions: str
+
+
+def guarantee(
+    level: str, threat: ThreatModel, epsilon: float | None, delta: float, secure: bool
+) -> dict[str, str]:
     """Sentences under headings, for a spend of `epsilon`."""
     if epsilon is None or math.isinf(epsilon):
-        return {"Guarantee": f"None. This run clips at the {mechanism.level} level, with no noise."}
+        return {"Guarantee": f"None. This run clips at the {level} level, with no noise."}
     return {
         "Guarantee": (
-            f"Epsilon {rounded_up(epsilon)} at delta {mechanism.terms.delta:g}, for every round's "
+            f"Epsilon {rounded_up(epsilon)} at delta {delta:g}, for every round's "
             "model and whatever is computed from the models and public test data."
         ),
-        "Protects": mechanism.unit,
-        "Against": mechanism.adversary,
-        "Assumes": f"{mechanism.assumptions} {_PUBLIC}",
+        "Protects": threat.unit,
+        "Against": threat.adversary,
+        "Assumes": f"{threat.assumptions} {_PUBLIC}",
         "Not covered": _NOT_COVERED,
-        "Randomness": _SECURE if mechanism.terms.secure else _SEEDED,
+        "Randomness": _SECURE if secure else _SEEDED,
     }
 
 

@@ -4,18 +4,31 @@ Each level is one object that owns its sampling, sensitivity, noise and accounti
 accounted is what ran.
 """
 
+import logging
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 
+from fedsim.clients.engine import NOT_FINITE, Failure, shared
+from fedsim.data.federation import Indices
 from fedsim.dpsgd.noise import NoiseSource, SecureNoise, SeededNoise
 from fedsim.dpsgd.statistics import ClipStatistics
 from fedsim.privacy.accounting.per_client import Accounts, calibrate_each
+from fedsim.privacy.guarantee import ThreatModel, guarantee
 from fedsim.privacy.ledger import Ledger
+from fedsim.privacy.plan import PrivacyPlan
 from fedsim.randomness import stream
+from fedsim.rounds.records import Assignment, Outcome
+from fedsim.rounds.samplers import Sampler
+from fedsim.rounds.transforms import Results, Transform
+
+logger = logging.getLogger(__name__)
 
 LEAST_CLIP = 1e-12  # far below it, clipped values and their noise would underflow float32
 
@@ -32,25 +45,39 @@ class Terms:
     seed: int
 
 
-class Mechanism(ABC):
+@dataclass
+class Attendance:
+    """Who really trained in a round. Epsilon does not cover it, so no strategy sees it."""
+
+    losses: dict[int, float] = field(default_factory=dict)
+    failures: dict[int, str] = field(default_factory=dict)
+
+
+class Mechanism(PrivacyPlan, ABC):
     level: ClassVar[str]
-    unit: ClassVar[str]  # in plain words, as are the next two
-    adversary: ClassVar[str]
-    assumptions: ClassVar[str]
+    threat_model: ClassVar[ThreatModel]
+    clip: float
 
     def __init__(
-        self, terms: Terms, units: int, rates: np.ndarray, steps_per_round: np.ndarray
+        self,
+        terms: Terms,
+        sampler: Sampler,
+        sizes: Indices,
+        rates: np.ndarray,
+        steps_per_round: np.ndarray,
     ) -> None:
         """`rates` and `steps_per_round` have an entry for each account."""
+        # What is protected has equal weight: each example, or each client.
+        super().__init__(sampler, sizes if self.clips_examples else np.broadcast_to(1, len(sizes)))
+        self.secure, self.clip = terms.secure, terms.clip
+        self.sizes = sizes
+        self.attendance: Attendance | None = None  # none where the updates never pass by here
         self.terms = terms
-        self.units = units
         self.rates = rates
         self.steps_per_round = steps_per_round
         given = np.nan if terms.noise_multiplier is None else terms.noise_multiplier
         self.noise_multipliers = np.full(len(rates), given, dtype=float)  # else, see `calibrate`
-        self.calibrated_for: dict[str, Any] | None = None
         self.ledger = Ledger(len(rates), terms.secure)
-        self.statistics = ClipStatistics()
         self.allowed_steps = np.zeros(len(rates), dtype=np.int64)  # nothing, until `allow`
         self.falls_short = False  # whether the budget cuts the planned rounds
         self._accounts: Accounts | None = None
@@ -80,18 +107,67 @@ class Mechanism(ABC):
     @property
     def is_spent(self) -> bool:
         """Whether no account can afford another round."""
-        can_pay = self.ledger.steps + self.steps_per_round <= self.allowed_steps
-        return self.falls_short and not (can_pay & (self.steps_per_round > 0)).any()
+        return self.falls_short and not self._can_pay(slice(None)).any()
 
-    def admit(self, round: int, accounts: Sequence[int]) -> list[int]:
+    def _admit(self, round: int, accounts: Sequence[int]) -> list[int]:
         """Charge the round to those of `accounts` that can afford it, and return them."""
         chosen = np.array(accounts, dtype=np.int64)
-        cost = self.steps_per_round[chosen]
-        can_pay = (cost > 0) & (self.ledger.steps[chosen] + cost <= self.allowed_steps[chosen])
-        admitted = chosen[can_pay].tolist()
-        self.ledger.charge(round, admitted, cost[can_pay].tolist())
-        self.statistics = ClipStatistics()
+        admitted = chosen[self._can_pay(chosen)].tolist()
+        self.ledger.charge(round, admitted, self.steps_per_round[admitted].tolist())
+        self.attendance, self.statistics = None, ClipStatistics()
         return admitted
+
+    def _can_pay(self, accounts: Any) -> np.ndarray:
+        cost = self.steps_per_round[accounts]
+        return (cost > 0) & (self.ledger.steps[accounts] + cost <= self.allowed_steps[accounts])
+
+    def transforms(self) -> list[Transform]:
+        return [self._withhold]
+
+    def _withhold(self, assignment: Assignment, results: Results) -> Results:
+        """Neither buffers nor the loss are covered. Buffers leave as they came."""
+        seen = self.attendance = self.attendance or Attendance()
+        trained: list[int] = []
+        losses = []
+        for result in results:
+            if isinstance(result, Failure):
+                seen.failures[result.client] = result.reason
+            else:
+                trained += result.clients
+                losses.append(result.losses)
+                unchanged = shared(assignment.start.buffers)
+                result = replace(result, buffers=unchanged, losses=torch.zeros_like(losses[-1]))
+            yield result
+            del result
+        if trained:
+            seen.losses |= zip(trained, torch.cat(losses).tolist(), strict=True)
+
+    def observed(self, outcome: Outcome) -> Outcome:
+        if (seen := self.attendance) is None:
+            return outcome
+        clients = sorted(seen.losses)
+        sizes = dict(zip(clients, self.sizes[clients].tolist(), strict=True))
+        finite = [client for client in clients if math.isfinite(seen.losses[client])]
+        total = sum(sizes[client] for client in finite)
+        failures = seen.failures | dict.fromkeys(sizes.keys() - finite, NOT_FINITE)
+        return replace(
+            outcome,
+            clients=clients,
+            examples=sum(sizes.values()),
+            train_loss=sum(sizes[c] * seen.losses[c] for c in finite) / total if total else None,
+            failed=len(seen.failures),
+            hidden_failures=None if self.clips_examples else failures,
+        )
+
+    def take_diagnostics(self) -> tuple[Attendance | None, ClipStatistics]:
+        taken = self.attendance, self.statistics.on_host()
+        self.attendance, self.statistics = None, ClipStatistics()
+        return taken
+
+    def add_diagnostics(self, diagnostics: tuple[Attendance, ClipStatistics]) -> None:
+        own, (theirs, statistics) = self.attendance or Attendance(), diagnostics
+        self.attendance = Attendance(own.losses | theirs.losses, own.failures | theirs.failures)
+        self.statistics.add(statistics)
 
     @property
     def has_noise(self) -> bool:
@@ -104,23 +180,63 @@ class Mechanism(ABC):
         return self._accounts
 
     def epsilon(self) -> float | None:
-        """The largest spend so far. None if there is no guarantee at all."""
         return self.accounts.largest(self.ledger.steps) if self.has_noise else None
 
-    @property
-    def clip(self) -> float:
-        return self.terms.clip
+    def epsilons(self) -> np.ndarray | None:
+        return self.accounts.each(self.ledger.steps) if self.has_noise else None
 
-    def state(self) -> dict[str, Any]:
-        """What a resumed run takes over: above all the noise, which is never calibrated again."""
-        return {"clip": self.clip, "calibrated_for": self.calibrated_for}
+    def guarantee(self, epsilon: float | None) -> dict[str, str]:
+        return guarantee(self.level, self.threat_model, epsilon, self.terms.delta, self.secure)
 
-    def restore(self, state: dict[str, Any], noise_multipliers: np.ndarray) -> None:
-        self.noise_multipliers, self._accounts = noise_multipliers, None
-        self.calibrated_for = state["calibrated_for"]
+    def summary(self, is_running: bool, warning: str | None) -> dict[str, Any]:
+        """A running run states no epsilon: a kill would leave its figure too low."""
+        epsilon = None if is_running else self.epsilon()
+        charged = self.noise_multipliers[self.ledger.steps > 0]
+        unknown = {"Guarantee": "Not stated until the run ends. ledger.jsonl has the spend so far."}
+        stated = unknown if is_running else self.guarantee(epsilon)
+        return {
+            "epsilon": epsilon,
+            "delta": None if epsilon is None else self.terms.delta,
+            "privacy": {
+                "level": self.level,
+                "noise_multiplier": float(max(charged, default=self.noise_multipliers.max())),
+                "secure": self.secure,
+                "guarantee": stated | ({"Warning": warning} if warning else {}),
+            },
+        }
+
+    def open_ledger(self, path: Path) -> None:
+        header = {
+            "level": self.level,
+            "secure": self.secure,
+            "sample_rates": self.rates.tolist(),
+            "noise_multipliers": self.noise_multipliers.tolist(),
+        }
+        self.ledger.open(path, header)
+
+    def sync_ledger(self) -> None:
+        self.ledger.sync()
+
+    def resume(self, state: dict[str, Any], ledger: Path, rounds_left: range) -> None:
+        self.load_state_dict(state)
+        self.ledger.read(ledger, rounds_left.start - 1, at_least=state["steps"])
+        self.allow(rounds_left)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Above all the noise, which is never calibrated again. `steps` only checks the ledger."""
+        return {
+            "clip": self.clip,
+            "calibrated_for": self.calibrated_for,
+            "noise_multipliers": self.noise_multipliers,
+            "steps": self.ledger.steps.copy(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.clip, self.calibrated_for = state["clip"], state["calibrated_for"]
+        self.noise_multipliers, self._accounts = state["noise_multipliers"], None
 
     def _source(self, purpose: str, round: int, client: int = 0) -> NoiseSource:
-        if self.terms.secure:
+        if self.secure:
             return SecureNoise()
         return SeededNoise(stream(self.terms.seed, purpose, round, client))
 
@@ -128,19 +244,28 @@ class Mechanism(ABC):
 class PerClientMechanism(Mechanism):
     """Each client has an account. The server knows whom it picks, so picking amplifies nothing."""
 
-    def __init__(
-        self,
-        terms: Terms,
-        units: int,
-        rates: np.ndarray,
-        steps_per_round: np.ndarray,
-        cohort: Callable[[int], Sequence[int]],
-    ) -> None:
-        super().__init__(terms, units, rates, steps_per_round)
-        self._cohort = cohort
+    clients_add_noise = True
+    _has_warned = False
 
     def turns(self, rounds: range) -> np.ndarray:
         turns = np.zeros(len(self.rates), dtype=np.int64)
         for round in rounds:
-            turns[list(self._cohort(round))] += 1
+            turns[self.sampler.draw(round).clients] += 1
         return turns
+
+    def charge(self, round: int, clients: list[int]) -> set[int]:
+        admitted = set(self._admit(round, clients))
+        if not self._has_warned and any(self.sizes[c] and c not in admitted for c in clients):
+            self._has_warned = True
+            logger.warning("From round %d, clients that have spent their budget sit out.", round)
+        return admitted
+
+    def can_afford(self, client: int) -> bool:
+        return bool(self._can_pay(client))
+
+    def noise_for(self, client: int) -> dict[str, Any]:
+        later = self.allowed_steps[client] - self.ledger.steps[client]
+        return {
+            "noise_multiplier": float(self.noise_multipliers[client]),
+            "planned": int(self.steps_per_round[client] + later),
+        }

@@ -1,29 +1,34 @@
 """DP-SGD inside each client (Abadi et al., arXiv 1607.00133)."""
 
-from collections.abc import Callable, Sequence
-
 import numpy as np
 
+from fedsim.data.federation import Indices
 from fedsim.dpsgd.optimizer import Clipping
 from fedsim.dpsgd.steps import PrivateRound
+from fedsim.privacy.guarantee import ThreatModel
 from fedsim.privacy.mechanism import PerClientMechanism, Terms
+from fedsim.rounds.samplers import Sampler
 
 
 class SampleLevel(PerClientMechanism):
     level = "sample"
-    unit = "One training example, added to or removed from one client."
-    adversary = "Everyone, the server included: each client noises every step that it takes."
-    assumptions = (
-        "Each client's number of training examples is public, and so are the cohorts. Which client "
-        "holds each row is fixed beforehand. A person with several examples is protected less. "
-        "Sample weights depend only on their own example."
+    clips_examples = True
+    disclosed_splits = ("train",)
+    threat_model = ThreatModel(
+        unit="One training example, added to or removed from one client.",
+        adversary="Everyone, the server included: each client noises every step that it takes.",
+        assumptions=(
+            "Each client's number of training examples is public, and so are the cohorts. Which "
+            "client holds each row is fixed beforehand. A person with several examples is "
+            "protected less. Sample weights depend only on their own example."
+        ),
     )
 
     def __init__(
         self,
         terms: Terms,
-        sizes: np.ndarray,
-        cohort: Callable[[int], Sequence[int]],
+        sampler: Sampler,
+        sizes: Indices,
         *,
         batch_size: int,
         epochs: int = 1,
@@ -33,7 +38,8 @@ class SampleLevel(PerClientMechanism):
         rates = np.minimum(1, batch_size / np.maximum(sizes, 1))
         each_round = steps or epochs * np.maximum(1, np.round(sizes / batch_size))
         steps_per_round = np.where(sizes > 0, each_round, 0).astype(np.int64)
-        super().__init__(terms, int(sizes.sum()), rates, steps_per_round, cohort)
+        super().__init__(terms, sampler, sizes, rates, steps_per_round)
+        self.dp_sgd = self
         self.expected_batches = np.minimum(sizes, batch_size)
         self._microbatch_size = microbatch_size
 

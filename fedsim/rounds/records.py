@@ -1,80 +1,48 @@
-"""What the server and its clients put in Flower's messages.
+"""What the parts of a round hand each other, beside the engines' `Updates`."""
 
-A strategy sees one array, the flat trainable parameters. Buffers travel in a record of their own,
-which is taken out before the strategy sees a reply: no server optimiser may move them. A client
-that sits out replies with no records.
-"""
+from dataclasses import dataclass, field, replace
 
-import math
-from dataclasses import dataclass
+from fedsim.learning.state import ModelState
 
-import torch
-from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
-from torch import Tensor
 
-from fedsim.learning.state import Buffers, ModelState
+@dataclass(frozen=True)
+class Assignment:
+    """What the strategy asks of some clients. Most ask the same of the whole cohort."""
 
-BUFFERS = "buffers"
-NOT_FINITE = "its update or loss is not finite"
+    round: int
+    clients: list[int]
+    start: ModelState
+    lr: float | None = None  # in place of the recipe's
+    proximal_mu: float = 0.0
+
+    def among(self, clients: set[int]) -> "Assignment":
+        return replace(self, clients=[client for client in self.clients if client in clients])
 
 
 @dataclass(frozen=True)
 class Reply:
-    clients: list[int]  # several, if this is already their weighted mean
+    clients: list[int]  # several, if this is their weighted mean
     state: ModelState
     examples: int
     loss: float | None  # none under privacy, which does not cover it
 
-    def is_finite(self, start: ModelState) -> bool:
-        return math.isfinite(self.loss or 0) and self.state.is_finite(start)
+
+@dataclass(frozen=True)
+class Aggregate:
+    mean: Reply | None  # none if no update can be used
+    replies: list[Reply]  # what a strategy is shown: each client's, or just the mean
+    failures: dict[int, str]  # the reason for each client
 
 
-def pack_parameters(parameters: Tensor) -> ArrayRecord:
-    return ArrayRecord({"parameters": Array(parameters)})
+@dataclass(frozen=True)
+class Outcome:
+    """A round, for the record."""
 
-
-def unpack_parameters(record: ArrayRecord, like: Tensor) -> Tensor:
-    """In the type of `like`, since some of Flower's strategies return float64."""
-    shapes = [tuple(array.shape) for array in record.values()]
-    if shapes != [tuple(like.shape)]:
-        raise ValueError(f"expected one array of shape {tuple(like.shape)}, not {shapes}")
-    return torch.from_numpy(next(iter(record.values())).numpy()).to(like.dtype)
-
-
-def pack_buffers(buffers: Buffers) -> ArrayRecord:
-    return ArrayRecord({name: Array(buffer) for name, buffer in buffers.items()})
-
-
-def unpack_state(content: RecordDict, like: ModelState) -> ModelState:
-    """Raises ValueError unless the message holds a model that is shaped as `like` is."""
-    records = dict(content.array_records)
-    packed = records.pop(BUFFERS, ArrayRecord())
-    buffers = {name: torch.from_numpy(array.numpy()) for name, array in packed.items()}
-    if {n: b.shape for n, b in buffers.items()} != {n: b.shape for n, b in like.buffers.items()}:
-        raise ValueError("its buffers are not the model's")
-    if len(records) != 1:
-        raise ValueError(f"expected one ArrayRecord, not {len(records)}")
-    return ModelState(unpack_parameters(next(iter(records.values())), like.parameters), buffers)
-
-
-def pack_reply(reply: Reply) -> RecordDict:
-    content = RecordDict()
-    content["arrays"] = pack_parameters(reply.state.parameters)
-    content["metrics"] = metrics = MetricRecord({"num-examples": reply.examples})
-    if reply.loss is not None:
-        metrics["train_loss"] = reply.loss
-    if reply.state.buffers:
-        content[BUFFERS] = pack_buffers(reply.state.buffers)
-    if len(reply.clients) > 1:
-        content["merged"] = ConfigRecord({"clients": reply.clients})
-    return content
-
-
-def unpack_reply(content: RecordDict, sender: int, like: ModelState) -> Reply:
-    metrics = next(iter(content.metric_records.values()), MetricRecord())
-    examples, loss = metrics.get("num-examples"), metrics.get("train_loss")
-    if not (isinstance(examples, int) and examples > 0 and isinstance(loss, float | None)):
-        raise ValueError(f"num-examples is {examples!r} and train_loss is {loss!r}")
-    merged = content.config_records.get("merged")
-    clients = [sender] if merged is None else list(map(int, merged["clients"]))  # type: ignore[arg-type]
-    return Reply(clients, unpack_state(content, like), examples, loss)
+    clients: list[int] = field(default_factory=list)  # whose updates were used
+    examples: int = 0
+    train_loss: float | None = None
+    failed: int = 0
+    moved: bool = False  # whether there is a new model
+    setback: str | None = None  # why not, though clients tried
+    diverging: bool = False
+    hidden_failures: dict[int, str] | None = None  # where noise moves the model whoever fails

@@ -1,48 +1,53 @@
-"""One round, over any Flower Grid."""
+"""The round."""
 
-import copy
 import logging
-import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 import torch
-from flwr.app import ConfigRecord, Message
-from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Strategy
 from torch import Tensor
 
+from fedsim.clients.engine import NOT_FINITE, describe_failures
 from fedsim.clients.methods.server_side import ServerSide
-from fedsim.device_errors import raise_device_error
 from fedsim.errors import RunError
 from fedsim.learning.learner import Learner
-from fedsim.learning.state import ModelState, copy_trainable
+from fedsim.learning.state import ModelState, set_gradients
 from fedsim.randomness import seeded_globals, stream
-from fedsim.rounds import records
-from fedsim.rounds.cohorts import draw_cohort
-from fedsim.rounds.grids import CohortView
-from fedsim.rounds.screening import describe_failures, screen
-from fedsim.rounds.strategies import needs_centring
-from fedsim.user_code import describe_located
+from fedsim.rounds.aggregators import Aggregator
+from fedsim.rounds.backends import Backend
+from fedsim.rounds.records import Aggregate, Assignment, Outcome
+from fedsim.rounds.samplers import Cohort, Sampler
 
 logger = logging.getLogger(__name__)
 
-_CPU = torch.device("cpu")
-_USED: "weakref.WeakValueDictionary[int, Strategy]" = weakref.WeakValueDictionary()
+
+class ServerStrategy(Protocol):
+    name: str
+    needs_only_mean: bool
+
+    def assign(self, round: int, start: ModelState, cohort: Cohort) -> list[Assignment]: ...
+
+    def step(self, round: int, start: ModelState, aggregate: Aggregate) -> Tensor | None:
+        """The next parameters. It is called only if there is a mean, and may use up the replies."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
-def has_run(strategy: Strategy) -> bool:
-    """Whether it, or what it is a copy of, has been through any run's round in this process."""
-    return id(strategy) in _USED
+class Privacy(Protocol):
+    """What the round needs of a `privacy.plan.PrivacyPlan`."""
 
+    def charge(self, round: int, clients: list[int]) -> set[int]: ...
 
-def copy_strategy(strategy: Strategy) -> Strategy:
-    own = copy.deepcopy(strategy)
-    if has_run(strategy):
-        _USED[id(own)] = own
-    return own
+    def aggregator(
+        self, start: ModelState, assignments: Sequence[Assignment], needs_only_mean: bool
+    ) -> Aggregator: ...
+
+    def observed(self, outcome: Outcome) -> Outcome: ...
 
 
 class Diverged(RunError):
@@ -53,136 +58,96 @@ class Diverged(RunError):
         return cls(f"The run diverged in round {round}: {sign}. Try a lower learning rate.")
 
 
-@dataclass(frozen=True)
-class Outcome:
-    clients: list[int]  # whose updates were used
-    examples: int
-    train_loss: float | None
-    failed: int
-    setback: str | None = None  # why the model did not move, though clients tried
-    diverging: bool = False
-
-
+@dataclass
 class Server:
     """After a round, `learner` holds the new model, with the pseudo-gradient in `.grad`."""
 
-    def __init__(
-        self,
-        learner: Learner,
-        strategy: Strategy,
-        grid: Grid,
-        cohort_size: int,
-        seed: int,
-        side: ServerSide,
-        names: Sequence[str] | None = None,
-    ) -> None:
-        self.learner = learner
-        self.strategy = strategy
-        self.state = side.first_state(learner.model).to(_CPU)
-        self._side = side
-        self._names = names
-        self._start = Learner(copy_trainable(learner.model), None, None, learner.device, None)
-        self._grid = grid
-        self._cohort_size = cohort_size
-        self._seed = seed
+    learner: Learner
+    state: ModelState  # on the learner's device, and only ever replaced
+    sampler: Sampler
+    backend: Backend
+    strategy: ServerStrategy
+    privacy: Privacy
+    method: ServerSide
+    rounds_trained: np.ndarray  # by each client
+    seed: int
+    names: Sequence[str] | None = None  # else, clients go by their numbers
+
+    def run_round(self, round: int) -> Outcome:
+        start, strategy, privacy = self.state, self.strategy, self.privacy
+        # Strategies, and perhaps the user's code, draw from the global generators.
+        with seeded_globals(stream(self.seed, "globals", round), self.learner.device):
+            assignments = strategy.assign(round, start, self.sampler.draw(round))
+            if not assignments:
+                return self._advance(round, Aggregate(None, [], {}), None)
+            asked = sorted(client for each in assignments for client in each.clients)
+            admitted = privacy.charge(round, self.backend.present(round, asked))
+            assignments = [each.among(admitted) for each in assignments]
+
+            aggregator = privacy.aggregator(start, assignments, strategy.needs_only_mean)
+            for updates in self.backend.train(assignments):
+                aggregator.add(updates)
+                del updates  # frees this chunk before the next is trained
+            aggregate = aggregator.finish()
+            parameters = strategy.step(round, start, aggregate) if aggregate.mean else None
+
+        outcome = privacy.observed(self._advance(round, aggregate, parameters))
+        self._record(round, outcome)
+        return outcome
+
+    def _advance(self, round: int, aggregate: Aggregate, parameters: Tensor | None) -> Outcome:
+        start, mean, failures = self.state, aggregate.mean, aggregate.failures
+        set_gradients(
+            self.learner.model, start.parameters - (mean.state if mean else start).parameters
+        )
+        if missing := describe_failures(failures, self.names):
+            logger.warning("Round %d goes on without %s.", round, missing)
+        if mean is None or parameters is None:
+            self.load(start)
+            return Outcome(
+                failed=len(failures),
+                setback="the strategy returned no model" if mean else missing or None,
+                diverging=not mean and NOT_FINITE in failures.values(),
+            )
+        buffers = self.method.next_buffers(start.buffers, mean.state.buffers, mean.examples)
+        if not (new := ModelState(parameters, buffers)).is_finite(start):
+            raise Diverged.in_round(round, "the strategy's model is not finite")
+        self.load(new)
+        return Outcome(mean.clients, mean.examples, mean.loss, len(failures), moved=True)
+
+    def _record(self, round: int, outcome: Outcome) -> None:
+        self.rounds_trained[outcome.clients] += 1
+        if outcome.hidden_failures:
+            trouble = describe_failures(outcome.hidden_failures, self.names)
+            logger.warning("Round %d had trouble with %s.", round, trouble)
 
     def load(self, state: ModelState) -> None:
-        self.state = state
-        state.load_into(self.learner.model)
+        self.state = state.to(self.learner.device)
+        self.state.load_into(self.learner.model)
 
     @contextmanager
     def lending_model(self, purpose: str, round: int) -> Iterator[None]:
         """Whatever a callback does to `learner`'s model then holds."""
-        with seeded_globals(stream(self._seed, purpose, round), self.learner.device):
+        with seeded_globals(stream(self.seed, purpose, round), self.learner.device):
             yield
-        own = ModelState.of(self.learner.model).to(_CPU)
+        own = ModelState.of(self.learner.model)
         self.state = ModelState(own.parameters, self.state.buffers | own.buffers)
 
-    def run_round(self, round: int) -> Outcome:
-        _USED[id(self.strategy)] = self.strategy
-        # Flower's strategies, and perhaps the user's code, draw from the global generators.
-        with seeded_globals(stream(self._seed, "globals", round), self.learner.device):
-            instructions = self._instructions(round)
-            with self._blaming_strategy(round, ValueError):
-                replies = self._grid.send_and_receive(instructions)
-            asked = [message.metadata.dst_node_id for message in instructions]
-            screened = screen(replies, asked, self.state)
-            mean = screened.mean
-            parameters = self._aggregate(round, screened.usable) if mean else None
+    def state_dict(self) -> dict[str, Any]:
+        """On the host, so that it can be saved even if the device fails."""
+        state = self.state.to(torch.device("cpu"))
+        return {
+            "parameters": state.parameters,
+            "buffers": state.buffers,
+            "rounds_trained": self.rounds_trained.copy(),
+            "strategy": self.strategy.state_dict(),
+        }
 
-        self._expose_pseudo_gradient(mean.state if mean else self.state)
-        missing = describe_failures(screened.failures, self._names)
-        if missing:
-            logger.warning("Round %d goes on without %s.", round, missing)
-        if mean is None or parameters is None:
-            self.load(self.state)
-            setback = "the strategy returned no model" if mean else missing
-            diverging = not mean and records.NOT_FINITE in screened.failures.values()
-            return Outcome([], 0, None, len(screened.failures), setback or None, diverging)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.strategy.load_state_dict(state["strategy"])
+        self.roll_back(state)
 
-        buffers = self._side.next_buffers(self.state.buffers, mean.state.buffers, mean.examples)
-        new = ModelState(parameters, buffers)
-        if not new.is_finite(self.state):
-            raise Diverged.in_round(round, "the strategy's model is not finite")
-        self.load(new)
-        return Outcome(mean.clients, mean.examples, mean.loss, len(screened.failures))
-
-    def _cohort(self, round: int) -> list[int]:
-        nodes = self._grid.get_node_ids()
-        ordered: Sequence[int] = nodes if isinstance(nodes, range) else sorted(nodes)
-        picked = draw_cohort(self._seed, len(ordered), self._cohort_size, round)
-        return [ordered[index] for index in picked]
-
-    def _instructions(self, round: int) -> list[Message]:
-        arrays, cohort = records.pack_parameters(self.state.parameters), self._cohort(round)
-        config = ConfigRecord({"server-round": round})
-        with self._blaming_strategy(round):
-            messages = list(
-                self.strategy.configure_train(round, arrays, config, CohortView(cohort))
-            )
-            asked = {message.metadata.dst_node_id for message in messages}
-            if len(asked) < len(messages) or not asked <= set(cohort):
-                raise ValueError("it must write only to the grid's nodes, and once to each")
-        buffers = records.pack_buffers(self.state.buffers)
-        for content in {id(message.content): message.content for message in messages}.values():
-            # It keys the noise, so a strategy must not be able to have it drawn twice.
-            stamped = [each for each in content.config_records.values() if "server-round" in each]
-            for record in stamped:
-                record["server-round"] = round
-            if not stamped:
-                content["round"] = ConfigRecord({"server-round": round})
-            if buffers:
-                content[records.BUFFERS] = buffers
-        return messages
-
-    def _aggregate(self, round: int, replies: list[Message]) -> Tensor | None:
-        start, centred = self.state.parameters, needs_centring(self.strategy)
-        if centred:
-            for content in (reply.content for reply in replies):
-                ((key, record),) = content.array_records.items()
-                content[key] = records.pack_parameters(
-                    records.unpack_parameters(record, start) - start
-                )
-        with self._blaming_strategy(round), np.errstate(over="ignore", invalid="ignore"):
-            arrays, _ = self.strategy.aggregate_train(round, replies)
-            if arrays is None:
-                return None
-            parameters = records.unpack_parameters(arrays, start)
-        return start + parameters if centred else parameters
-
-    def _expose_pseudo_gradient(self, mean: ModelState) -> None:
-        self.state.load_into(self._start.model)
-        mean.load_into(self.learner.model)
-        self.learner -= self._start
-        for parameter in self.learner.model.parameters():
-            if not parameter.requires_grad:
-                parameter.grad = None  # zeros would dilute the statistics
-
-    @contextmanager
-    def _blaming_strategy(self, round: int, kind: type[Exception] = Exception) -> Iterator[None]:
-        try:
-            yield
-        except kind as error:
-            raise_device_error(error)
-            name = type(self.strategy).__name__
-            raise RunError(f"{name} failed in round {round}: {describe_located(error)}") from error
+    def roll_back(self, state: dict[str, Any]) -> None:
+        """For a run that is ending. Its strategy, which may not be restorable, is done with."""
+        self.rounds_trained[:] = state["rounds_trained"]
+        self.load(ModelState(state["parameters"], state["buffers"]))

@@ -1,4 +1,4 @@
-"""Flower's strategies by name, and what each needs from the round loop."""
+"""Flower's strategies by name, and what each needs from a round."""
 
 import logging
 from collections.abc import Callable
@@ -11,7 +11,6 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from fedsim.errors import InputError, suggestion
 from fedsim.experiment.sections import Count, Fraction, NonNegative, Positive, cause
-from fedsim.rounds.optimizing import ServerOptimizer
 from fedsim.user_code import complete_options, describe_located
 
 logger = logging.getLogger(__name__)
@@ -45,8 +44,6 @@ _MINIMUMS = ("min_train_nodes", "min_available_nodes")
 
 def needs_only_mean(strategy: Strategy) -> bool:
     """Never true of a subclass, or of an instance that was given functions of its own."""
-    if type(strategy) is ServerOptimizer:
-        return True
     if type(strategy) not in _MEAN_ONLY:
         return False
     plain = vars(flower.FedAvg())

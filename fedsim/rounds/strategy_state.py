@@ -17,9 +17,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord
 from flwr.serverapp.strategy import Strategy
 from torch import Tensor
+
+from fedsim.rounds.messages import Array, ArrayRecord, ConfigRecord, MetricRecord
 
 Node = Any  # a JSON scalar, or [kind, content]
 
@@ -60,7 +61,7 @@ class SavedStrategy:
     unsaved: list[str] = field(default_factory=list)  # attributes of types that we cannot keep
 
     @classmethod
-    def of(cls, strategy: Strategy) -> "SavedStrategy":
+    def of(cls, strategy: object) -> "SavedStrategy":
         saved = cls()
         saved.tree = saved._encode(strategy, "strategy", ())
         return saved
@@ -72,7 +73,7 @@ class SavedStrategy:
     def state_dict(self) -> dict[str, Any]:
         return {"tree": self.tree, "tensors": self.tensors, "unsaved": self.unsaved}
 
-    def restore(self, strategy: Strategy) -> None:
+    def restore(self, strategy: object) -> None:
         if self.unsaved:
             raise CannotRestore(", ".join(self.unsaved))
         self._decode(self.tree, strategy, "strategy")

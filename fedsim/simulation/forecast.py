@@ -6,14 +6,15 @@ from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.preparation.objects import Objects
 from fedsim.preparation.setup import prepare
-from fedsim.privacy.guarantee import guarantee
+from fedsim.privacy.mechanism import Mechanism
 
 
 def forecast(experiment: Experiment) -> dict[str, Any]:
     """Where clients differ, the plain keys are those of the one that spends most."""
     # Neither the device nor the engine bears on the spend.
     experiment = experiment.updated({"device": "cpu", "engine": "loop"})
-    if experiment.privacy is None or not (mechanism := prepare(experiment, Objects()).mechanism):
+    mechanism = experiment.privacy and prepare(experiment, Objects()).privacy
+    if not isinstance(mechanism, Mechanism):
         raise InputError("There is no [privacy] table. Add one, with a level and an epsilon.")
     allowed = mechanism.allowed_steps
     steps = allowed - allowed % mechanism.steps_per_round.clip(1)  # only whole rounds are taken
@@ -33,5 +34,5 @@ def forecast(experiment: Experiment) -> dict[str, Any]:
         "ranges": ranges,
         "level": mechanism.level,
         "stops_early": mechanism.falls_short,
-        "guarantee": guarantee(mechanism, epsilon),
+        "guarantee": mechanism.guarantee(epsilon),
     }

@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from fedsim.clients.engine import NOT_FINITE, describe_failures
 from fedsim.device_errors import is_device_error
 from fedsim.errors import RunError, describe
 from fedsim.evaluation.scores import Scores
@@ -21,13 +20,10 @@ from fedsim.preparation.setup import Setup
 from fedsim.results import outputs
 from fedsim.results.folder import how_to_resume
 from fedsim.results.run import COMPLETE, load_run
-from fedsim.rounds.private_grids import ClientLevelGrid, LocalLevelGrid, PrivateGrid
-from fedsim.rounds.records import NOT_FINITE
-from fedsim.rounds.screening import describe_failures
-from fedsim.rounds.server import Diverged, Outcome
-from fedsim.rounds.standalone import standalone_flower
+from fedsim.rounds.messages import standalone_flower
+from fedsim.rounds.records import Outcome
+from fedsim.rounds.server import Diverged
 from fedsim.simulation.journal import Journal, Progress
-from fedsim.simulation.scoring import personal_models, score_splits
 from fedsim.simulation.summary import split_metrics, summarise
 from fedsim.storage import save_tensors
 
@@ -52,7 +48,7 @@ class Runner:
     def __init__(self, setup: Setup, folder: Path, resume: bool) -> None:
         self._setup = setup
         self._server = setup.server
-        self._mechanism = setup.mechanism
+        self._privacy = setup.privacy
         self._folder = folder
         self._journal = Journal(setup, folder, resume)
         self._clock = 0.0
@@ -67,7 +63,7 @@ class Runner:
         return self._journal.progress.round
 
     def run(self, observers: Sequence[Callable[[Round], object]]) -> None:
-        with self._setup.kernels():
+        with self._setup.clients.kernels():
             self._run(observers)
 
     def _run(self, observers: Sequence[Callable[[Round], object]]) -> None:
@@ -118,6 +114,8 @@ class Runner:
 
     def _begin(self) -> None:
         self._journal.begin()
+        for name, text in self._setup.deployment.files.items() if self._setup.deployment else ():
+            write_atomically(self._folder / name, text)
         if void := self._setup.void:
             logger.warning("%s", void)
         for name in _WRITTEN_AT_THE_END:  # an earlier stop's would understate epsilon
@@ -125,7 +123,7 @@ class Runner:
         write_atomically(self._folder / "experiment.toml", self._setup.experiment_file())
         outputs.write_data_files(self._folder, self._setup.federation)
         self._write_summary("running", None, {})
-        if on_clients := self._setup.clients.recipe.callbacks:
+        if on_clients := self._setup.clients.plan.recipe.callbacks:
             on_clients.folder = self._folder
         self._setup.hooks.begin_fit(self.rounds_done, self._folder)
 
@@ -133,32 +131,25 @@ class Runner:
         self._clock = time.perf_counter()
         with standalone_flower():
             for number in range(self.rounds_done + 1, self._setup.experiment.rounds + 1):
-                if self._is_spent() or self._setup.hooks.is_stopping:
+                if self._privacy.is_spent or self._setup.hooks.is_stopping:
                     return
                 round = self._play(number)
                 for observer in observers:
                     observer(round)
 
-    def _is_spent(self) -> bool:
-        return self._mechanism is not None and self._mechanism.is_spent
-
     def _play(self, number: int) -> Round:
-        experiment, mechanism = self._setup.experiment, self._mechanism
+        experiment, privacy = self._setup.experiment, self._privacy
         before, learner = self._journal.progress, self._server.learner
-        clip = mechanism.clip if mechanism else None
+        objective, clip = self._setup.clients.objective, privacy.clip
         self._setup.hooks.begin_round(number)
         outcome = self._server.run_round(number)
         setbacks = self._count_setbacks(number, outcome, before.setbacks)
-        if isinstance(self._setup.grid, PrivateGrid):  # whose replies tell none of this
-            seen = self._setup.grid.attendance
-            examples = sum(seen.sizes.values())
-            outcome = Outcome(sorted(seen.sizes), examples, seen.train_loss, len(seen.failures))
         statistics = round_statistics(learner.model, self._measures_frozen)
-        is_last = number == experiment.rounds or self._is_spent()
+        is_last = number == experiment.rounds or self._privacy.is_spent
         is_scored = is_last or number % experiment.server.evaluate_every == 0
         scores = self._score(number) if is_scored else {}
         # Under privacy, held-out rows may not decide which model is kept.
-        if not mechanism and not all(
+        if not privacy.is_private and not all(
             math.isfinite(part.overall()["loss"]) for part in scores.values()
         ):
             raise Diverged.in_round(number, "the held-out loss is not finite")
@@ -167,37 +158,37 @@ class Runner:
             "round": number,
             "clients": len(outcome.clients),
             "train_loss": outcome.train_loss,
-            **split_metrics(self._setup.objective, scores, "test"),
-            "epsilon": mechanism.epsilon() if mechanism and is_scored else None,
+            **split_metrics(objective, scores, "test"),
+            "epsilon": privacy.epsilon() if is_scored else None,
             "seconds": None,
             "examples": outcome.examples,
             "failed": outcome.failed,
-            "dropped": self._setup.grid.dropped,
+            "dropped": self._server.backend.dropped,
             "pseudo_gradient_norm": gradient_norm(learner.model),
-            **split_metrics(self._setup.objective, scores, "validation"),
+            **split_metrics(objective, scores, "validation"),
             "clip": clip,
-            "clipped_share": mechanism.statistics.clipped_share if mechanism else None,
-            "signal_to_noise": mechanism.statistics.signal_to_noise if mechanism else None,
+            "clipped_share": privacy.statistics.clipped_share,
+            "signal_to_noise": privacy.statistics.signal_to_noise,
         }
         # From one row to the next, so that writing rows and checkpoints is counted too.
         started, self._clock = self._clock, time.perf_counter()
         seconds = metrics["seconds"] = self._clock - started
         self._setup.hooks.end_round(metrics, statistics)
         progress = replace(
-            self._noting_failures(before),
+            self._noting_failures(before, outcome),
             round=number,
             seconds=before.seconds + seconds,
             train_loss=outcome.train_loss,
             setbacks=setbacks,
         )
-        self._journal.commit(progress, outcome.clients, metrics, {"round": number, **statistics})
+        self._journal.commit(progress, metrics, {"round": number, **statistics})
         if is_last and self._setup.hooks.is_empty:  # a callback may still change the model
             self._final_scores = scores
         return Round(number, metrics, statistics, learner)
 
     def _count_setbacks(self, number: int, outcome: Outcome, before: int) -> int:
         if outcome.setback is None:
-            return 0 if outcome.clients else before
+            return 0 if outcome.moved else before
         count, is_last = before + 1, number == self._setup.experiment.rounds
         first = number - before
         if outcome.diverging and (count >= _PATIENCE or is_last):
@@ -207,23 +198,19 @@ class Runner:
         logger.warning("Round %d leaves the model as it was.", number)
         return count
 
-    def _noting_failures(self, before: Progress) -> Progress:
-        """The client and local levels noise and charge a round whoever fails, so the server sees
-        no setback. Nor may failures change the rounds or the model: they decide only the status.
+    def _noting_failures(self, before: Progress, outcome: Outcome) -> Progress:
+        """Where a round is noised and charged whoever fails, the server sees no setback. Nor may
+        failures change the rounds or the model: they decide only the status.
         """
-        grid = self._setup.grid
-        if not isinstance(grid, ClientLevelGrid | LocalLevelGrid):
-            return before
-        seen = grid.attendance
-        if seen.train_loss is not None:
+        if outcome.hidden_failures is not None and outcome.train_loss is not None:
             return replace(before, noise_only=0, failures="", has_trained=True)
-        if failures := seen.troubles:
-            who = describe_failures(failures, self._setup.federation.client_names)
+        if outcome.hidden_failures:
+            who = describe_failures(outcome.hidden_failures, self._server.names)
             return replace(before, noise_only=before.noise_only + 1, failures=who)
         return before
 
     def _score(self, number: int) -> dict[str, Scores]:
-        return score_splits(self._setup, number)
+        return self._setup.evaluator.score(number, self._server.state)
 
     def _conclude(self, status: str, message: str | None = None) -> None:
         from fedsim.results.report import write_report  # matplotlib is slow to import
@@ -239,23 +226,15 @@ class Runner:
         write_report(load_run(self._folder))
 
     def _write_clients(self, test: Scores | None) -> None:
-        setup, rounds = self._setup, self._journal.rounds_trained
-        facts: dict[str, np.ndarray | None] = {"rounds": rounds, "epsilon": None}
-        if (mechanism := self._mechanism) and mechanism.has_noise:
-            facts["epsilon"] = mechanism.accounts.each(mechanism.ledger.steps)
+        setup, rounds = self._setup, self._server.rounds_trained
+        own = setup.evaluator.finish(self.rounds_done, self._server.state, rounds)
+        facts = {"rounds": rounds, "epsilon": self._privacy.epsilons()}
         if setup.clients.hostile is not None:
             facts["hostile"] = setup.clients.hostile.astype(int)
-        if not rounds.any():
-            logger.warning("No client has trained, so the model has learnt nothing.")
-        elif (
-            setup.clients.personal
-            and test
-            and (idle := np.count_nonzero(test.data.sizes[rounds == 0]))
-        ):
-            logger.warning("%d of the clients that are scored never trained.", idle)
+        if setup.deployment and not setup.deployment.knows_sizes:
+            facts["examples"] = None
         outputs.write_clients(self._folder, setup.federation, test, facts)
-        listed = np.flatnonzero(rounds + (test.data.sizes if test else 0)).tolist()
-        if (own := personal_models(setup, self.rounds_done, listed)) is not None:
+        if own is not None:
             save_tensors(self._folder / "clients.safetensors", own)
 
     def _salvage(self, status: str, message: str | None = None) -> None:

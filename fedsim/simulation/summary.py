@@ -6,12 +6,11 @@ from typing import Any
 
 from torch import nn
 
+from fedsim.clients.methods.personalization import LocalLayers
 from fedsim.evaluation.objective import Objective
 from fedsim.evaluation.scores import Scores
 from fedsim.learning.state import trainable
 from fedsim.preparation.setup import Setup
-from fedsim.privacy.guarantee import guarantee
-from fedsim.privacy.mechanism import Mechanism
 from fedsim.simulation.journal import Progress
 
 
@@ -20,7 +19,7 @@ def summarise(
 ) -> dict[str, Any]:
     federation, learner = setup.federation, setup.server.learner
     test = scores.get("test")
-    return {
+    facts = {
         "status": status,
         "message": message,
         "rounds": progress.round,
@@ -28,23 +27,28 @@ def summarise(
         "train_examples": len(federation.train.rows),
         "test_examples": len(federation.test.rows) if federation.test else 0,
         "scored_clients": federation.scored_clients,
-        "is_personal": setup.clients.personal is not None,
-        "has_local_layers": setup.clients.has_local_layers,
+        "is_personal": setup.clients.engines.personal is not None,
+        "has_local_layers": isinstance(setup.clients.plan.method, LocalLayers),
         "kept_round": setup.hooks.kept_round if scores else None,
         "input_shape": federation.input_shape,
         "target": asdict(federation.target),
         "parameters": learner.model_dim,
         "trainable_parameters": sum(p.numel() for p in trainable(learner.model).values()),
         "tied": _tied(learner.model),
-        "engine": setup.engine.name,
+        "engine": setup.engine_name,
         "device": str(learner.device),
         "train_loss": progress.train_loss,
-        **split_metrics(setup.objective, scores, "test"),
-        **split_metrics(setup.objective, scores, "validation"),
+        **split_metrics(setup.clients.objective, scores, "test"),
+        **split_metrics(setup.clients.objective, scores, "validation"),
         "class_accuracy": test.accuracy_by_class() if test else None,
-        **_privacy_facts(setup.mechanism, setup.void, is_running=status == "running"),
+        **setup.privacy.summary(status == "running", setup.void),
         "seconds": progress.seconds,
     }
+    if deployment := setup.deployment:
+        facts["test_examples"] = len(test.data.rows) if test else 0  # of the sites that reported
+        facts["train_examples"] = facts["train_examples"] if deployment.knows_sizes else None
+        facts["deployed"] = deployment.run
+    return facts
 
 
 def _tied(model: nn.Module) -> dict[str, str]:
@@ -52,28 +56,6 @@ def _tied(model: nn.Module) -> dict[str, str]:
     state, first = model.state_dict(keep_vars=True), dict[int, str]()
     originals = {name: first.setdefault(id(tensor), name) for name, tensor in state.items()}
     return {name: original for name, original in originals.items() if name != original}
-
-
-def _privacy_facts(
-    mechanism: Mechanism | None, void: str | None, is_running: bool
-) -> dict[str, Any]:
-    """A running run states none: a kill would leave its figure too low."""
-    if mechanism is None:
-        return {"epsilon": None, "delta": None, "privacy": None}
-    epsilon = None if is_running else mechanism.epsilon()
-    charged = mechanism.noise_multipliers[mechanism.ledger.steps > 0]
-    unknown = {"Guarantee": "Not stated until the run ends. ledger.jsonl has the spend so far."}
-    stated = unknown if is_running else guarantee(mechanism, epsilon)
-    return {
-        "epsilon": epsilon,
-        "delta": None if epsilon is None else mechanism.terms.delta,
-        "privacy": {
-            "level": mechanism.level,
-            "noise_multiplier": float(max(charged, default=mechanism.noise_multipliers.max())),
-            "secure": mechanism.terms.secure,
-            "guarantee": stated | ({"Warning": void} if void else {}),
-        },
-    }
 
 
 def split_metrics(

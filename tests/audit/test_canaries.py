@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from fedsim.audit.canaries import plant, planted_data
-from fedsim.audit.canary_gradients import add_slate, descent_of, slate_places
+from fedsim.audit.canary_gradients import add_canary_weights, canary_places, descent_of
 from fedsim.data.examples import Resident
 from fedsim.data.federation import ClientData
 from fedsim.errors import InputError
@@ -49,10 +49,10 @@ def test_a_canarys_gradient_is_its_push_and_a_real_rows_is_its_own(task, level, 
     data = planted_data(real, planting, push=7.0, dtype=torch.float32)
     row = min(set(range(100)) - set(planting.rows))
     own = gradient(model, loss, real, real.rows[row])
-    add_slate(model, 128, descent_of(model, loss, real))
+    add_canary_weights(model, 128, descent_of(model, loss, real))
     assert torch.equal(gradient(model, loss, data, row), torch.cat([own, torch.zeros(128)]))
 
-    for cell, place in enumerate(slate_places(model)[0]):
+    for cell, place in enumerate(canary_places(model)[0]):
         held = data.rows_of(planting.owners[cell])
         if (push := 7 if COINS[cell] else tails) is None:
             assert len(held) == 0

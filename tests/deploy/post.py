@@ -13,8 +13,8 @@ from fedsim.deploy.bundle import write_app
 from fedsim.deploy.outline import Outline
 from fedsim.deploy.server.server_app import coordinate
 from fedsim.deploy.setup import set_up
-from fedsim.rounds.grids import InProcessGrid
-from fedsim.rounds.standalone import standalone_flower
+from fedsim.rounds.messages import standalone_flower
+from tests.grids import InProcessGrid
 
 CODE = Path(__file__).with_name("own_code.py")
 

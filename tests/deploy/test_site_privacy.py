@@ -94,9 +94,26 @@ def test_both_ledgers_have_a_round_before_its_update_arrives_and_keep_a_lost_one
 
     federation.meddle = lose
     run = federation.deploy()
-    assert seen == [(n, {"round": n, "accounts": [2], "steps": [5]}) for n in (1, 2)]
+    assert seen == [(n, {"round": n, "accounts": [0, 1, 2], "steps": [2, 3, 5]}) for n in (1, 2)]
     assert SiteLedger(federation.site("oak") / "ledger.jsonl").spend("sample") == {(8 / 42, 1): 10}
     assert run.clients["epsilon"][2] == accounting.epsilon(8 / 42, 1, 10, 1e-5)
+
+
+@pytest.mark.parametrize(("min_replies", "charged"), [(2, [0, 1]), (3, [])])
+def test_nobody_is_charged_for_a_round_that_cannot_reach_them(min_replies, charged, post):
+    limits = {"deploy.min_replies": min_replies, "deploy.round_seconds": 2.0}
+    federation = post({"privacy": {"level": "local", "noise_multiplier": 1.0}, **limits})
+
+    def leave(name, message, reply):
+        if name == "oak" and in_round(message):
+            federation.nodes = {n: site for n, site in federation.nodes.items() if site != "oak"}
+        return reply
+
+    federation.meddle = leave
+    federation.deploy()
+    lines = (federation.home / "run" / "ledger.jsonl").read_text().splitlines()[1:]
+    assert [json.loads(line)["accounts"] for line in lines] == [[0, 1, 2], charged]
+    assert [len(releases(federation, name)) for name in ("ash", "oak")] == [1 + bool(charged), 1]
 
 
 def test_scores_that_leave_are_in_the_ledger_and_end_any_claim(post):

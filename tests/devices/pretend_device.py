@@ -112,7 +112,7 @@ def pretend_device():
     """Every run in the block is on `DEVICE`. Yields the list of its steps and waits."""
     operations = _Operations()
     with pytest.MonkeyPatch.context() as patch, operations, _Constructors():
-        patch.setattr("fedsim.preparation.setup.find_device", lambda name: DEVICE)
+        patch.setattr("fedsim.preparation.clients.find_device", lambda name: DEVICE)
         patch.setattr("fedsim.dpsgd.noise.torch_stream", lambda s, _: torch_stream(s, HOST))
         patch.setattr("torch.accelerator.synchronize", operations.wait)
         yield operations.events

@@ -56,4 +56,4 @@ def test_a_chunk_trains(name, optimizer):
 @pytest.mark.parametrize("name", [name for name in MODELS if name not in MIXING])
 def test_a_chunk_trains_with_dp_sgd(name):
     terms = Terms(1.0, 1e-5, None, noise_multiplier=1.0, secure=False, seed=0)
-    train_a_chunk(name, RECIPE, SampleLevel(terms, np.array(SIZES), range, batch_size=4))
+    train_a_chunk(name, RECIPE, SampleLevel(terms, None, np.array(SIZES), batch_size=4))

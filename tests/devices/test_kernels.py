@@ -35,7 +35,7 @@ def as_on_cuda(monkeypatch):
     def using(choice, device):
         return kernels.using_kernels(choice, CUDA)
 
-    monkeypatch.setattr("fedsim.preparation.setup.using_kernels", using)
+    monkeypatch.setattr("fedsim.preparation.clients.using_kernels", using)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":16:8")
 

@@ -16,7 +16,7 @@ import torch
 import fedsim
 from fedsim.clients.task import Recipe
 from fedsim.distributed import group
-from fedsim.distributed.rounds import split_by_work
+from fedsim.distributed.backend import split_by_work
 from fedsim.optim import SGDConfig
 
 BASE = {

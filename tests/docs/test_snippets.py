@@ -9,9 +9,9 @@ from torch import nn
 
 import fedsim
 from fedsim.deploy.folders import SiteFile
-from fedsim.rounds.grids import InProcessGrid
-from fedsim.rounds.standalone import standalone_flower
+from fedsim.rounds.messages import standalone_flower
 from tests.docs.manual import BLOCKS, NOT_CODE, blocks
+from tests.grids import InProcessGrid
 
 MIGRATING = "flower-and-opacus.md"
 

@@ -1,5 +1,6 @@
 """The clip's bound and the noise's cover, in the arithmetic that really runs."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -83,7 +84,9 @@ def test_a_clip_that_float32_cannot_honour_is_refused(tmp_path):
 
 
 def test_nor_does_an_adaptive_clip_sink_to_one():
-    mechanism = AdaptiveClientLevel(Terms(LEAST_CLIP, 1e-5, None, 0.0, False, 0), 4, 4, None)
+    mechanism = AdaptiveClientLevel(
+        Terms(LEAST_CLIP, 1e-5, None, 0.0, False, 0), np.ones(4), 4, None
+    )
     mechanism.statistics.count(torch.zeros(4), mechanism.clip)
     mechanism.release(1, torch.zeros(3))
     assert mechanism.clip == LEAST_CLIP

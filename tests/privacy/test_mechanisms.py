@@ -12,7 +12,8 @@ from torch.utils.data import TensorDataset
 
 import fedsim
 from fedsim.preparation.setup import Objects, prepare
-from fedsim.rounds.standalone import standalone_flower
+from fedsim.rounds.messages import standalone_flower
+from fedsim.rounds.records import Outcome
 from tests.clients.zoo import IMAGE, Reused, Tutorial
 from tests.support import CLASSES, GPU, datasets, small_mlp
 
@@ -95,14 +96,14 @@ def test_sample_level_noise(engine, microbatch_size, secure):
     privacy = {"level": "sample", "noise_multiplier": 1.5, "clip": 0.4, "secure": secure}
     settings = {"client.batch_size": 8, "privacy.microbatch_size": microbatch_size}
     setup = set_up(privacy, Silent, datasets([32, 32, 18, 5]), engine, settings, Spy)
-    seen = [update for _ in steps_of(setup, 2) for update in setup.server.strategy.updates]
+    seen = [update for _ in steps_of(setup, 2) for update in setup.server.strategy.flower.updates]
     # Steps that shared their noise would add up as their count, not as its root.
     steps = np.array([4, 4, 2, 1])
     scale = 1 / np.array([8, 8, 8, 5]) if microbatch_size == 1 else 2 / np.array([3, 3, 3, 2])
     assert_independent_noise(seen, [*1.5 * 0.4 * scale * np.sqrt(steps)] * 2)
-    assert setup.mechanism.ledger.steps.tolist() == (2 * steps).tolist()
-    assert setup.mechanism.rates.tolist() == [0.25, 0.25, 8 / 18, 1]
-    assert setup.server.strategy.metrics == [{"num-examples": n} for n in (32, 32, 18, 5)]
+    assert setup.privacy.ledger.steps.tolist() == (2 * steps).tolist()
+    assert setup.privacy.rates.tolist() == [0.25, 0.25, 8 / 18, 1]
+    assert setup.server.strategy.flower.metrics == [{"num-examples": n} for n in (32, 32, 18, 5)]
 
 
 @engines
@@ -114,12 +115,12 @@ def test_client_level_noise_even_when_the_cohort_is_empty(engine, secure):
     seen, sizes = [], []
     for step in steps_of(setup, 6):
         seen.append(step)
-        sizes.append(len(setup.grid.attendance.sizes))
-        assert setup.server.strategy.metrics == [{"num-examples": 2}]
+        sizes.append(len(setup.privacy.attendance.losses))
+        assert setup.server.strategy.flower.metrics == [{"num-examples": 2}]
         torch.testing.assert_close(setup.server.learner.get_grad_tensor(), -step)
     assert_independent_noise(seen, [1.5 * 0.4 / 2] * 6)
     assert secure or min(sizes) == 0 < max(sizes)
-    assert (setup.mechanism.ledger.steps.tolist(), setup.mechanism.rates.tolist()) == ([6], [0.2])
+    assert (setup.privacy.ledger.steps.tolist(), setup.privacy.rates.tolist()) == ([6], [0.2])
 
 
 @engines
@@ -129,9 +130,9 @@ def test_local_noise_from_every_client_the_empty_and_the_broken_too(engine, secu
     setup = set_up(privacy, Silent, datasets([4, 0, 9, 3]), engine, strategy=Spy)
     train = setup.federation.train
     train.examples.x[train.rows_of(2)], train.examples.y[train.rows_of(3)] = torch.nan, 99
-    seen = [update for _ in steps_of(setup, 2) for update in setup.server.strategy.updates]
+    seen = [update for _ in steps_of(setup, 2) for update in setup.server.strategy.flower.updates]
     assert_independent_noise(seen, [1.5 * 2 * 0.4] * 8)
-    assert setup.server.strategy.metrics == [{"num-examples": 1}] * 4
+    assert setup.server.strategy.flower.metrics == [{"num-examples": 1}] * 4
 
 
 @engines
@@ -141,7 +142,7 @@ def test_batches_are_poisson_at_the_accounted_rate_and_the_divisor_is_fixed(engi
     setup = set_up(privacy, lambda: Counter(200), one_hot_clients(5, 40), engine, settings)
     drawn = torch.stack([*steps_of(setup, 60)]) * 5 * 7 / 0.5
     torch.testing.assert_close(drawn, (drawn > 0.5).double())  # each row is in or out
-    assert_binomial(drawn.round().view(300, 40).sum(1), 40, setup.mechanism.rates[0])
+    assert_binomial(drawn.round().view(300, 40).sum(1), 40, setup.privacy.rates[0])
 
 
 @engines
@@ -151,7 +152,7 @@ def test_cohorts_are_poisson_at_the_accounted_rate_and_the_divisor_is_fixed(engi
     setup = set_up(privacy, lambda: Counter(20), one_hot_clients(20, 1), engine, settings)
     drawn = torch.stack([*steps_of(setup, 200)]) * 4 / 0.5
     torch.testing.assert_close(drawn, (drawn > 0.5).double())
-    assert_binomial(drawn.round().sum(1), 20, setup.mechanism.rates[0])
+    assert_binomial(drawn.round().sum(1), 20, setup.privacy.rates[0])
 
 
 def assert_binomial(sizes, count, rate):
@@ -226,13 +227,13 @@ def test_the_engines_agree_on_the_model_and_the_diagnostics(privacy, factory):
 
     def result(engine):
         setup = set_up(privacy, lambda: factory().double(), clients, engine, settings)
-        steps, statistics = [*steps_of(setup, 2)], setup.mechanism.statistics
-        assert not setup.grid.attendance.failures
+        steps, statistics = [*steps_of(setup, 2)], setup.privacy.statistics
+        assert not setup.privacy.attendance.failures
         return (
             steps,
             statistics.clipped_share,
             statistics.signal_to_noise,
-            setup.grid.attendance.train_loss,
+            setup.privacy.observed(Outcome()).train_loss,
         )
 
     torch.testing.assert_close(result("batched"), result("loop"), atol=1e-10, rtol=0)
@@ -264,7 +265,7 @@ def test_an_adaptive_clip_follows_its_rule_to_the_median(engine):
         data.tensors[0].mul_(size)
     privacy = {"level": "client", "clip": "adaptive"}
     setup = set_up(privacy, lambda: Counter(5), clients, engine, {"rounds": 70})
-    clips = [setup.mechanism.clip for _ in steps_of(setup, 70)]
+    clips = [setup.privacy.clip for _ in steps_of(setup, 70)]
     assert clips[0] == pytest.approx(0.1 * np.exp(-0.2 * (1 / 5 - 0.5)))
     assert clips[-1] == pytest.approx(0.6 * 2 / 3, rel=0.03)
 
@@ -275,7 +276,7 @@ def test_an_adaptive_clip_noises_both_the_sum_and_the_centred_count():
     clips, steps = [0.1], []
     for step in steps_of(setup, 150):
         steps.append(step / clips[-1])
-        clips.append(setup.mechanism.clip)
+        clips.append(setup.privacy.clip)
     assert_independent_noise(steps[:4], [(1 - 1.6**-2) ** -0.5 / 4] * 4)
     counts = np.diff(np.log(clips)) / -0.2 * 4  # all four are unclipped, and count 1/2 each
     assert stats.kstest(counts, stats.norm(2, 0.8).cdf).pvalue > 1e-3
@@ -337,7 +338,7 @@ def test_an_example_that_raises_counts_as_zero_and_its_client_still_replies(engi
         setup = set_up({"level": "sample"}, wide, datasets([6, 6]), engine, strategy=Spy)
         spoil(setup.federation.train, setup.federation.train.rows_of(0)[2])
         next(steps_of(setup))
-        return setup.server.strategy.updates
+        return setup.server.strategy.flower.updates
 
     raising = updates(lambda train, row: train.examples.y[row].fill_(99))
     torch.testing.assert_close(

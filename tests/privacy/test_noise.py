@@ -68,7 +68,7 @@ def test_examples_fall_into_slots_independently():
 @pytest.mark.parametrize("secure", [False, True])
 def test_a_second_try_draws_what_the_first_did_and_the_next_round_does_not(secure):
     mechanism = SampleLevel(
-        Terms(1.0, 1e-5, None, 1.0, secure, 0), np.array([50]), range, batch_size=9
+        Terms(1.0, 1e-5, None, 1.0, secure, 0), None, np.array([50]), batch_size=9
     )
 
     def draws(planner, round):

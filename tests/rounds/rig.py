@@ -9,10 +9,13 @@ from fedsim.clients.methods.server_side import ServerSide
 from fedsim.clients.task import Recipe
 from fedsim.learning.state import ModelState
 from fedsim.optim import SGDConfig
+from fedsim.privacy.plan import PrivacyPlan
 from fedsim.rounds import strategies
+from fedsim.rounds.backends import EngineBackend
+from fedsim.rounds.messages import standalone_flower
+from fedsim.rounds.samplers import UniformSampler
 from fedsim.rounds.server import Server
-from fedsim.rounds.simulated_grid import Nodes, SimulatedGrid
-from fedsim.rounds.standalone import standalone_flower
+from fedsim.rounds.strategy_adapter import StrategyAdapter
 from tests.support import CLASSES, CRITERION, client_data, make_engine, small_mlp, train_all
 
 
@@ -20,14 +23,12 @@ def with_batch_norm():
     return nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, CLASSES))
 
 
-class WatchedGrid(SimulatedGrid):
+class WatchedAdapter(StrategyAdapter):
     replies = 0
-    tamper = staticmethod(list)
 
-    def send_and_receive(self, messages, *, timeout=None):
-        replies = self.tamper(super().send_and_receive(messages))
-        self.replies = len(replies)
-        return replies
+    def step(self, round, start, aggregate):
+        self.replies = len(aggregate.replies)
+        return super().step(round, start, aggregate)
 
 
 class Rig:
@@ -51,11 +52,21 @@ class Rig:
         make = strategies.BUILT_IN.get(strategy, strategy)
         strategy, _ = strategies.build_strategy(make, options or {}, cohort, 0.1)
         engine = make_engine(engine, self.model, self.data, self.recipe)
-        merge = strategies.needs_only_mean(strategy) if merge is None else merge
-        like = ModelState.of(self.model)
-        self.grid = WatchedGrid(Nodes(engine, self.data.sizes, like, 1, self.recipe, merge))
-        learner = Learner(self.model, CRITERION, None, "cpu", None)
-        self.server = Server(learner, strategy, self.grid, cohort, seed=1, side=ServerSide())
+        self.adapter = WatchedAdapter(strategy)
+        if merge is False:  # so Flower's own class gets a reply from each client
+            self.adapter.needs_only_mean = self.adapter.is_plain = False
+        privacy = PrivacyPlan(UniformSampler(1, len(sizes), cohort), self.data.sizes)
+        self.server = Server(
+            learner=Learner(self.model, CRITERION, None, "cpu", None),
+            state=ModelState.of(self.model),
+            sampler=privacy.sampler,
+            backend=EngineBackend(engine, self.recipe, self.data.sizes, seed=1),
+            strategy=self.adapter,
+            privacy=privacy,
+            method=ServerSide(),
+            rounds_trained=np.zeros(len(sizes), int),
+            seed=1,
+        )
 
     def play(self, rounds, first=1):
         with standalone_flower():

@@ -1,14 +1,21 @@
 """Cohorts, and rounds in which something goes wrong."""
 
+import ast
+import copy
+import re
+import weakref
 from collections import Counter
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from flwr.app import Array, ConfigRecord, Message, MessageType, RecordDict
+from flwr.serverapp.strategy import FedAvg
 
-from fedsim.rounds import records
-from fedsim.rounds.standalone import standalone_flower
+import fedsim
+from fedsim import Learner
+from fedsim.rounds.transforms import each_chunk, scaling
 from tests.rounds.rig import Rig, with_batch_norm
 from tests.support import small_mlp
 
@@ -33,26 +40,26 @@ def test_a_client_with_nan_is_named_and_spoils_nobody(engine, merge, caplog):
     torch.testing.assert_close(rig.server.state.parameters, expected, atol=1e-12, rtol=0)
 
 
-def test_a_wrong_shape_and_a_missing_reply_are_named(caplog):
-    def tamper(replies):
-        by_sender = {reply.metadata.src_node_id: reply for reply in replies}
-        by_sender[3].content["arrays"]["parameters"] = Array(np.zeros(2))
-        del by_sender[5]
-        return list(by_sender.values())
+def test_a_strategy_gets_its_replies_in_the_clients_order_whatever_the_engines():
+    senders = []
 
-    rig = Rig(merge=False)
-    rig.grid.tamper, expected = tamper, mean_without(rig, [3, 5])
+    class Noting(FedAvg):
+        def aggregate_train(self, server_round, replies):
+            senders.extend(reply.metadata.src_node_id for reply in replies)
+            return super().aggregate_train(server_round, replies)
+
+    rig = Rig(Noting)
+    rig.server.backend.transforms = [lambda _, results: reversed(list(results))]
     rig.play(1)
-    assert "client 3: its reply is malformed: expected one array of shape (163,)" in caplog.text
-    assert "client 5: it did not reply" in caplog.text
-    torch.testing.assert_close(rig.server.state.parameters, expected, atol=1e-12, rtol=0)
+    assert senders == list(range(7))
 
 
-def test_the_order_of_replies_changes_no_bit():
-    forward, backward = (Rig(merge=False, dtype=torch.float32) for _ in range(2))
-    backward.grid.tamper = lambda replies: replies[::-1]
-    forward.play(2), backward.play(2)
-    assert torch.equal(forward.server.state.parameters, backward.server.state.parameters)
+def test_the_pseudo_gradient_is_what_learner_subtraction_gives():
+    rig = Rig()
+    start = Learner(copy.deepcopy(rig.model), None, None, "cpu", None)
+    rig.play(1)
+    mean = Learner(copy.deepcopy(rig.model), None, None, "cpu", None)
+    assert torch.equal(rig.server.learner.get_grad_tensor(), (mean - start).get_grad_tensor())
 
 
 @pytest.mark.parametrize("strategy", ["FedAvg", "FedMedian"])
@@ -93,12 +100,46 @@ def test_frozen_parameters_are_neither_sent_nor_moved():
     assert rig.model[0].weight.grad is None
 
 
-def test_the_grid_also_answers_through_flowers_mailbox_methods():
-    rig = Rig()
-    arrays = records.pack_parameters(rig.server.state.parameters)
-    content = RecordDict({"arrays": arrays, "config": ConfigRecord({"server-round": 1})})
-    with standalone_flower():
-        tickets = rig.grid.push_messages([Message(content, 4, MessageType.TRAIN)])
-    (reply,) = rig.grid.pull_messages(tickets)
-    assert (reply.metadata.src_node_id, reply.content["metrics"]["num-examples"]) == (4, 15)
-    assert not rig.grid.pull_messages(tickets)
+@pytest.mark.parametrize("merge", [True, False])
+def test_no_chunk_is_held_while_the_next_trains(merge):
+    rig, chunks = Rig(engine="loop", merge=merge), []
+
+    def watch(updates):
+        assert not any(chunk() for chunk in chunks)
+        chunks.append(weakref.ref(fresh := replace(updates)))
+        return fresh
+
+    rig.server.backend.transforms = [scaling(np.ones(7)), lambda _, each: each_chunk(watch, each)]
+    rig.play(1)
+    assert len(chunks) == 7
+
+
+def sources():
+    package = Path(fedsim.__file__).parent
+    for path in package.rglob("*.py"):
+        yield path.relative_to(package).as_posix(), ast.walk(ast.parse(path.read_bytes()))
+
+
+def test_outside_deployment_one_module_imports_flowers_messages():
+    importers = {
+        name
+        for name, nodes in sources()
+        if not name.startswith("deploy/")
+        for node in nodes
+        if isinstance(node, ast.ImportFrom) and re.match(r"flwr\.(app|common)", node.module or "")
+    }
+    assert importers == {"rounds/messages.py"}
+
+
+def test_only_the_round_asks_a_plan_to_charge():
+    calls = {
+        (name, ast.unparse(node.value))
+        for name, nodes in sources()
+        for node in nodes
+        if isinstance(node, ast.Attribute) and node.attr == "charge"
+    }
+    assert calls == {
+        ("rounds/server.py", "privacy"),
+        ("privacy/mechanism.py", "self.ledger"),
+        ("deploy/site/policy.py", "ledger"),  # a site's own, which does not trust the server's
+    }

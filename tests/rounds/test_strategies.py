@@ -1,5 +1,7 @@
 """Each strategy through a real round, against formulas worked in numpy."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,7 @@ from torch import nn
 
 from fedsim.errors import InputError, RunError
 from fedsim.rounds import strategies
-from fedsim.rounds.standalone import standalone_flower
+from fedsim.rounds.messages import standalone_flower
 from tests.rounds.rig import Rig, with_batch_norm
 from tests.support import CLASSES
 
@@ -30,10 +32,10 @@ def test_a_merged_reply_gives_the_model_of_one_reply_per_client(name, engine):
         Rig(name, MEAN_ONLY[name], engine=engine, merge=merge, factory=with_batch_norm)
         for merge in (True, False)
     )
-    assert strategies.needs_only_mean(merged.server.strategy)
+    assert strategies.needs_only_mean(merged.adapter.flower)
     for rig in (merged, separate):
         rig.play(3)
-    assert (merged.grid.replies, separate.grid.replies) == (1, 7)
+    assert (merged.adapter.replies, separate.adapter.replies) == (1, 7)
     torch.testing.assert_close(merged.state_dict(), separate.state_dict(), atol=1e-10, rtol=0)
 
 
@@ -194,3 +196,42 @@ def test_flowers_private_identity_is_lent_only_where_it_is_missing(monkeypatch):
         assert Message(RecordDict(), 5, MessageType.TRAIN).metadata.run_id == 77
     with pytest.raises(RuntimeError, match="not set"):
         Message(RecordDict(), 5, MessageType.TRAIN)
+
+
+@pytest.mark.parametrize("name", ["FedAvg", "FedProx"])
+def test_the_shortcut_on_the_device_gives_the_bits_and_draws_of_flowers_own_class(name):
+    def play(is_plain):
+        rig, draws = Rig(name, MEAN_ONLY[name], engine="loop", dtype=torch.float32, cohort=5), []
+        assert rig.adapter.is_plain
+        rig.adapter.is_plain = is_plain
+        rig.server.backend.transforms = [
+            lambda _, results: draws.append(random.random()) or results
+        ]
+        rig.play(3)
+        return rig.server.state.parameters, draws
+
+    torch.testing.assert_close(play(True), play(False), atol=0, rtol=0)
+
+
+def test_a_strategy_may_give_each_client_its_own_start():
+    class Shifting(flower.FedAvg):
+        def configure_train(self, server_round, arrays, config, grid):
+            for node in grid.get_node_ids():
+                own = ArrayRecord({"w": Array(arrays["parameters"].numpy() + node)})
+                content = RecordDict({"a": own, "c": ConfigRecord({"lr": 0.0})})
+                yield Message(content, node, MessageType.TRAIN)
+
+    rig = Rig(Shifting)
+    start, shift = rig.server.state.parameters, np.average(range(7), weights=rig.data.sizes)
+    rig.play(1)
+    np.testing.assert_allclose(rig.server.state.parameters - start, shift, atol=1e-12)
+    np.testing.assert_allclose(rig.server.learner.get_grad_tensor(), -shift, atol=1e-12)
+
+
+def test_a_strategy_cannot_reach_clients_by_itself():
+    class Eager(flower.FedAvg):
+        def configure_train(self, server_round, arrays, config, grid):
+            return grid.push_messages(super().configure_train(server_round, arrays, config, grid))
+
+    with pytest.raises(RunError, match="must return its messages"):
+        Rig(Eager).play(1)

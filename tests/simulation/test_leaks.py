@@ -95,7 +95,7 @@ def test_a_loss_or_metric_with_a_memory_is_refused(what, level):
     with pytest.raises(InputError, match=f"model.{what}: it writes to its buffer 'counts'"):
         prepared(settings, **given, **{what: Counting()})
     weighted = nn.CrossEntropyLoss(torch.ones(CLASSES), reduction="none")
-    assert prepared(settings, **given, **{what: weighted}).mechanism.level == level
+    assert prepared(settings, **given, **{what: weighted}).privacy.level == level
 
 
 def partly_frozen():

@@ -212,9 +212,9 @@ def test_a_run_resumes_on_a_card_of_another_size(quick, monkeypatch, caplog):
 
     def on_a_card(megabytes, rounds):
         monkeypatch.setattr(
-            "fedsim.preparation.clients.default_chunk_megabytes", lambda _: megabytes
+            "fedsim.preparation.training.default_chunk_megabytes", lambda _: megabytes
         )
-        monkeypatch.setattr("fedsim.preparation.setup.default_chunk_megabytes", lambda _: None)
+        monkeypatch.setattr("fedsim.preparation.clients.default_chunk_megabytes", lambda _: None)
         return quick({"rounds": rounds}, resume=True)
 
     def noting(self, task, clients):

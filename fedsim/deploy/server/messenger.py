@@ -17,6 +17,7 @@ from fedsim.errors import describe
 _POLL_SECONDS = 0.25
 _POLLS_PER_SECOND = 40
 _REASON_LENGTH = 400
+NOT_CONNECTED = "it is not connected"
 _GONE = "it lost its connection"
 
 
@@ -40,31 +41,27 @@ class Messenger:
         self,
         kind: str,
         clients: Collection[int],
-        write: Callable[[int], RecordDict | None],
+        write: Callable[[int], RecordDict],
         wanted: int | None,
         check: Callable[[int, RecordDict], Answer],
     ) -> dict[int, Answer]:
         """The clients' answers, as `check` leaves them.
 
-        `write` is called just before a client's message leaves, and returns None to leave it out.
         Sites that are not connected are waited for only while that can bring the sound answers up
         to `wanted`. With None, each is waited for to the end, whatever the others do.
         """
         deadline = time.monotonic() + self._seconds
         inbox = SimpleQueue[tuple[int, Answer]]()
-        answers: dict[int, Answer] = dict.fromkeys(clients, "it is not connected")
+        answers: dict[int, Answer] = dict.fromkeys(clients, NOT_CONNECTED)
         unsent, awaited = set(clients), set[int]()
         while (is_open := time.monotonic() < deadline) or not inbox.empty():
             nodes = self._connected(deadline) if unsent and is_open else {}
             for client in sorted(unsent & nodes.keys()):
                 unsent.remove(client)
-                if (content := write(client)) is None:
-                    del answers[client]
-                    continue
                 answers[client] = f"it did not reply within {self._seconds:g} s"
                 awaited.add(client)
                 deliver = partial(lambda client, answer: inbox.put((client, answer)), client)
-                self._post(kind, content, nodes[client], deadline, deliver)
+                self._post(kind, write(client), nodes[client], deadline, deliver)
             sound = sum(isinstance(answer, RecordDict) for answer in answers.values())
             is_needed = unsent if wanted is None else sound < wanted <= sound + len(unsent)
             if not (awaited or is_needed):
@@ -76,6 +73,15 @@ class Messenger:
                 if answer is _GONE and kind != MessageType.TRAIN:  # training again would cost
                     unsent.add(client)
         return answers
+
+    def wait_for(self, clients: Collection[int], wanted: int) -> list[int]:
+        """Those that are connected, once `wanted` are or the time is up."""
+        deadline = time.monotonic() + self._seconds
+        while True:
+            found = sorted(self._connected(deadline).keys() & clients)
+            if not len(found) < wanted <= len(clients) or time.monotonic() >= deadline:
+                return found
+            time.sleep(self._pause)
 
     def _connected(self, deadline: float) -> dict[int, int]:
         """Each client's node. A name that its key was registered under beats any node's word."""

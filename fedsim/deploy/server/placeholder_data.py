@@ -14,7 +14,6 @@ from fedsim.deploy.outline import SPLITS, Outline
 from fedsim.deploy.placeholder import Placeholder, placeholder
 from fedsim.experiment.settings import DataSettings
 from fedsim.preparation.objects import Objects
-from fedsim.preparation.setup import Setup
 
 
 def load_placeholders(
@@ -44,10 +43,10 @@ def load_placeholders(
     return federation, {}
 
 
-def as_known(setup: Setup, app: Path) -> Setup:
+def as_known(federation: Federation, app: Path) -> Federation:
     """With the schema, and without the made-up labels, which would be counted as the sites'."""
-    federation, file = setup.federation, app / "schema.json"
+    file = app / "schema.json"
     examples = replace(cast(Placeholder, federation.train.examples), labels=None)
     train = replace(federation.train, examples=examples)
     schema = json.loads(file.read_bytes()) if file.exists() else None
-    return replace(setup, federation=replace(federation, train=train, schema=schema))
+    return replace(federation, train=train, schema=schema)

@@ -10,13 +10,13 @@ from typing import Any
 
 from flwr.app import RecordDict
 
+from fedsim.clients.engine import describe_failures
 from fedsim.deploy import protocol
 from fedsim.deploy.formats import check_format
 from fedsim.deploy.server.messenger import Answer, Declined, Messenger
 from fedsim.errors import InputError, RunError, describe
 from fedsim.experiment import Experiment
-from fedsim.files import write_atomically
-from fedsim.rounds.screening import describe_failures
+from fedsim.privacy.planning import plan_type
 
 logger = logging.getLogger(__name__)
 
@@ -41,8 +41,8 @@ class Roster:
             "examples": self.sizes["train"][client] if self.sizes else None,
         }
 
-    def save(self, folder: Path) -> None:
-        write_atomically(folder / ROSTER, json.dumps({"format": FORMAT, **asdict(self)}) + "\n")
+    def to_json(self) -> str:
+        return json.dumps({"format": FORMAT, **asdict(self)}) + "\n"
 
     @classmethod
     def load(cls, folder: Path) -> "Roster":
@@ -68,7 +68,7 @@ def call_roll(
     name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
     roster = before or Roster(name, list(messenger.names), outline, {})
     everyone = range(len(roster.sites))
-    told = protocol.disclosed_splits(experiment)
+    told = plan_type(experiment).disclosed_splits
     most = experiment.deploy.max_examples
 
     def check(client: int, content: RecordDict) -> Answer:

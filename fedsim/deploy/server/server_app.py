@@ -1,31 +1,36 @@
-"""The ServerApp's work: the simulation's round loop, with the sites in place of an engine."""
+"""The ServerApp's work: a run whose backend and evaluator reach real sites."""
 
 import logging
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from flwr.serverapp import Grid
 
+from fedsim.data.federation import ClientData
 from fedsim.deploy.bundle import EXPERIMENT
 from fedsim.deploy.deployable import deployable
 from fedsim.deploy.notices import quietly
 from fedsim.deploy.outline import Outline
 from fedsim.deploy.own_data import server_rows
-from fedsim.deploy.protocol import disclosed_splits
-from fedsim.deploy.server.grids import Remote, connect
+from fedsim.deploy.server.backend import RemoteBackend, Sites
+from fedsim.deploy.server.evaluator import RemoteEvaluator
 from fedsim.deploy.server.messenger import Messenger
 from fedsim.deploy.server.placeholder_data import as_known, load_placeholders
-from fedsim.deploy.server.roster import Roster, call_roll
-from fedsim.deploy.server.runner import DeployedRunner
+from fedsim.deploy.server.roster import ROSTER, Roster, call_roll
 from fedsim.errors import InputError
+from fedsim.evaluation.evaluator import LocalEvaluator
 from fedsim.experiment import Experiment
+from fedsim.preparation.clients import find_device
+from fedsim.preparation.model import is_double
 from fedsim.preparation.objects import Objects
-from fedsim.preparation.setup import Setup, find_device, prepare, rules_for
+from fedsim.preparation.setup import Deployment, Setup, prepare, rules_for
+from fedsim.privacy.planning import plan_type
 from fedsim.results.checkpoint import stored_rules
 from fedsim.results.folder import CHECKPOINT, claiming
 from fedsim.results.metrics import main_metric
 from fedsim.simulation.identity import model_digest
-from fedsim.simulation.runner import Round
+from fedsim.simulation.runner import Round, Runner
 
 logger = logging.getLogger(__name__)
 
@@ -43,18 +48,39 @@ def coordinate(app: Path, grid: Grid, folder: Path, resume: bool) -> None:
             raise InputError(f"{folder} cannot resume: its sites or its schema were others.")
         messenger = Messenger(grid, outline.sites, experiment.deploy.round_seconds)
         roster = call_roll(messenger, experiment, outline.digest(app), model, before)
-        remote = Remote(messenger, roster, experiment.deploy.min_replies)
-        load = partial(load_placeholders, outline, roster.sizes)
-        setup = prepare(experiment, objects, bool(before), load, partial(connect, remote))
-        runner = DeployedRunner(as_known(setup, app), folder, resume, remote, own)
+        setup = prepare(
+            experiment, objects, bool(before), partial(load_placeholders, outline, roster.sizes)
+        )
+        sites = Sites(messenger, roster, setup.server.rounds_trained)
+        setup.server.backend = RemoteBackend(
+            sites, setup.federation.train.sizes, setup.privacy, experiment.deploy.min_replies
+        )
+        setup = replace(
+            setup,
+            federation=as_known(setup.federation, app),
+            evaluator=RemoteEvaluator(sites, _on_own_rows(setup.clients.evaluator, own)),
+            deployment=Deployment(roster.run, {ROSTER: roster.to_json()}, bool(roster.sizes)),
+        )
+        runner = Runner(setup, folder, resume)
         logger.info("%s", _describe(setup, roster))
         runner.run([partial(_show, experiment.rounds)])
+
+
+def _on_own_rows(evaluator: LocalEvaluator, own: dict[str, ClientData]) -> LocalEvaluator:
+    if is_double(evaluator.model):
+        own = {split: replace(d, examples=d.examples.widened()) for split, d in own.items()}
+    if own and evaluator.personal:
+        logger.warning("The sites' own models stay with them, so the shared one is scored.")
+    federation = replace(
+        evaluator.federation, test=own.get("test"), validation=own.get("validation")
+    )
+    return replace(evaluator, federation=federation, personal=None)
 
 
 def try_out(experiment: Experiment, outline: Outline) -> str:
     """Refuse now whatever needs no site to refuse. Returns the model's digest."""
     experiment = deployable(experiment)
-    told = disclosed_splits(experiment)
+    told = plan_type(experiment).disclosed_splits
     sizes = {split: [1] * len(outline.sites) for split in told}
     with quietly():  # the run itself gives any warning, on the true sizes
         setup = prepare(experiment, Objects(), True, partial(load_placeholders, outline, sizes))
@@ -69,7 +95,7 @@ def _describe(setup: Setup, roster: Roster) -> str:
     rows = f" with {sum(roster.sizes['train']):,} rows" if roster.sizes else ""
     return (
         f"{_count(len(roster.sites))}{rows}, {setup.experiment.server.clients_per_round} a round; "
-        f"{setup.server.learner.model_dim:,} parameters; {type(setup.server.strategy).__name__}. "
+        f"{setup.server.learner.model_dim:,} parameters; {setup.server.strategy.name}. "
         f"The sites know this run as {roster.run}."
     )
 

@@ -1,4 +1,4 @@
-"""A site's answer to a message. The site is a simulation in which no other client has rows."""
+"""A site's answer to a message. It prepares the clients' half of a run, with one client's rows."""
 
 import logging
 import re
@@ -11,6 +11,7 @@ import torch
 from filelock import FileLock
 from flwr.app import Error, Message, MessageType, RecordDict
 
+from fedsim.clients.engine import NOT_FINITE
 from fedsim.data.rules import DataRules
 from fedsim.deploy import protocol
 from fedsim.deploy.bundle import EXPERIMENT
@@ -26,12 +27,14 @@ from fedsim.errors import RunError
 from fedsim.experiment import Experiment
 from fedsim.experiment.loader import anchored
 from fedsim.experiment.settings import DataSettings, ServerSettings
+from fedsim.preparation.clients import prepare_clients
 from fedsim.preparation.objects import Objects
-from fedsim.preparation.setup import prepare, rules_for
+from fedsim.preparation.setup import rules_for
+from fedsim.privacy.mechanism import Mechanism
+from fedsim.privacy.planning import plan_type
 from fedsim.results import outputs
-from fedsim.rounds.records import NOT_FINITE, unpack_state
+from fedsim.rounds.messages import pack_reply, unpack_assignment, unpack_state
 from fedsim.simulation.identity import model_digest
-from fedsim.simulation.scoring import personal_models, score_splits
 
 logger = logging.getLogger(__name__)
 
@@ -63,91 +66,93 @@ class Site:
         _check_asker(asked, name, outline.digest(folder.path))
         experiment = deployable(Experiment.load(app / EXPERIMENT))
         policy.check_policy(folder, experiment.privacy)
-        level = experiment.privacy.level if experiment.privacy else None
-        self._level = level if level in policy.AT_SITES else None
+        plan = plan_type(experiment)
         self._folder, self._asked, self._client = folder, asked, folder.number_in(outline.sites)
         self._home = folder.path / "runs" / asked["run"]
         rules = run_rules.of_run(self._home, rules_for(experiment))
-        if self._level and rules == DataRules.PLAIN:
+        if plan.clients_add_noise and rules == DataRules.PLAIN:
             raise Refusal("a run of that name began without privacy")
-        key = run_rules.hold_out_key(folder.path, level, rules) if data else None
+        key = run_rules.hold_out_key(folder.path, plan, rules) if data else None
 
         def load(data_settings: DataSettings, _: Objects, seed: int, device: torch.device) -> Any:
             whose = outline, self._client, data
             return site_rows(data_settings, *whose, seed, device, rules, key), {}
 
         own = {"data": Experiment.load(folder.path / EXPERIMENT).data, "server": ServerSettings()}
-        experiment = experiment.model_copy(update=own if self._level else own | {"privacy": None})
+        experiment = experiment.model_copy(
+            update=own if plan.clients_add_noise else own | {"privacy": None}
+        )
+        self._is_stateful = bool(experiment.client.method or experiment.client.callbacks)
         with quietly():  # the notices came as the site joined
-            self._setup = prepare(experiment, Objects(data_rules=rules), is_resumed=True, load=load)
-        self.kernels = self._setup.kernels
+            self._clients = prepare_clients(experiment, Objects(data_rules=rules), load)
+        self.kernels = self._clients.kernels
         if asked.get("examples") not in (None, self._sizes().get("train")):
             raise Refusal("its number of examples has changed since the run began")
 
     def join(self) -> RecordDict:
-        if self._asked["model"] != model_digest(self._setup.server.learner.model):
+        if self._asked["model"] != model_digest(self._clients.model):
             raise Refusal("its model differs from the server's, in layout or frozen parameters")
         logger.info("Joining run %s. %s", self._asked["run"], policy.describe_spend(self._folder))
         return protocol.with_facts(**self._sizes())
 
     def train(self, content: RecordDict) -> RecordDict | Error:
-        turn = int(self._asked["turn"])
+        clients, round, turn = self._clients, int(self._asked["round"]), int(self._asked["turn"])
+        assignment = unpack_assignment(content, round, [self._client], clients.start)
         self._restore()
-        if callbacks := self._setup.clients.recipe.callbacks:
+        if callbacks := self._clients.plan.recipe.callbacks:
             callbacks.folder = self._home
         policy.pay(self._folder, self._release(), self._asked.get("planned", 0))
-        (reply,) = self._setup.grid.send_and_receive(
-            [Message(content, self._client, MessageType.TRAIN)]
-        )
-        if reply.has_error():
-            if reply.error.reason == NOT_FINITE:
-                return reply.error
-            raise RunError(reply.error.reason)
-        if self._is_stateful():
-            kept_state.save(self._home, turn + 1, self._setup.clients.states)
-        logger.info("Trained in round %d.", self._asked["round"])
-        return reply.content
+        aggregator = clients.privacy.aggregator(assignment.start, [assignment], True)
+        for result in clients.backend.train([assignment]):
+            aggregator.add(result)
+        aggregate = aggregator.finish()
+        if failure := aggregate.failures.get(self._client):
+            if failure == NOT_FINITE:
+                return Error(0, failure)
+            raise RunError(failure)
+        if self._is_stateful:
+            kept_state.save(self._home, turn + 1, self._clients.plan.states)
+        logger.info("Trained in round %d.", round)
+        return pack_reply(aggregate.mean) if aggregate.mean else RecordDict()
 
     def evaluate(self, content: RecordDict) -> RecordDict:
         """The site keeps the model. Its scores leave only if it adds no noise of its own."""
-        setup, round = self._setup, self._asked["round"]
+        clients, round = self._clients, self._asked["round"]
         self._restore()
-        setup.server.load(unpack_state(content, setup.server.state))
-        scores = score_splits(setup, round)
+        (state := unpack_state(content, clients.start)).load_into(model := clients.model)
+        scores = clients.evaluator.score(round, state)
         for split, part in scores.items():
             shown = (f"{name} {v:.4g}" for name, v in part.overall().items() if not np.isnan(v))
             logger.info("After round %d, on its own %s rows: %s.", round, split, ", ".join(shown))
-        model, own = setup.server.learner.model, personal_models(setup, round, [self._client])
+        own = clients.evaluator.personal_models(round, state, [self._client])
         entries = {name.partition("/")[2]: tensor for name, tensor in (own or {}).items()}
         model.load_state_dict(entries, strict=False)
         outputs.write_model(self._home, model)
-        totals = {} if self._level else {split: part.totals() for split, part in scores.items()}
+        totals = {
+            split: part.totals() for split, part in scores.items() if not clients.privacy.is_private
+        }
         if totals:
             policy.pay(self._folder, Release(self._asked["run"], round, None), 0)
         return protocol.with_facts(**totals)
 
     def _sizes(self) -> dict[str, int]:
-        told = protocol.disclosed_splits(self._setup.experiment)
-        parts = {split: getattr(self._setup.federation, split) for split in told}
+        told = self._clients.privacy.disclosed_splits
+        parts = {split: getattr(self._clients.federation, split) for split in told}
         return {split: len(part.rows) if part else 0 for split, part in parts.items()}
 
     def _release(self) -> Release:
         """The rate and the steps are those of the mechanism here, and not the server's word."""
-        mechanism, client, asked = self._setup.mechanism, self._client, self._asked
-        if mechanism is None:
+        mechanism, client, asked = self._clients.privacy, self._client, self._asked
+        if not isinstance(mechanism, Mechanism):
             return Release(asked["run"], asked["round"], None)
         rate, steps = float(mechanism.rates[client]), int(mechanism.steps_per_round[client])
         sigma = float(asked["noise_multiplier"])
-        mechanism.noise_multipliers[:], mechanism.allowed_steps[client] = sigma, steps
-        return Release(asked["run"], asked["round"], self._level, rate, sigma, steps)
+        mechanism.noise_multipliers[:] = sigma
+        return Release(asked["run"], asked["round"], mechanism.level, rate, sigma, steps)
 
     def _restore(self) -> None:
-        if (turn := int(self._asked["turn"])) and self._is_stateful():
-            self._setup.clients.states.load_state_dict(kept_state.load(self._home, turn))
-
-    def _is_stateful(self) -> bool:
-        client = self._setup.experiment.client
-        return bool(client.method or client.callbacks)
+        if (turn := int(self._asked["turn"])) and self._is_stateful:
+            self._clients.plan.states.load_state_dict(kept_state.load(self._home, turn))
 
 
 def _check_asker(asked: dict[str, Any], name: str, outline: str) -> None:

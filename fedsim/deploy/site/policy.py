@@ -7,8 +7,7 @@ from fedsim.deploy.site.run_rules import is_old
 from fedsim.experiment.settings import PrivacySettings
 from fedsim.privacy.accounting import joint_epsilon
 from fedsim.privacy.guarantee import rounded_up
-
-AT_SITES = ("sample", "local")  # the levels whose noise a site adds itself
+from fedsim.privacy.planning import LEVELS
 
 
 def check_policy(site: SiteFolder, privacy: PrivacySettings | None) -> None:
@@ -48,7 +47,7 @@ def describe_spend(site: SiteFolder) -> str:
     delta, sentences = policy.delta if policy else DEFAULT_DELTA, [demand]
     if bare := sum(not release.noise_multiplier for release in ledger.releases):
         return f"{demand} No epsilon covers it: {bare:,} of its updates and scores had no noise."
-    for level in AT_SITES:
+    for level in LEVELS:
         if spend := ledger.spend(level):
             epsilon = rounded_up(joint_epsilon(spend, delta))
             sentences.append(f"It has spent {epsilon} at delta {delta:g}, at the {level} level.")

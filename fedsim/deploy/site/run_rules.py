@@ -9,6 +9,7 @@ from fedsim.data.rules import DataRules
 from fedsim.deploy.formats import check_format
 from fedsim.errors import InputError, describe
 from fedsim.files import create_durably
+from fedsim.privacy.plan import PrivacyPlan
 
 FORMAT = 1
 
@@ -39,12 +40,12 @@ def _note(home: Path) -> Path:
     return home.with_name(f"{home.name}.json")
 
 
-def hold_out_key(site: Path, level: str | None, rules: DataRules) -> int | None:
+def hold_out_key(site: Path, plan: type[PrivacyPlan], rules: DataRules) -> int | None:
     """A secret in place of the seed, where the number of training rows leaves with no noise.
 
     With seeds of its choice, a server would learn exact counts of rows that it picked.
     """
-    if level != "sample" or rules != DataRules.PRIVATE:
+    if not plan.clips_examples or rules != DataRules.PRIVATE:
         return None
     if not (path := site / "hold-out.key").exists():
         create_durably(path, secrets.token_hex(32))

@@ -1,10 +1,8 @@
-"""From the `[privacy]` table to a mechanism, refusing whatever it would not cover."""
+"""What a level would not cover, and so refuses to run."""
 
 import logging
 from collections.abc import Collection
-from functools import partial
 
-import numpy as np
 import torch
 from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy import Strategy
@@ -23,13 +21,9 @@ from fedsim.kernels import float32_products
 from fedsim.learning.batches import Criterion
 from fedsim.learning.flat import flatten
 from fedsim.learning.learner import Learner
-from fedsim.privacy.client_level import AdaptiveClientLevel, ClientLevel
-from fedsim.privacy.local_level import LocalLevel
-from fedsim.privacy.mechanism import LEAST_CLIP, Mechanism, Terms
-from fedsim.privacy.sample_level import SampleLevel
+from fedsim.privacy.planning import plan_type
 from fedsim.randomness import seeded_globals, stream
-from fedsim.rounds.cohorts import draw_cohort
-from fedsim.rounds.server import has_run
+from fedsim.rounds.strategy_adapter import has_run
 from fedsim.rounds.strategy_state import SavedStrategy
 from fedsim.vmap.inspection import draws_random_numbers, trial_copy, without_dropout
 
@@ -72,7 +66,7 @@ def refuse_learnt_encoding(
         logger.warning("%s", " ".join(faults))
 
 
-def refuse_strategy(level: str, strategy: Strategy) -> None:
+def refuse_strategy(level: str, strategy: Strategy, is_resumed: bool) -> None:
     name = type(strategy).__name__
     if any(kind.__name__.startswith("DifferentialPrivacy") for kind in type(strategy).__mro__):
         raise InputError(
@@ -90,13 +84,10 @@ def refuse_strategy(level: str, strategy: Strategy) -> None:
             f"server.strategy: {name} needs each client's loss, a second message that privacy "
             "does not cover. Use FedAvg, or any strategy that needs only the updates."
         )
-
-
-def refuse_used_strategy(strategy: Strategy) -> None:
-    """For a new run. A resumed one gives the strategy its own state back."""
-    if has_run(strategy) and SavedStrategy.of(strategy).tensors:
+    # A resumed run gives the strategy its own state back.
+    if not is_resumed and has_run(strategy) and SavedStrategy.of(strategy).tensors:
         raise InputError(
-            f"server.strategy: this {type(strategy).__name__} still holds arrays from another "
+            f"server.strategy: this {name} still holds arrays from another "
             "run, which this run's epsilon does not cover. Have the function make a new one."
         )
 
@@ -132,15 +123,17 @@ def refuse_clients(
         )
 
 
-def refuse_model(level: str, model: nn.Module, criterion: Criterion, data: ClientData) -> None:
-    x, y = data.sample(4)
+def refuse_model(
+    experiment: Experiment, model: nn.Module, criterion: Criterion, data: ClientData
+) -> None:
+    clips_examples, (x, y) = plan_type(experiment).clips_examples, data.sample(4)
     with seeded_globals(stream(0, "trial"), data.device):
-        if level == "sample":
+        if clips_examples:
             refusals.refuse_leaky_layers(model)
         refusals.refuse_max_norm(model)
         for is_training in (True, False):
             refusals.refuse_writing(trial_copy(model, dtype=None).train(is_training), cloned(x))
-        if level == "sample":
+        if clips_examples:
             refusals.refuse_mixing(model, x)
             _refuse_other_gradients(model, criterion, x, y)
 
@@ -165,70 +158,11 @@ def _refuse_other_gradients(model: nn.Module, criterion: Criterion, x: Inputs, y
         )
 
 
-def build_mechanism(
-    experiment: Experiment, sizes: np.ndarray, recipe: Recipe, cohort_size: int
-) -> Mechanism:
-    settings = experiment.privacy
-    assert settings is not None
-    clip = AdaptiveClientLevel.INITIAL_CLIP if isinstance(settings.clip, str) else settings.clip
-    if clip < LEAST_CLIP:
-        raise InputError(
-            f"privacy.clip: {clip:g} is too small for float32 to clip to, or to noise. Use "
-            f"{LEAST_CLIP:g} or more, and a smaller learning rate."
-        )
-    budget = settings.delta, settings.epsilon, settings.noise_multiplier
-    terms = Terms(clip, *budget, settings.secure, experiment.seed)
-    cohort = partial(draw_cohort, experiment.seed, len(sizes), cohort_size)
-
-    mechanism: Mechanism
-    if settings.level == "sample":
-        mechanism = SampleLevel(
-            terms,
-            sizes,
-            cohort,
-            batch_size=recipe.batch_size,
-            epochs=recipe.epochs,
-            steps=recipe.steps,
-            microbatch_size=settings.microbatch_size,
-        )
-    elif settings.level == "local":
-        mechanism = LocalLevel(terms, len(sizes), cohort)
-    elif settings.clip == "adaptive":
-        mechanism = AdaptiveClientLevel(terms, len(sizes), cohort_size, settings.count_noise)
-    else:
-        mechanism = ClientLevel(terms, len(sizes), cohort_size)
-
-    if mechanism.has_noise and settings.delta > 1 / mechanism.units:
-        logger.warning(
-            "privacy.delta is %g, above one over the %d %s. Publishing one of them whole could "
-            "meet such a guarantee. Lower it.",
-            *(settings.delta, mechanism.units),
-            "examples" if settings.level == "sample" else "clients",
-        )
-    return mechanism
-
-
-def plan_budget(mechanism: Mechanism, experiment: Experiment) -> None:
-    """For a new run. A resumed one takes its noise from the checkpoint."""
-    settings = experiment.privacy
-    assert settings is not None
-    if settings.epsilon is not None and settings.noise_multiplier is None:
-        plan = settings.calibrated_for
-        mechanism.calibrate(
-            plan.rounds if plan else experiment.rounds, plan.epsilon if plan else settings.epsilon
-        )
-    mechanism.allow(range(1, experiment.rounds + 1))
-    if mechanism.is_spent:
-        raise InputError(
-            f"privacy.epsilon: {settings.epsilon:g} does not pay for one round at this noise. "
-            "Raise it or noise_multiplier, or remove noise_multiplier to have it calibrated."
-        )
-
-
-def old_faults(experiment: Experiment, separate: Collection[str], engine: str) -> list[str]:
-    """Why the guarantee may not hold, for a private run that began under the POSITIONAL rules."""
+def old_faults(experiment: Experiment, separate: Collection[str], engine: str) -> str | None:
+    """Why the guarantee may not hold, for a run that began under the POSITIONAL rules."""
     data, privacy = experiment.data, experiment.privacy
-    assert privacy is not None
+    if privacy is None or privacy.noise_multiplier == 0:
+        return None
     splits = {"test": data.test_fraction, "validation": data.validation_fraction}
     faults = {
         "its rows are held out by position, so one row or client changes which others train": any(
@@ -240,4 +174,9 @@ def old_faults(experiment: Experiment, separate: Collection[str], engine: str) -
         ),
         "its secure noise was rounded before it was added": privacy.secure,
     }
-    return [fault for fault, applies in faults.items() if applies]
+    if not (found := [fault for fault, applies in faults.items() if applies]):
+        return None
+    return (
+        "This run was begun by an earlier fedsim, and its epsilon may not hold: "
+        f"{'; '.join(found)}. Only a new run has the guarantee."
+    )

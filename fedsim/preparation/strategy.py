@@ -1,21 +1,21 @@
-"""The server's side of an experiment: its strategy."""
+"""From `server.strategy` or `server.optimizer` to what steps the model."""
 
 from collections.abc import Callable
 from typing import Any
-
-from flwr.serverapp.strategy import Strategy
-from torch import nn
 
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.experiment.sections import FROM_PYTHON
 from fedsim.experiment.settings import options_of
+from fedsim.preparation.clients import Clients
 from fedsim.preparation.naming import factory
 from fedsim.preparation.objects import Objects
-from fedsim.preparation.privacy import refuse_strategy
+from fedsim.privacy.restrictions import refuse_strategy
 from fedsim.randomness import seeded_globals, stream
 from fedsim.rounds import strategies
-from fedsim.rounds.optimizing import ServerOptimizer
+from fedsim.rounds.server import ServerStrategy
+from fedsim.rounds.server_optimizer import ServerOptimizer
+from fedsim.rounds.strategy_adapter import StrategyAdapter
 
 
 def strategy_factory(experiment: Experiment, objects: Objects) -> Callable[..., Any]:
@@ -25,26 +25,15 @@ def strategy_factory(experiment: Experiment, objects: Objects) -> Callable[..., 
     return factory(objects.strategy, server.strategy.name, strategies.KEY, strategies.BUILT_IN)
 
 
-def cohort_size_of(experiment: Experiment, clients: int) -> int:
-    cohort_size = experiment.server.clients_per_round or clients
-    if cohort_size > clients:
-        raise InputError(
-            f"server.clients_per_round: {cohort_size:,} is more than the {clients:,} clients that "
-            "there are. Lower it, or raise data.clients."
-        )
-    return cohort_size
-
-
 def build_strategy(
     experiment: Experiment,
     objects: Objects,
     make: Callable[..., Any],
-    model: nn.Module,
-    cohort_size: int,
-    client_lr: float,
-) -> tuple[Strategy, dict[str, Any]]:
+    clients: Clients,
+    is_resumed: bool,
+) -> tuple[ServerStrategy, dict[str, Any]]:
     """The strategy, and its settings by dotted key, with the defaults filled in."""
-    server = experiment.server
+    server, model = experiment.server, clients.model
     if server.optimizer:
         config = server.optimizer.config(sgd_lr=1.0)
         schedule = server.schedule and server.schedule.ending_at(experiment.rounds)
@@ -57,9 +46,9 @@ def build_strategy(
 
     with seeded_globals(stream(experiment.seed, "strategy"), next(model.parameters()).device):
         strategy, options = strategies.build_strategy(
-            make, server.strategy.options, cohort_size, client_lr
+            make, server.strategy.options, clients.cohort_size, clients.plan.recipe.optimizer.lr
         )
     if experiment.privacy:
-        refuse_strategy(experiment.privacy.level, strategy)
+        refuse_strategy(experiment.privacy.level, strategy, is_resumed)
     name = FROM_PYTHON if objects.strategy else server.strategy.name
-    return strategy, {"server.strategy": {"name": name, **options}}
+    return StrategyAdapter(strategy), {"server.strategy": {"name": name, **options}}

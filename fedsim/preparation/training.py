@@ -1,0 +1,186 @@
+"""How clients train: their recipe, their method, and the engine that runs them."""
+
+import copy
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from fedsim.clients import methods
+from fedsim.clients.batched.engine import BatchedEngine, default_chunk_megabytes
+from fedsim.clients.callbacks import ClientCallbacks
+from fedsim.clients.engine import Engine
+from fedsim.clients.faults import draw_hostile, with_flipped_labels
+from fedsim.clients.methods.engine import MethodEngine
+from fedsim.clients.methods.method import Method, is_personal
+from fedsim.clients.methods.personalization import LocalLayers
+from fedsim.clients.selection import choose_engine
+from fedsim.clients.states import ClientStates
+from fedsim.clients.task import Recipe
+from fedsim.data.federation import ClientData, Federation, Target
+from fedsim.dpsgd.steps import Planner
+from fedsim.errors import InputError, describe
+from fedsim.experiment import Experiment
+from fedsim.experiment.sections import FROM_PYTHON
+from fedsim.experiment.settings import options_of
+from fedsim.learning.batches import Criterion
+from fedsim.learning.callbacks.optimization import GradientClipping
+from fedsim.learning.optimizers import by_parameter
+from fedsim.learning.state import ModelState, copy_trainable
+from fedsim.preparation.callbacks import check_monitors, make_callbacks
+from fedsim.preparation.naming import instance
+from fedsim.preparation.objects import Objects
+from fedsim.randomness import seeded_globals, stream
+from fedsim.rounds.transforms import Transform, scaling
+from fedsim.user_code import describe_located
+
+_SGD_LR = 0.05
+_METHOD = "client.method"
+
+
+@dataclass(frozen=True)
+class ClientPlan:
+    """All that `[client]` says. It needs no data."""
+
+    recipe: Recipe
+    method: Method | None
+    states: ClientStates  # empty, to be filled as clients take part
+    settings: dict[str, Any]  # by dotted key, with the defaults filled in
+
+
+@dataclass(frozen=True)
+class Models:
+    trained: nn.Module  # what a client trains
+    served: nn.Module  # what the server holds: the same, unless a method builds on it
+
+
+@dataclass(frozen=True)
+class Engines:
+    engine: Engine
+    personal: MethodEngine | None  # if each client has a model of its own
+    batched: BatchedEngine | None  # what trains beneath any method
+    chunk_megabytes: int
+
+
+def plan_clients(experiment: Experiment, objects: Objects) -> ClientPlan:
+    client = experiment.client
+    optimizer = client.optimizer.config(_SGD_LR)
+    schedule = client.schedule and client.schedule.ending_at(experiment.rounds)
+    recipe = Recipe(optimizer, client.batch_size, client.epochs or 1, client.steps)
+    callbacks, callback_tables = make_callbacks("client", client, objects.client_callbacks)
+    recipe = _with_callbacks(recipe, callbacks, states := ClientStates())
+    method, method_table = _method(experiment, objects)
+    settings = {
+        "client.epochs": None if recipe.steps else recipe.epochs,
+        "client.optimizer": options_of(optimizer),
+        "client.schedule": schedule and schedule.model_dump(),
+        _METHOD: method_table,
+        "client.callbacks": callback_tables,
+    }
+    recipe = replace(recipe, rate_schedule=schedule.factor_in if schedule else None)
+    return ClientPlan(recipe, method, states, settings)
+
+
+def _with_callbacks(recipe: Recipe, callbacks: list[Any], states: ClientStates) -> Recipe:
+    if all(type(each) is GradientClipping for each in callbacks):  # both engines do this themselves
+        return replace(recipe, clippings=tuple((c.max_norm, c.norm_type) for c in callbacks))
+    check_monitors("client", callbacks, ["train_loss"], "A client measures only 'train_loss'.")
+    try:
+        copy.deepcopy(callbacks)
+    except Exception as error:
+        raise InputError(
+            f"client.callbacks: each client needs a copy, and copying raised {describe(error)}."
+        ) from error
+    return replace(recipe, callbacks=ClientCallbacks(callbacks, states))
+
+
+def _method(experiment: Experiment, objects: Objects) -> tuple[Method | None, Any]:
+    if experiment.baseline == "alone":
+        return LocalLayers(), None
+    if objects.method is not None:
+        method, table = copy.deepcopy(objects.method), {"name": FROM_PYTHON}
+    elif experiment.client.method:
+        method, table = instance(experiment.client.method, _METHOD, methods.BUILT_IN)
+    else:
+        return None, None
+    if not isinstance(method, Method):
+        found = (
+            f"the class {method.__name__}" if isinstance(method, type) else type(method).__name__
+        )
+        raise InputError(f"{_METHOD}: expected an instance of fedsim.extend.Method, not {found}.")
+    if isinstance(method, methods.Scaffold) and experiment.client.optimizer.name != "sgd":
+        raise InputError(f'{_METHOD}: SCAFFOLD corrects SGD steps. Use optimizer = "sgd".')
+    return method, table
+
+
+def build_models(
+    plan: ClientPlan, first: nn.Module, build: Callable[[int], nn.Module], target: Target, seed: int
+) -> Models:
+    """`first` is the experiment's model, and `build(seed)` gives another."""
+    try:
+        by_parameter(plan.recipe.optimizer, first)
+    except InputError as error:
+        raise InputError(f"client.optimizer.params: {error}") from None
+    if plan.method is None:
+        return Models(first, first)
+    if isinstance(plan.method, methods.FedEM) and target.kind != "class":
+        raise InputError(f"{_METHOD}: FedEM mixes class probabilities. Try FedPer or FineTune.")
+    numbers = itertools.count()
+
+    def make_model() -> nn.Module:
+        model = copy_trainable(first)  # so that all share the frozen parameters
+        if number := next(numbers):
+            ModelState.of(build(seed + number * 2**63)).load_into(model)  # no run has these seeds
+        return model
+
+    device = next(first.parameters()).device
+    try:
+        with seeded_globals(stream(seed, "method"), device):
+            return Models(first, plan.method.server_model(make_model).to(device))
+    except Exception as error:
+        cause = error if isinstance(error, InputError) else describe_located(error)
+        raise InputError(f"{_METHOD}: {cause}") from error
+
+
+def build_engine(
+    experiment: Experiment,
+    plan: ClientPlan,
+    models: Models,
+    train: ClientData,
+    criterion: Criterion,
+    cohort_size: int,
+    privacy: Planner | None,
+) -> Engines:
+    megabytes = experiment.chunk_megabytes or default_chunk_megabytes(train.device)
+    room = megabytes * 2**20
+    model, states, personal = copy_trainable(models.trained), plan.states, None
+    engine = choose_engine(
+        experiment.engine, model, criterion, train, plan.recipe, cohort_size, room, privacy
+    )
+    batched = engine if isinstance(engine, BatchedEngine) else None
+    if plan.method:
+        engine = MethodEngine(
+            plan.method, engine, model, train, models.served, criterion, states, room
+        )
+        personal = engine if is_personal(plan.method) else None
+    return Engines(engine, personal, batched, megabytes)
+
+
+def stage_attack(
+    experiment: Experiment, federation: Federation
+) -> tuple[np.ndarray | None, ClientData, list[Transform]]:
+    """Who is hostile, the rows as clients then train on them, and what they do to their updates."""
+    train, faults = federation.train, experiment.faults
+    if not (faults and faults.hostile):
+        return None, train, []
+    hostile = draw_hostile(experiment.seed, train.num_clients, faults.hostile)
+    if not hostile.any():
+        raise InputError(f"faults.hostile: {faults.hostile:g} of the clients is none. Raise it.")
+    if faults.attack == "scale":
+        return hostile, train, [scaling(np.where(hostile, faults.scale, 1.0))]
+    if federation.target.kind != "class":
+        raise InputError('faults.attack: only classes can be flipped. Use "scale".')
+    return hostile, with_flipped_labels(train, hostile, federation.target.outputs), []

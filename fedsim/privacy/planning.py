@@ -1,0 +1,83 @@
+"""From the `[privacy]` table to a plan, and its budget."""
+
+import logging
+
+from fedsim.clients.task import Recipe
+from fedsim.data.federation import Indices
+from fedsim.errors import InputError
+from fedsim.experiment import Experiment
+from fedsim.privacy.client_level import AdaptiveClientLevel, ClientLevel
+from fedsim.privacy.local_level import LocalLevel
+from fedsim.privacy.mechanism import LEAST_CLIP, Mechanism, Terms
+from fedsim.privacy.plan import PrivacyPlan
+from fedsim.privacy.sample_level import SampleLevel
+from fedsim.rounds.samplers import UniformSampler
+
+logger = logging.getLogger(__name__)
+
+LEVELS = {kind.level: kind for kind in (SampleLevel, ClientLevel, LocalLevel)}
+
+
+def plan_type(experiment: Experiment) -> type[PrivacyPlan]:
+    """For what is known of a plan before there is any data."""
+    return LEVELS[experiment.privacy.level] if experiment.privacy else PrivacyPlan
+
+
+def build_plan(
+    experiment: Experiment, sizes: Indices, recipe: Recipe, cohort_size: int
+) -> PrivacyPlan:
+    sampler = UniformSampler(experiment.seed, len(sizes), cohort_size)
+    if (settings := experiment.privacy) is None:
+        return PrivacyPlan(sampler, sizes)
+    clip = AdaptiveClientLevel.INITIAL_CLIP if isinstance(settings.clip, str) else settings.clip
+    if clip < LEAST_CLIP:
+        raise InputError(
+            f"privacy.clip: {clip:g} is too small for float32 to clip to, or to noise. Use "
+            f"{LEAST_CLIP:g} or more, and a smaller learning rate."
+        )
+    budget = settings.delta, settings.epsilon, settings.noise_multiplier
+    terms = Terms(clip, *budget, settings.secure, experiment.seed)
+
+    mechanism: Mechanism
+    if settings.level == "sample":
+        mechanism = SampleLevel(
+            terms,
+            sampler,
+            sizes,
+            batch_size=recipe.batch_size,
+            epochs=recipe.epochs,
+            steps=recipe.steps,
+            microbatch_size=settings.microbatch_size,
+        )
+    elif settings.level == "local":
+        mechanism = LocalLevel(terms, sampler, sizes)
+    elif settings.clip == "adaptive":
+        mechanism = AdaptiveClientLevel(terms, sizes, cohort_size, settings.count_noise)
+    else:
+        mechanism = ClientLevel(terms, sizes, cohort_size)
+
+    if mechanism.has_noise and settings.delta > 1 / (units := int(mechanism.weights.sum())):
+        logger.warning(
+            "privacy.delta is %g, above one over the %d %s. Publishing one of them whole could "
+            "meet such a guarantee. Lower it.",
+            *(settings.delta, units),
+            "examples" if mechanism.clips_examples else "clients",
+        )
+    return mechanism
+
+
+def plan_budget(mechanism: PrivacyPlan, experiment: Experiment) -> None:
+    """For a new run. A resumed one takes its noise from the checkpoint."""
+    if not ((settings := experiment.privacy) and isinstance(mechanism, Mechanism)):
+        return
+    if settings.epsilon is not None and settings.noise_multiplier is None:
+        plan = settings.calibrated_for
+        mechanism.calibrate(
+            plan.rounds if plan else experiment.rounds, plan.epsilon if plan else settings.epsilon
+        )
+    mechanism.allow(range(1, experiment.rounds + 1))
+    if mechanism.is_spent:
+        raise InputError(
+            f"privacy.epsilon: {settings.epsilon:g} does not pay for one round at this noise. "
+            "Raise it or noise_multiplier, or remove noise_multiplier to have it calibrated."
+        )

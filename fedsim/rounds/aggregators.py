@@ -1,0 +1,144 @@
+"""From clients' updates to their mean. Nothing here makes the host wait between chunks."""
+
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from fedsim.clients.engine import NOT_FINITE, Failure, Updates
+from fedsim.data.federation import Indices
+from fedsim.learning.state import Buffers, ModelState, all_finite, newly_non_finite
+from fedsim.rounds.records import Aggregate, Assignment, Reply
+from fedsim.tensors import Downloads, sent, silenced
+
+
+class Aggregator(Protocol):
+    def add(self, result: Updates | Failure) -> None: ...
+
+    def finish(self) -> Aggregate: ...
+
+
+class WeightedMean:
+    """Of the updates that are finite, in memory that does not grow with their number.
+
+    It averages changes from the start, which keeps precision and leaves a constant buffer exact.
+    """
+
+    def __init__(
+        self,
+        start: ModelState,
+        assignments: Sequence[Assignment],
+        weights: Indices,
+        has_losses: bool,
+    ) -> None:
+        """`weights` has an entry for every client. An assignment may have its own start."""
+        self.start, self.weights, self.has_losses = start, weights, has_losses
+        self.starts = {c: each.start.parameters for each in assignments for c in each.clients}
+        self.update = torch.zeros_like(start.parameters)
+        self.failures: dict[int, str] = {}
+        # Counts and buffers add up in float64, which MPS lacks.
+        self._place = torch.device("cpu") if self.update.is_mps else self.update.device
+        self._total = torch.zeros((), dtype=torch.float64, device=self._place)
+        self._buffer_sums = {name: torch.zeros_like(self._total) for name in start.buffers}
+        self._clients: list[int] = []
+        self._losses: list[Tensor] = []  # NaN for a client that is left out
+
+    def add(self, result: Updates | Failure) -> None:
+        if isinstance(result, Failure):
+            self.failures[result.client] = result.reason
+            return
+        like, is_finite = self.update, result.losses.isfinite()
+        for name, stack in result.buffers.items():
+            is_bad = newly_non_finite(stack, self.start.buffers[name])
+            is_finite &= ~is_bad.reshape(len(stack), -1).any(dim=1)
+        weights = sent(self.weights[result.clients], like.device, like.dtype)
+
+        def mean_by(weights: Tensor) -> Tensor:
+            return result.weighted_sum(weights / weights.sum().clamp(min=1))
+
+        # A CPU can look at the sum for free, and a finite one spares it a pass over every update.
+        update = mean_by(weights * is_finite) if like.is_cpu else None
+        if update is None or not all_finite(update):
+            is_finite &= result.magnitudes().isfinite()
+            update = mean_by(weights * is_finite)
+        if (own := self.starts[result.clients[0]]) is not self.start.parameters:
+            update += own - self.start.parameters
+        self._accumulate(update, result.buffers, weights * is_finite)
+        self._clients += result.clients
+        self._losses.append(result.losses.where(is_finite, math.nan))
+
+    def _accumulate(self, update: Tensor, buffers: Buffers, weights: Tensor) -> None:
+        weights = sent(weights, self._place).double()
+        self._total += (total := weights.sum())
+        self.update.lerp_(update, (total / self._total.clamp(min=1)).to(self.update))
+        for name, stack in buffers.items():
+            ends, start = stack.to(self._place), self.start.buffers[name].to(self._place)
+            changes = torch.where(ends == start, 0, ends.double() - start.double())
+            shares = weights if len(stack) > 1 else total[None]
+            weighted = torch.tensordot(shares, silenced(changes, shares), dims=1)
+            self._buffer_sums[name] = self._buffer_sums[name] + weighted
+
+    def losses(self) -> dict[int, float]:
+        """Of each client that is in the mean."""
+        losses = torch.cat(self._losses).tolist() if self._losses else []
+        found = zip(self._clients, losses, strict=True)
+        return {client: loss for client, loss in found if math.isfinite(loss)}
+
+    def finish(self) -> Aggregate:
+        losses, mean = self.losses(), None
+        if losses and (end := self._end()).is_finite(self.start):
+            weights = self.weights[list(losses)].tolist()
+            loss = sum(w * loss for w, loss in zip(weights, losses.values(), strict=True))
+            examples = sum(weights)
+            mean = Reply(
+                sorted(losses), end, examples, loss / examples if self.has_losses else None
+            )
+        left_out = (client for client in self._clients if not (mean and client in losses))
+        failures = self.failures | dict.fromkeys(left_out, NOT_FINITE)
+        return Aggregate(mean, [mean] if mean else [], failures)
+
+    def _end(self) -> ModelState:
+        buffers = {
+            name: _shifted(self.start.buffers[name].to(self._place), total / self._total)
+            for name, total in self._buffer_sums.items()
+        }
+        return ModelState(self.start.parameters + self.update, buffers).to(self.update.device)
+
+
+class AllUpdates:
+    """Beside the mean, each client's own model, on the host: some strategies compare them."""
+
+    def __init__(self, mean: WeightedMean) -> None:
+        self._mean = mean
+        self._downloads = Downloads[tuple[int, Tensor]](mean.update)
+        self._ends: dict[int, Tensor] = {}
+
+    def add(self, result: Updates | Failure) -> None:
+        self._mean.add(result)
+        if isinstance(result, Updates):
+            for index, client in enumerate(result.clients):
+                end = self._mean.starts[client] + result.of(index)
+                self._ends.update(self._downloads.add((client, end)))
+
+    def finish(self) -> Aggregate:
+        self._ends.update(self._downloads.rest())
+        mean, losses, aggregate = self._mean, self._mean.losses(), self._mean.finish()
+        replies = [
+            Reply(
+                [client],
+                ModelState(self._ends.pop(client), {}),
+                int(mean.weights[client]),
+                losses[client] if mean.has_losses else None,
+            )
+            for client in (aggregate.mean.clients if aggregate.mean else ())
+        ]
+        return Aggregate(aggregate.mean, replies, aggregate.failures)
+
+
+def _shifted(buffer: Tensor, change: Tensor) -> Tensor:
+    """A counter or a flag keeps its type, and takes the nearest value."""
+    if buffer.is_floating_point():
+        return (buffer.double() + change).to(buffer.dtype)
+    return (buffer.long() + change.round().long()).to(buffer.dtype)

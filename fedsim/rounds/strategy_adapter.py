@@ -1,0 +1,127 @@
+"""The one module that speaks to a Flower strategy, with the messages that its page promises."""
+
+import copy
+import logging
+import random
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from flwr.serverapp import strategy as flower
+from flwr.serverapp.strategy import Strategy
+from torch import Tensor
+
+from fedsim.device_errors import raise_device_error
+from fedsim.errors import RunError
+from fedsim.learning.state import ModelState
+from fedsim.rounds import messages, strategies
+from fedsim.rounds.messages import ConfigRecord, Message
+from fedsim.rounds.records import Aggregate, Assignment
+from fedsim.rounds.samplers import Cohort
+from fedsim.rounds.strategy_state import SavedStrategy
+from fedsim.user_code import describe_located
+
+logger = logging.getLogger(__name__)
+
+_USED: "weakref.WeakValueDictionary[int, Strategy]" = weakref.WeakValueDictionary()
+
+
+class StrategyAdapter:
+    def __init__(self, strategy: Strategy) -> None:
+        self.flower = strategy
+        self.name = type(strategy).__name__
+        self.needs_only_mean = strategies.needs_only_mean(strategy)
+        # These ask everyone and return the mean, which takes no message and stays on the device.
+        self.is_plain = (
+            type(strategy) in (flower.FedAvg, flower.FedProx)
+            and self.needs_only_mean
+            and vars(strategy)["fraction_train"] == 1
+            and vars(strategy)["weighted_by_key"] == "num-examples"
+        )
+        self._sent: dict[int, Message] = {}  # in this round, by node
+        self._unknown_keys: set[str] = set()
+
+    def assign(self, round: int, start: ModelState, cohort: Cohort) -> list[Assignment]:
+        _USED[id(self.flower)] = self.flower
+        if self.is_plain:
+            return assign_to_all(round, start, cohort, getattr(self.flower, "proximal_mu", 0.0))
+        with self._blaming(round):
+            arrays, nodes = messages.pack_parameters(start.parameters), cohort.nodes
+            config, grid = ConfigRecord({messages.ROUND: round}), messages.CohortGrid(nodes)
+            sent = list(self.flower.configure_train(round, arrays, config, grid))
+            self._sent = {message.metadata.dst_node_id: message for message in sent}
+            if len(self._sent) < len(sent) or not self._sent.keys() <= set(nodes):
+                raise ValueError("it must write only to the grid's nodes, and once to each")
+            assignments = [self._read(round, start, *group) for group in messages.grouped(sent)]
+            if cohort.placeholders is None or not assignments:
+                return assignments
+            if [each.clients for each in assignments] != [nodes]:
+                raise ValueError(
+                    "client-level privacy draws the cohort itself, so a strategy must send every "
+                    "node the same message. Set the cohort with server.clients_per_round"
+                )
+        return [replace(assignments[0], clients=cohort.clients)]
+
+    def _read(self, round: int, start: ModelState, content: Any, nodes: list[int]) -> Assignment:
+        for key in sorted(messages.config_of(content).keys() - {*messages.CONFIG_KEYS}):
+            if key not in self._unknown_keys:
+                self._unknown_keys.add(key)
+                logger.warning("Clients ignore the strategy's %r. They read lr, proximal-mu.", key)
+        found = messages.unpack_assignment(content, round, nodes, replace(start, buffers={}))
+        return replace(found, start=replace(found.start, buffers=start.buffers))
+
+    def step(self, round: int, start: ModelState, aggregate: Aggregate) -> Tensor | None:
+        if self.is_plain:
+            return aggregate.replies[0].state.parameters
+        origin = start.parameters.cpu() if strategies.needs_centring(self.flower) else None
+        replies = []
+        while aggregate.replies:  # each is let go once it is packed
+            reply = aggregate.replies.pop()
+            end = reply.state.parameters.cpu()
+            shown = replace(reply, state=ModelState(end if origin is None else end - origin, {}))
+            replies.append(
+                Message(messages.pack_reply(shown), reply_to=self._sent[reply.clients[0]])
+            )
+        with self._blaming(round), np.errstate(over="ignore", invalid="ignore"):
+            arrays, _ = self.flower.aggregate_train(round, replies[::-1])
+            if arrays is None:
+                return None
+            parameters = messages.unpack_parameters(arrays, start.parameters)
+        return parameters if origin is None else start.parameters + parameters
+
+    def state_dict(self) -> dict[str, Any]:
+        return SavedStrategy.of(self.flower).state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        SavedStrategy.from_state_dict(state).restore(self.flower)
+
+    @contextmanager
+    def _blaming(self, round: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise_device_error(error)
+            cause = describe_located(error)
+            raise RunError(f"{self.name} failed in round {round}: {cause}") from error
+
+
+def assign_to_all(round: int, start: ModelState, cohort: Cohort, mu: float) -> list[Assignment]:
+    """As Flower's FedAvg does. That shuffles the nodes, and users' code may draw after it."""
+    nodes = cohort.nodes
+    random.sample(nodes, len(nodes))
+    return [Assignment(round, cohort.clients, start, proximal_mu=mu)]
+
+
+def has_run(strategy: Strategy) -> bool:
+    """Whether it, or what it is a copy of, has been through any run's round in this process."""
+    return id(strategy) in _USED
+
+
+def copy_strategy(strategy: Strategy) -> Strategy:
+    own = copy.deepcopy(strategy)
+    if has_run(strategy):
+        _USED[id(own)] = own
+    return own
