@@ -24,7 +24,7 @@ from fedsim.comparison.plan import (
 )
 from fedsim.comparison.report import write_outputs
 from fedsim.comparison.results import Comparison, find_run, load_comparison
-from fedsim.errors import InputError, RunError, describe
+from fedsim.errors import InputError, RunError, counted, describe
 from fedsim.experiment import Experiment
 from fedsim.learning.batches import Criterion, Metric
 from fedsim.preparation.objects import Objects
@@ -32,7 +32,6 @@ from fedsim.preparation.setup import rules_for
 from fedsim.results.folder import how_to_resume
 from fedsim.results.metrics import main_metric
 from fedsim.results.report import write_report
-from fedsim.results.report.numbers import count
 from fedsim.simulation.api import named_experiment, prepare_in, run_prepared
 from fedsim.simulation.progress import progress_bar
 from fedsim.terminal import console, showing_notices
@@ -121,7 +120,7 @@ def compare(
     _refuse_idle_variation([arm for arm, _ in arms], objects)
 
     with _showing_notices_once() if verbose else nullcontext():
-        logger.info("Preparing %s with %s.", count(len(arms), "arm"), count(seeds, "seed"))
+        logger.info("Preparing %s with %s.", counted(len(arms), "arm"), counted(seeds, "seed"))
         plan = make_plan(arms, range(experiment.seed, experiment.seed + seeds), objects)
         with _resumable(folder), claiming(folder, plan, experiments, resume):
             _run_all(plan, experiments, objects, folder, verbose)

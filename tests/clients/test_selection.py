@@ -67,15 +67,15 @@ def test_a_users_rule_is_called_and_checked(monkeypatch):
     monkeypatch.setattr(rules, "USER_RULES", found := {})
     monkeypatch.setattr("fedsim.clients.batched.stack.USER_RULES", found)
     model, data = small_mlp().double(), client_data([8, 8])
-    layer_rule(torch.tanh)(lambda lanes, x: lanes.stacked(lambda stack: stack.flip(0).tanh(), x))
+    layer_rule(torch.tanh)(lambda copies, x: copies.stacked(lambda stack: stack.flip(0).tanh(), x))
     with pytest.raises(InputError, match="differed from the loop"):
         make_engine("batched", model, data, RECIPE)
-    layer_rule(torch.tanh)(lambda lanes, x: lanes.stacked(torch.tanh, x))
+    layer_rule(torch.tanh)(lambda copies, x: copies.stacked(torch.tanh, x))
     assert make_engine("batched", model, data, RECIPE).name == "batched"
 
 
 def test_the_trial_catches_a_rule_that_gives_a_wrong_answer(monkeypatch):
-    monkeypatch.setitem(rules.RULES, torch.tanh, lambda lanes, x: 1.01 * x.tanh())
+    monkeypatch.setitem(rules.RULES, torch.tanh, lambda copies, x: 1.01 * x.tanh())
     with pytest.raises(InputError, match="differed from the loop"):
         make_engine("batched", small_mlp().double(), client_data([8, 8]), RECIPE)
 

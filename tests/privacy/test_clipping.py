@@ -125,14 +125,14 @@ def test_without_noise_or_an_effective_clip_it_is_the_plain_step(microbatch_size
 @pytest.mark.parametrize("one_pass", [True, False])
 def test_a_nan_example_counts_as_zero_and_an_empty_batch_is_noised(one_pass):
     model, (x, y, _) = small_mlp().double(), batch_of(5)
-    spoilt, clean = (private_learner(model, one_pass=one_pass) for _ in range(2))
+    with_nan, clean = (private_learner(model, one_pass=one_pass) for _ in range(2))
     clean.fit_batch((x[1:], y[1:]), dp_noise=silence(clean))
     x[0, 0] = torch.nan
-    spoilt.fit_batch((x, y), dp_noise=silence(spoilt))
-    before = spoilt.get_param_tensor()
+    with_nan.fit_batch((x, y), dp_noise=silence(with_nan))
+    before = with_nan.get_param_tensor()
     torch.testing.assert_close(before, clean.get_param_tensor())
-    spoilt.fit_batch((x[:0], y[:0]), dp_noise=silence(spoilt) + 4)
-    torch.testing.assert_close(spoilt.get_param_tensor(), before - 4 / 8)
+    with_nan.fit_batch((x[:0], y[:0]), dp_noise=silence(with_nan) + 4)
+    torch.testing.assert_close(with_nan.get_param_tensor(), before - 4 / 8)
 
 
 @pytest.mark.parametrize("one_pass", [True, False])

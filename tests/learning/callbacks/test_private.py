@@ -34,7 +34,7 @@ def test_a_hook_sees_nothing_of_the_private_rows_not_even_an_empty_batch(monkeyp
         held = c.is_training and any(v is not None for v in (c.batch, c.prediction, c.loss))
         return hook, held or any(key.startswith("train_") for key in c.metrics)
 
-    monkeypatch.delattr(PrivateBackward, "_one_by_one")  # so clipping must take one pass
+    monkeypatch.delattr(PrivateBackward, "_one_by_one")  # so clipping must be ghost clipping
     callback, seen = recorder(read, ALLOWED)
     history = fit(make_learner({}), callback, sizes=(4, 0), epochs=1)
     step = [f"on_train_batch_{part}" for part in ("begin", "before_step", "after_step", "end")]
