@@ -37,6 +37,28 @@ class LeNet(nn.Module):
         return self.fc3(F.relu(self.fc2(F.relu(self.fc1(x)))))
 
 
+class FrozenBackbone(nn.Module):
+    """A linear head on convolutions that keep their initial weights, as pretrained ones would."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.backbone = nn.Sequential(
+            nn.Conv2d(1, 32, 3, padding=1),
+            nn.ReLU(),
+            nn.MaxPool2d(2),
+            nn.Conv2d(32, 64, 3, padding=1),
+            nn.ReLU(),
+            nn.MaxPool2d(2),
+            nn.Conv2d(64, 64, 3, stride=2),
+            nn.GroupNorm(8, 64),
+            nn.ReLU(),
+        ).requires_grad_(False)
+        self.head = nn.Linear(576, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.backbone(x).flatten(1))
+
+
 class Transformer(nn.Module):
     """Each of an image's 28 rows is a token."""
 

@@ -4,12 +4,14 @@ import logging
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
 from torch import Tensor, nn
 
 from fedsim.clients.engine import Failure, describe_failures
+from fedsim.clients.frozen_features import FeatureCache
 from fedsim.clients.methods.engine import MethodEngine
 from fedsim.clients.task import Recipe, Task
 from fedsim.data.federation import ClientData, Federation, Indices
@@ -46,15 +48,15 @@ class LocalEvaluator:
     recipe: Recipe
     seed: int
     is_private: bool
+    cache: FeatureCache | None = None
 
     def score(self, round: int, state: ModelState) -> dict[str, Scores]:
         scores = {}
         with self._seeded(round):
-            for split, data in ((each, getattr(self.federation, each)) for each in SPLITS):
+            for split, data in self._splits.items():
                 try:
-                    if data:
-                        with closing(self._parts(round, state, data)) as parts:
-                            scores[split] = score(data, self.objective, parts)
+                    with closing(self._parts(round, state, data)) as parts:
+                        scores[split] = score(data, self.objective, parts)
                 except Exception as error:
                     raise_device_error(error)
                     if not self.is_private or split in self.federation.public:
@@ -89,6 +91,15 @@ class LocalEvaluator:
                 tensors |= {f"{client}/{n}": t.to("cpu", copy=True) for n, t in entries.items()}
         return tensors
 
+    @cached_property
+    def _splits(self) -> dict[str, ClientData]:
+        splits = {split: data for split in SPLITS if (data := getattr(self.federation, split))}
+        return {s: self.cache.of(data) for s, data in splits.items()} if self.cache else splits
+
+    @cached_property
+    def _scored_model(self) -> nn.Module:
+        return self.cache.split.rest(self.model) if self.cache else self.model
+
     def _parts(
         self, round: int, state: ModelState, data: ClientData
     ) -> Generator[tuple[nn.Module, Indices], None, None]:
@@ -98,8 +109,8 @@ class LocalEvaluator:
             places = np.arange(data.offsets[client], data.offsets[client + 1])
             is_left[places] = False
             with reparametrized(self.model, entries):
-                yield self.model, places
-        yield self.model, np.flatnonzero(is_left)
+                yield self._scored_model, places
+        yield self._scored_model, np.flatnonzero(is_left)
 
     def _own_entries(
         self, round: int, state: ModelState, clients: Sequence[int]

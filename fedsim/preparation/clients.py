@@ -34,9 +34,11 @@ from fedsim.preparation.training import (
     ClientPlan,
     Engines,
     Models,
+    build_cache,
     build_engine,
     build_models,
     plan_clients,
+    serves_trained_model,
     stage_attack,
 )
 from fedsim.privacy import restrictions
@@ -108,9 +110,11 @@ def _prepare(experiment: Experiment, objects: Objects, load: Load, device: torch
         restrictions.refuse_model(experiment, model, objective.criterion, federation.train)
     privacy = build_plan(experiment, sizes, plan.recipe, cohort_size)
 
-    hostile, train, attack = stage_attack(experiment, federation)
+    cache = build_cache(experiment, objects, plan, both, federation)
+    cached = replace(federation, train=cache.of(federation.train)) if cache else federation
+    hostile, train, attack = stage_attack(experiment, cached)
     engines = build_engine(
-        experiment, plan, both, train, objective.criterion, at_once, privacy.dp_sgd
+        experiment, plan, both, train, objective.criterion, at_once, privacy.dp_sgd, cache
     )
     dropout = experiment.faults.dropout if experiment.faults else 0.0
     transforms = [*attack, *privacy.transforms()]
@@ -127,7 +131,14 @@ def _prepare(experiment: Experiment, objects: Objects, load: Load, device: torch
             engines.engine, plan.recipe, sizes, seed, transforms, dropout, privacy.secure
         ),
         evaluator=LocalEvaluator(
-            model, federation, objective, engines.personal, plan.recipe, seed, privacy.is_private
+            model,
+            federation,
+            objective,
+            engines.personal,
+            plan.recipe,
+            seed,
+            privacy.is_private,
+            cache if serves_trained_model(plan.method) else None,
         ),
         hostile=hostile,
         cohort_size=cohort_size,

@@ -2,18 +2,21 @@
 
 import copy
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from torch import nn
 
+from fedsim.callbacks import BUILT_IN as CALLBACKS
 from fedsim.clients import methods
 from fedsim.clients.batched.engine import BatchedEngine, default_chunk_megabytes
 from fedsim.clients.callbacks import ClientCallbacks
 from fedsim.clients.engine import Engine
 from fedsim.clients.faults import draw_hostile, with_flipped_labels
+from fedsim.clients.frozen_features import FeatureCache, plan_cache
 from fedsim.clients.methods.engine import MethodEngine
 from fedsim.clients.methods.method import Method, is_personal
 from fedsim.clients.methods.personalization import LocalLayers
@@ -34,11 +37,13 @@ from fedsim.preparation.callbacks import check_monitors, make_callbacks
 from fedsim.preparation.naming import instance
 from fedsim.preparation.objects import Objects
 from fedsim.randomness import seeded_globals, stream
+from fedsim.rounds.strategies import BUILT_IN as STRATEGIES
 from fedsim.rounds.transforms import Transform, scaling
 from fedsim.user_code import describe_located
 
 _SGD_LR = 0.05
 _METHOD = "client.method"
+_KEEP_BUFFERS = (LocalLayers, methods.FedPer, methods.FedBN, methods.FineTune, methods.Scaffold)
 
 
 @dataclass(frozen=True)
@@ -145,6 +150,49 @@ def build_models(
         raise InputError(f"{_METHOD}: {cause}") from error
 
 
+def build_cache(
+    experiment: Experiment,
+    objects: Objects,
+    plan: ClientPlan,
+    models: Models,
+    federation: Federation,
+) -> FeatureCache | None:
+    """None if the user's code might change the frozen part, or expect to see the inputs."""
+    server, method = experiment.server, plan.method
+    has_own_callbacks = (
+        not isinstance(objects.callbacks, Sequence)  # an iterator is used up by now
+        or any(type(each) not in CALLBACKS.values() for each in objects.callbacks)
+        or any(each.name not in (*CALLBACKS, FROM_PYTHON) for each in server.callbacks or ())
+    )
+    if experiment.engine == "loop" or has_own_callbacks or plan.recipe.callbacks:
+        return None
+    # Buffers travel with the updates, and each of FedEM's components has its own.
+    are_buffers_fixed = (
+        (method is None or type(method) in _KEEP_BUFFERS)
+        and objects.strategy is None
+        and server.strategy.name in STRATEGIES
+    )
+    return plan_cache(
+        models.trained,
+        federation,
+        _chunk_megabytes(experiment, federation.train) * 2**20,
+        is_private=experiment.privacy is not None,
+        may_read_buffers=are_buffers_fixed,
+    )
+
+
+def serves_trained_model(method: Method | None) -> bool:
+    """Whether the server's model is a plain copy of the one that clients train."""
+    return method is None or type(method).server_model in (
+        Method.server_model,
+        LocalLayers.server_model,
+    )
+
+
+def _chunk_megabytes(experiment: Experiment, train: ClientData) -> int:
+    return experiment.chunk_megabytes or default_chunk_megabytes(train.device)
+
+
 def build_engine(
     experiment: Experiment,
     plan: ClientPlan,
@@ -153,13 +201,17 @@ def build_engine(
     criterion: Criterion,
     cohort_size: int,
     privacy: Planner | None,
+    cache: FeatureCache | None,
 ) -> Engines:
-    megabytes = experiment.chunk_megabytes or default_chunk_megabytes(train.device)
+    """With a `cache`, `train` holds its features."""
+    megabytes = _chunk_megabytes(experiment, train)
     room = megabytes * 2**20
     model, states, personal = copy_trainable(models.trained), plan.states, None
-    engine = choose_engine(
-        experiment.engine, model, criterion, train, plan.recipe, cohort_size, room, privacy
-    )
+    model = cache.split.rest(model) if cache else model
+    with cache.trials() if cache else nullcontext():
+        engine = choose_engine(
+            experiment.engine, model, criterion, train, plan.recipe, cohort_size, room, privacy
+        )
     batched = engine if isinstance(engine, BatchedEngine) else None
     if plan.method:
         engine = MethodEngine(
