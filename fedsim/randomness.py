@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from numpy.random.bit_generator import ISeedSequence
 
+_NEWLY_SEEDED = torch.Generator().manual_seed(0).get_state().numpy().view(np.uint64)
+
 
 def stream(seed: int, purpose: str, round: int = 0, client: int = 0) -> np.random.Generator:
     key: Any = _HashedKey(f"{seed} {purpose} {round} {client}")
@@ -30,14 +32,13 @@ class _HashedKey(ISeedSequence):
 
 
 def torch_stream(source: np.random.Generator, device: torch.device) -> torch.Generator:
-    generator = torch.Generator(device).manual_seed(int(source.integers(2**63)))
-    if device.type == "cpu":
-        # The CPU's generator keeps only 32 bits of a seed, so among many clients and rounds two
-        # would draw the same noise. Fill the 624 words of its Mersenne Twister instead.
-        state = generator.get_state()
-        state.view(torch.int64)[3 : 3 + 624] = torch.from_numpy(source.integers(2**32, size=624))
-        generator.set_state(state)
-    return generator
+    if device.type != "cpu":
+        return torch.Generator(device).manual_seed(int(source.integers(2**63)))
+    # The CPU's generator keeps only 32 bits of a seed, so among many clients and rounds two would
+    # draw the same noise. Fill the 624 words of its Mersenne Twister instead.
+    bits, state = source.bit_generator.random_raw(1 + 624 // 2), _NEWLY_SEEDED.copy()
+    state[0], state[3 : 3 + 624] = bits[0] >> 1, bits[1:].view(np.uint32)
+    return torch.Generator().set_state(torch.from_numpy(state.view(np.uint8)))
 
 
 def torch_generators(device: torch.device) -> list[torch.Generator]:

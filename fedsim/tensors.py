@@ -48,14 +48,6 @@ class Downloads(Generic[Nest]):
         return tensor.detach().to("cpu", non_blocking=True)
 
 
-def fetched(nests: Iterable[Nest], like: Tensor) -> Iterator[Nest]:
-    """Each of them, once the host can read it."""
-    downloads = Downloads[Nest](like)
-    for nest in nests:
-        yield from downloads.add(nest)
-    yield from downloads.rest()
-
-
 def silenced(rows: Tensor, scales: Tensor) -> Tensor:
     """With zeros in each row whose scale is zero, since NaN times zero is NaN.
 

@@ -23,6 +23,8 @@ def imported():
                 modules.update(alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 modules.add(node.module)
+            elif isinstance(node, ast.Call) and ast.unparse(node.func) == "distribution":
+                modules.add(node.args[0].value)  # it reads that package's files
     packages = {module.split(".")[0] for module in modules} - {"fedsim", *sys.stdlib_module_names}
     return {DISTRIBUTIONS.get(package, package.replace("_", "-")) for package in packages}
 

@@ -17,7 +17,7 @@ import torch
 
 from fedsim.preparation.clients import find_device
 
-from . import cliffs, memory, peers, population, privacy, ranks, shares, waits
+from . import cliffs, memory, overheads, peers, population, privacy, ranks, shares, waits
 from .common import Options
 
 
@@ -32,6 +32,11 @@ def script(name: str, *arguments: str) -> None:
 PARTS = {
     "peers": peers.compare,
     "silos": privacy.silos,
+    "skew": overheads.skew,
+    "tiny": overheads.tiny_clients,
+    "long": overheads.long_run,
+    "start": overheads.start,
+    "company": overheads.company,
     "shares": shares.split,
     "waits": waits.profile_all,
     "client-privacy": privacy.client_level,

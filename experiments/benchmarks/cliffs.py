@@ -4,7 +4,11 @@ from .common import SMALL_CLIENTS, Options, Settings, fedsim_side, header, ms, o
 from .turns import take_turns
 
 ENGINES = ("loop", "batched", "auto")
-OWN_MODELS = {"transformer": own_model("Transformer"), "lstm": own_model("LSTM")}
+OWN_MODELS = {
+    "transformer": own_model("Transformer"),
+    "lstm": own_model("LSTM"),
+    "frozen": own_model("FrozenBackbone"),
+}
 COHORT = "server.clients_per_round"
 TEN_LARGE: Settings = {"data.clients": 10, COHORT: 10, "client.batch_size": 64}
 # Each changes "many small clients". Heavy ones have smaller cohorts, to keep a round near a second.
@@ -16,6 +20,7 @@ WORKLOADS: list[tuple[str, str, Settings]] = [
     ("8 a round", "resnet20", {COHORT: 8}),
     ("30 a round", "transformer", {COHORT: 30}),
     ("30 a round", "lstm", {COHORT: 30}),
+    ("30 a round", "frozen", {COHORT: 30}),
 ]
 MODELS = {model for _, model, _ in WORKLOADS}
 

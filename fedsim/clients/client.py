@@ -39,11 +39,11 @@ class Client:
     def fit(self, task: Task) -> tuple[Tensor, Buffers, float]:
         """Train. Returns the flat update, the buffers at the end, and the mean loss on the way."""
         model, start = self.learner.model, task.start
-        if own := task.own.get(self.id):
+        if own := task.own.of(self.id):
             start = ModelState.from_named(model, start.named(model) | own)
         start.load_into(model)
         optimizer = task.recipe.optimizer.build(model)
-        correction = task.corrections.get(self.id, {})
+        correction = task.corrections.of(self.id)
         if task.recipe.clippings or task.recipe.proximal_mu or correction:
             parts = model, start.named(model), correction, task.recipe
             optimizer.register_step_pre_hook(lambda *_: _complete_gradients(*parts))
@@ -80,7 +80,7 @@ class Client:
         noise = partial(plan.noise, like=start.parameters)
         loss, _ = self.learner.fit_epoch(loader, self.data.weights, dp_noise=noise)
         privacy.statistics.add(total.statistics)
-        privacy.statistics.add(plan.expected_noise(len(start.parameters)))
+        privacy.statistics.noise += plan.expected_noise(len(start.parameters))
         for what, errors in (("rows", unread), ("microbatches", total.errors)):
             if errors:
                 logger.warning(

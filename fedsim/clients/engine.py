@@ -21,8 +21,8 @@ _NAMES_SHOWN = 10
 class Change(Protocol):
     """How far some of the parameters moved, for each of K clients, however that is stored."""
 
-    def of(self, index: int) -> Tensor:
-        """One client's change, flat."""
+    def rows(self, part: slice) -> Tensor:
+        """Some clients' changes, each flat."""
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         """The flat sum of the clients' changes, by `weights` `[K]`. Zero silences even a NaN."""
@@ -38,8 +38,8 @@ class Change(Protocol):
 class DenseChange:
     values: Tensor  # [K, parameters]
 
-    def of(self, index: int) -> Tensor:
-        return self.values[index]
+    def rows(self, part: slice) -> Tensor:
+        return self.values[part]
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         return weights @ silenced(self.values, weights)
@@ -66,7 +66,18 @@ class Updates:
         return cls(clients, [DenseChange(rows)], shared(buffers), losses)
 
     def of(self, index: int) -> Tensor:
-        return torch.cat([change.of(index) for change in self.changes])
+        return self.rows(slice(index, index + 1))[0]
+
+    def rows(self, part: slice = slice(None)) -> Tensor:
+        """`[clients, parameters]`, in memory of its own."""
+        part = slice(*part.indices(len(self.clients)))
+        return torch.cat([change.rows(part) for change in self.changes], dim=1)
+
+    def batches(self, like: Tensor) -> Iterator[tuple[list[int], Tensor]]:
+        """Clients and their `rows`, a few at a time: written out, a chunk may not fit in memory."""
+        size = batch_length(like)
+        for part in (slice(first, first + size) for first in range(0, len(self.clients), size)):
+            yield self.clients[part], self.rows(part)
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         return torch.cat([change.weighted_sum(weights) for change in self.changes])
@@ -79,6 +90,11 @@ class Updates:
 
     def norms(self) -> Tensor:
         return torch.stack([change.squared_norms() for change in self.changes]).sum(dim=0).sqrt()
+
+
+def batch_length(like: Tensor) -> int:
+    """How many such tensors to work on at once. A CPU is best served from its cache."""
+    return max(1, (2**23 if like.is_cpu else 2**29) // like.nbytes)
 
 
 def shared(buffers: Buffers) -> Buffers:

@@ -8,6 +8,8 @@ kernels for the model's own type, so that is tried too.
 import copy
 import logging
 from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,7 +40,26 @@ logger = logging.getLogger(__name__)
 
 
 _SIZES = (8, 8, 7, 6)  # two that share a chunk in any case, and two that need padding
-_RECIPE = Recipe(SGDConfig(lr=0.01), batch_size=4)
+
+
+class _TrialSGD(SGDConfig):
+    """The first of torch's optimisers to be made imports its compiler, which takes a second."""
+
+    def _optimizer(self, groups: list[dict[str, Any]]) -> Any:
+        parameters = [parameter for group in groups for parameter in group["params"]]
+
+        def step() -> None:
+            for parameter in (each for each in parameters if each.grad is not None):
+                parameter.detach().add_(parameter.grad, alpha=-self.lr)
+
+        def zero_grad(set_to_none: bool = True) -> None:
+            for parameter in parameters:
+                parameter.grad = None
+
+        return SimpleNamespace(param_groups=groups, step=step, zero_grad=zero_grad)
+
+
+_RECIPE = Recipe(_TrialSGD(lr=0.01), batch_size=4)
 
 
 class CannotBatch(Exception):

@@ -1,6 +1,6 @@
 """What clients are asked to do in a round, and the batches that follow from it in either engine."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import cycle, islice
@@ -14,6 +14,7 @@ from fedsim.data.federation import Indices
 from fedsim.learning.optimizers import OptimizerConfig, scaled
 from fedsim.learning.state import ModelState, Weights
 from fedsim.randomness import stream
+from fedsim.tensors import sent
 
 
 @dataclass(frozen=True)
@@ -48,14 +49,34 @@ class Recipe:
 
 
 @dataclass(frozen=True)
+class PerClient:
+    """Named tensors that differ between clients."""
+
+    places: Mapping[int, int] = field(default_factory=dict)  # each client's, in the stacks
+    stacks: Weights = field(default_factory=dict)  # each [clients, ...]
+
+    def of(self, client: int) -> Weights:
+        return {name: stack[self.places[client]] for name, stack in self.stacks.items()}
+
+    def among(self, clients: Sequence[int]) -> Weights:
+        """Stacks of theirs alone, in their order. They may be views."""
+        if not self.stacks:
+            return {}
+        places = [self.places[client] for client in clients]
+        if places == list(range(places[0], places[-1] + 1)):
+            return {name: stack[places[0] : places[-1] + 1] for name, stack in self.stacks.items()}
+        index = sent(places, next(iter(self.stacks.values())).device)
+        return {name: stack[index] for name, stack in self.stacks.items()}
+
+
+@dataclass(frozen=True)
 class Task:
     seed: int
     round: int
     start: ModelState
     recipe: Recipe
-    # By client. Where one of these is used, every client has an entry, with the same names.
-    own: Mapping[int, Weights] = field(default_factory=dict)  # values that replace the start's
-    corrections: Mapping[int, Weights] = field(default_factory=dict)  # added to each gradient
+    own: PerClient = field(default_factory=PerClient)  # values that replace the start's
+    corrections: PerClient = field(default_factory=PerClient)  # added to each gradient
     weights: Tensor | None = None  # sample weights, in place of the data's
 
 

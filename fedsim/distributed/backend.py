@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from fedsim.clients.engine import Failure, Updates, shared
-from fedsim.clients.states import ClientStates
 from fedsim.clients.task import Recipe
 from fedsim.distributed import group
 from fedsim.dpsgd.norms import squared_norms
@@ -26,7 +25,7 @@ _CPU = torch.device("cpu")
 @dataclass(frozen=True)
 class _Order:
     assignment: Assignment
-    states: ClientStates  # its clients'
+    states: dict[str, Any]  # its clients'
     privacy: dict[str, Any]  # the plan's state. Its arrays are sent only once
     may_merge: bool
 
@@ -51,8 +50,8 @@ class _SharedChange:
     values: Tensor
     count: int
 
-    def of(self, index: int) -> Tensor:
-        return self.values
+    def rows(self, part: slice) -> Tensor:
+        return self.values.expand(self.count, -1)[part]
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         return self.values.where(weights.any(), 0) * weights.sum()
@@ -112,11 +111,11 @@ def follow(clients: Clients) -> None:
     plan: dict[str, Any] = {}
     while order := group.scatter(None):
         assignment = replace(order.assignment, start=order.assignment.start.to(device))
-        states.load_state_dict(order.states.state_dict())
+        states.load_state_dict(order.states)
         privacy.load_state_dict(plan := plan | order.privacy)
         with seeded_globals(stream(clients.backend.seed, "globals", assignment.round), device):
             results = list((_merged if order.may_merge else _one_each)(clients, assignment))
-        group.gather((results, states, privacy.take_diagnostics()))
+        group.gather((results, states.state_dict(), privacy.take_diagnostics()))
 
 
 def _merged(clients: Clients, assignment: Assignment) -> Iterator[_Share | Failure]:
@@ -124,7 +123,7 @@ def _merged(clients: Clients, assignment: Assignment) -> Iterator[_Share | Failu
     for result in clients.backend.train([assignment]):
         mean.add(result)
         del result
-    aggregate, losses = mean.finish(), mean.losses()
+    aggregate, losses = mean.finish(), mean.losses
     yield from (Failure(*entry) for entry in aggregate.failures.items())
     if aggregate.mean:
         buffers = aggregate.mean.state.to(_CPU).buffers

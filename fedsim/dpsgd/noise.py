@@ -3,6 +3,7 @@
 import math
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -48,18 +49,21 @@ class NoiseSource(ABC):
 
 
 class SeededNoise(NoiseSource):
-    """Whoever knows the seed can subtract this noise."""
+    """Whoever knows the seed can subtract this noise. Use one for `uniform` or for `normal`."""
 
-    def __init__(self, source: np.random.Generator) -> None:
-        self._source = source
+    def __init__(self, make_source: Callable[[], np.random.Generator]) -> None:
+        self._make_source = make_source  # on first use, since many are never drawn from
+        self._source: np.random.Generator | None = None
         self._generator: torch.Generator | None = None
 
     def uniform(self, count: int) -> np.ndarray:
+        self._source = self._source or self._make_source()
         return self._source.random(count)
 
     def normal(self, like: Tensor, deviation: float) -> Tensor:
-        self._generator = self._generator or torch_stream(self._source, like.device)
-        return like.new_empty(like.shape).normal_(0, deviation, generator=self._generator)
+        self._generator = self._generator or torch_stream(self._make_source(), like.device)
+        empty = torch.empty_like(like, memory_format=torch.contiguous_format)
+        return empty.normal_(0, deviation, generator=self._generator)
 
 
 class SecureNoise(NoiseSource):
@@ -96,6 +100,13 @@ class SecureNoise(NoiseSource):
     def spacing(self, deviation: float) -> float:
         """A power of two, about a millionth of the deviation."""
         return 2.0 ** (math.frexp(deviation)[1] - 21) if deviation else 0.0
+
+
+def normal_rows(
+    sources: Sequence[NoiseSource], deviations: Sequence[float], like: Tensor
+) -> Tensor:
+    """A row from each source."""
+    return torch.stack([s.normal(like, d) for s, d in zip(sources, deviations, strict=True)])
 
 
 def with_noise(total: Tensor, noise: Tensor, spacing: float = 0.0) -> Tensor:

@@ -19,19 +19,20 @@ class PrivateRound:
     batches: list[np.ndarray]  # of rows; some may be empty
     clipping: Clipping
     slots: NoiseSource
-    _noise: NoiseSource
-    _deviation: float
+    source: NoiseSource  # of its noise
+    deviation: float
 
     def noise(self, like: Tensor) -> Tensor:
         """Fresh at every call."""
-        return self._noise.normal(like, self._deviation)
+        return self.source.normal(like, self.deviation)
 
     @property
     def spacing(self) -> float:
-        return self._noise.spacing(self._deviation)
+        return self.source.spacing(self.deviation)
 
-    def expected_noise(self, parameters: int) -> ClipStatistics:
-        return ClipStatistics(noise=len(self.batches) * self._deviation * math.sqrt(parameters))
+    def expected_noise(self, parameters: int) -> float:
+        """The sum of its norms, over the steps."""
+        return len(self.batches) * self.deviation * math.sqrt(parameters)
 
 
 class Planner(Protocol):
@@ -65,6 +66,6 @@ class KeptDraws:
     def plan(self, round: int, client: int, rows: np.ndarray) -> PrivateRound:
         plan = self.mechanism.plan(round, client, rows)
         first = self._first.setdefault(client, plan)
-        if isinstance(first.slots, SecureNoise) and isinstance(first._noise, SecureNoise):
-            return replace(first, slots=first.slots.rewound(), _noise=first._noise.rewound())
+        if isinstance(first.slots, SecureNoise) and isinstance(first.source, SecureNoise):
+            return replace(first, slots=first.slots.rewound(), source=first.source.rewound())
         return plan  # which is seeded, and so the same

@@ -67,10 +67,12 @@ class ModelState:
         return cls(flatten(weights[name] for name in trainable(model)), buffers)
 
     def is_finite(self, start: "ModelState") -> bool:
-        return all_finite(self.parameters) and not any(
-            newly_non_finite(buffer, start.buffers[name]).any()
-            for name, buffer in self.buffers.items()
-        )
+        """It waits for a device only once."""
+        extremes = torch.stack(self.parameters.aminmax())
+        faults = [
+            newly_non_finite(b, start.buffers[name]).any() for name, b in self.buffers.items()
+        ]
+        return not torch.stack([~extremes.isfinite().all(), *faults]).any()
 
 
 def all_finite(tensor: Tensor) -> bool:

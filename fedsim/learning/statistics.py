@@ -1,13 +1,13 @@
 """Statistics of a model's parameters, keyed `{model}/{layer}/{W|b}/{data|grad}/{statistic}`.
 
-A run takes them every round, so they must be cheap: values go to the host in one transfer, and of
-a large group only those near a percentile are sorted.
+A run takes them every round, so they must be cheap: a GPU works them out and is waited for once,
+and of a large group a CPU sorts only the values near a percentile.
 """
 
 import math
 import re
 from collections.abc import Collection, Iterable, Sequence
-from itertools import accumulate, pairwise
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from fedsim.dpsgd.norms import joint_norm
 from fedsim.errors import suggestion
 from fedsim.learning.flat import flatten
 from fedsim.learning.stepper import Trainable
+from fedsim.tensors import sent
 
 DEFAULT_MODEL_NAME = "model"
 ALL_LAYERS = "*"
@@ -77,7 +78,7 @@ def parameter_statistics(
     module, model_name = _unwrapped(model)
     kind = _KINDS[param_name]
     group = _by_kind(_layer(module, layer_name), _biases(module))[kind]
-    summary = _summarise(_read(group, attr_name).values())
+    (summary,) = _summarise([_read(group, attr_name)])
     return _keyed(summary.statistics, model_name, layer_name, kind, attr_name)
 
 
@@ -88,7 +89,7 @@ def sparsity(
     module, model_name = _unwrapped(model)
     groups = _by_kind(_layer(module, layer_name), _biases(module))
     kind, group = ("Wb", groups["W"] + groups["b"]) if include_bias else ("W", groups["W"])
-    summary = _summarise(_read(group, "data").values())
+    (summary,) = _summarise([_read(group, "data")])
     return _keyed(_zero_count(summary), model_name, layer_name, kind, "sparsity")
 
 
@@ -115,7 +116,7 @@ def as_statistics(
         raise ValueError(f"Percentiles must be between 0 and 100, not {levels}.")
     if data is not None and not isinstance(data, Tensor):
         data = torch.from_numpy(np.array(data))  # torch would read Python's floats as float32
-    summary = _summarise([] if data is None else _on_host([data]), chosen, levels)
+    (summary,) = _summarise([[] if data is None else [data]], chosen, levels)
     kind = _KINDS.get(param_name, param_name)
     return _keyed(summary.statistics, model_name, layer_name, kind, attr_name)
 
@@ -129,29 +130,33 @@ def round_statistics(
     show under `*`, which is the root's name. Without `frozen_too`, only what trains is measured.
     """
     biases = _biases(model)
-    parameters = [p for p in model.parameters() if frozen_too or p.requires_grad]
-    arrays = {attribute: _read(parameters, attribute) for attribute in _ATTRIBUTES}
-    summaries: dict[tuple[int, ...], Summary] = {}
-
-    def summary(group: list[Tensor], attribute: str) -> Summary:
-        pieces = [arrays[attribute][member] for member in group if member in arrays[attribute]]
-        key = tuple(map(id, pieces))
-        if key not in summaries:  # a model's only layer, or a tied one, repeats an earlier group
-            summaries[key] = _summarise(pieces)
-        return summaries[key]
+    measured = {p for p in model.parameters() if frozen_too or p.requires_grad}
+    layers = {
+        name: _by_kind(layer, biases)
+        for name, layer in model.named_modules()
+        if layer is model or not measured.isdisjoint(layer.parameters(False))
+    }
+    # A model's only layer, or a tied one, repeats an earlier group.
+    keys = {
+        (name, kind, attribute): (attribute, *(id(p) for p in group if p in measured))
+        for name, kinds in layers.items()
+        for kind, group in kinds.items()
+        for attribute in _ATTRIBUTES
+    }
+    groups = {
+        key: _read([p for p in layers[name][kind] if p in measured], attribute)
+        for (name, kind, attribute), key in keys.items()
+    }
+    summaries = dict(zip(groups, _summarise(list(groups.values())), strict=True))
 
     row: dict[str, float] = {}
-    for name, layer in model.named_modules():
-        if layer is not model and not any(p in arrays["data"] for p in layer.parameters(False)):
-            continue
-        groups = _by_kind(layer, biases)
-        for kind, group in groups.items():
-            for attribute in _ATTRIBUTES:
-                statistics = summary(group, attribute).statistics
-                row |= _keyed(statistics, model_name, name, kind, attribute)
-        for kinds in ("W", "Wb"):
-            zeros = _zero_count(*(summary(groups[kind], "data") for kind in kinds))
-            row |= _keyed(zeros, model_name, name, kinds, "sparsity")
+    for name, kinds in layers.items():
+        for kind, attribute in product(kinds, _ATTRIBUTES):
+            statistics = summaries[keys[name, kind, attribute]].statistics
+            row |= _keyed(statistics, model_name, name, kind, attribute)
+        for joint in ("W", "Wb"):
+            zeros = _zero_count(*(summaries[keys[name, kind, "data"]] for kind in joint))
+            row |= _keyed(zeros, model_name, name, joint, "sparsity")
     return row
 
 
@@ -208,10 +213,9 @@ def _by_kind(layer: nn.Module, biases: set[Tensor]) -> dict[str, list[Tensor]]:
     return groups
 
 
-def _read(parameters: Iterable[Tensor], attribute: str) -> dict[Tensor, np.ndarray]:
+def _read(parameters: Iterable[Tensor], attribute: str) -> list[Tensor]:
     """The `data` or `grad` of each parameter that has one."""
-    found = {p: tensor for p in parameters if (tensor := getattr(p, attribute)) is not None}
-    return dict(zip(found, _on_host(found.values()), strict=True))
+    return [tensor for p in parameters if (tensor := getattr(p, attribute)) is not None]
 
 
 def _zero_count(*summaries: Summary) -> dict[str, float]:
@@ -220,57 +224,64 @@ def _zero_count(*summaries: Summary) -> dict[str, float]:
     return {"zeros": sum(summary.zeros for summary in summaries)}
 
 
-def _on_host(tensors: Collection[Tensor]) -> list[np.ndarray]:
-    """Each tensor as a flat array of float32 or float64, all moved in one transfer."""
-    flat = flatten(tensor.to_dense() for tensor in tensors).cpu()
-    if flat.is_complex():
-        raise ValueError("Complex values have no order, so no statistics. Measure their abs().")
-    if flat.dtype != torch.float64:  # numpy has no bfloat16, and float32 would round integers
-        flat = flat.float() if flat.is_floating_point() else flat.double()
-    values = flat.numpy()
-    bounds = accumulate((tensor.numel() for tensor in tensors), initial=0)
-    return [values[start:end] for start, end in pairwise(bounds)]
-
-
 def _summarise(
-    pieces: Collection[np.ndarray],
+    groups: Sequence[list[Tensor]],
     statistics: Sequence[str] = STATISTICS,
     percentiles: Sequence[float] = PERCENTILES,
-) -> Summary:
-    values = np.concatenate([np.empty(0, np.float32), *pieces])
+) -> list[Summary]:
     names = [*statistics, *(f"percentile/{index}" for index in range(len(percentiles)))]
-    low, high = (float(values.min()), float(values.max())) if len(values) else (math.nan, math.nan)
-    if math.isnan(low):
+    sizes = [sum(tensor.numel() for tensor in group) for group in groups]
+    positions = [[level / 100 * (size - 1) for level in percentiles] for size in sizes]
+    measures = [
+        _measure(group, [rounded(at) for at in places for rounded in (math.floor, math.ceil)])
+        for group, size, places in zip(groups, sizes, positions, strict=True)
+        if size
+    ]
+    queued = [each for each in measures if isinstance(each, Tensor)]
+    fetched = iter(torch.stack(queued).tolist() if queued else ())
+    found = (next(fetched) if isinstance(each, Tensor) else each for each in measures)
+
+    summaries = []
+    for size, places in zip(sizes, positions, strict=True):
+        zeros, low, high, mean, std, *neighbours = next(found) if size else [0, *[math.nan] * 4]
         numbers = [math.nan] * len(names)
-    else:
-        known = {"min": low, "max": high, **_moments(values)}
-        numbers = [known[name] for name in statistics]
-        numbers += _percentiles(values, percentiles, low, high)
-    zeros = int(np.count_nonzero(values == 0))
-    return Summary(dict(zip(names, numbers, strict=True)), len(values), zeros)
+        if not math.isnan(high):
+            known = {"min": low, "max": high, "mean": mean, "std": std}
+            # Unlike `below + share * (above - below)`, this keeps an infinity from turning to NaN.
+            numbers = [known[name] for name in statistics] + [
+                below if below == above else (1 - at % 1) * below + at % 1 * above
+                for at, below, above in zip(places, neighbours[::2], neighbours[1::2], strict=True)
+            ]
+        summaries.append(Summary(dict(zip(names, numbers, strict=True)), size, int(zeros)))
+    return summaries
 
 
-def _moments(values: np.ndarray) -> dict[str, float]:
+def _measure(group: list[Tensor], ranks: list[int]) -> list[float] | Tensor:
+    """The count of zeros, the least, the most, the mean, the deviation, and those of `ranks`."""
+    values = flatten(tensor.to_dense() for tensor in group)
+    if values.is_complex():
+        raise ValueError("Complex values have no order, so no statistics. Measure their abs().")
+    values = values.cpu() if values.is_mps else values  # which has no float64
+    if values.dtype != torch.float64:  # numpy has no bfloat16, and float32 would round integers
+        values = values.float() if values.is_floating_point() else values.double()
+    if values.is_cpu:
+        return _measure_on_host(values.numpy(), np.array(ranks, dtype=np.intp))
+    picked = values.sort().values[sent([0, len(values) - 1, *ranks], values.device)].double()
+    std, mean = torch.std_mean(values.double(), correction=0)
+    zeros = (values == 0).sum().double()
+    return torch.cat([zeros[None], picked[:2], mean[None], std[None], picked[2:]])
+
+
+def _measure_on_host(values: np.ndarray, ranks: np.ndarray) -> list[float]:
     # einsum, since `@` would wake the threads of numpy's BLAS, which then fight torch's.
     with np.errstate(invalid="ignore", over="ignore"):
         deviations = values.astype(np.float64)
         mean = float(np.einsum("i->", deviations)) / len(values)
         deviations -= mean
         variance = float(np.einsum("i,i->", deviations, deviations)) / len(values)
-    return {"mean": mean, "std": math.sqrt(variance)}
-
-
-def _percentiles(
-    values: np.ndarray, levels: Sequence[float], low: float, high: float
-) -> list[float]:
-    positions = [level / 100 * (len(values) - 1) for level in levels]
-    ranks = np.array([(math.floor(at), math.ceil(at)) for at in positions], dtype=np.intp)
-    neighbours = _at_ranks(values, ranks, low, high).tolist()
-    # Unlike `below + share * (above - below)`, this keeps an infinity from turning into NaN.
-    return [
-        below if below == above else (1 - at % 1) * below + at % 1 * above
-        for at, (below, above) in zip(positions, neighbours, strict=True)
-    ]
+    low, high = float(values.min()), float(values.max())
+    picked = _at_ranks(values, ranks, low, high).tolist()
+    return [int(np.count_nonzero(values == 0)), low, high, mean, math.sqrt(variance), *picked]
 
 
 def _at_ranks(values: np.ndarray, ranks: np.ndarray, low: float, high: float) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The clients' half of a run: data, model, engine and privacy plan. A site prepares no more."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -45,6 +45,7 @@ from fedsim.privacy import restrictions
 from fedsim.privacy.plan import PrivacyPlan
 from fedsim.privacy.planning import build_plan
 from fedsim.rounds.backends import EngineBackend
+from fedsim.threads import limit_threads, yielding_cores
 
 Load = Callable[..., tuple[Federation, dict[str, Any]]]
 
@@ -66,15 +67,18 @@ class Clients:
     choice_of_kernels: Any
     settings: dict[str, Any]  # by dotted key, with the defaults filled in
 
-    def kernels(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def kernels(self) -> Iterator[None]:
         """Whatever trains or scores does so inside this."""
-        return using_kernels(self.choice_of_kernels, self.start.parameters.device)
+        with using_kernels(self.choice_of_kernels, self.start.parameters.device), yielding_cores():
+            yield
 
 
 def prepare_clients(experiment: Experiment, objects: Objects, load: Load | None = None) -> Clients:
     """In deployment, `load` gives only what one party holds."""
     device = find_device(experiment.device)
-    with using_kernels(experiment.kernels, device):
+    limit_threads()
+    with using_kernels(experiment.kernels, device), yielding_cores():
         return _prepare(experiment, objects, load or load_federation, device)
 
 

@@ -215,7 +215,15 @@ def build_engine(
     batched = engine if isinstance(engine, BatchedEngine) else None
     if plan.method:
         engine = MethodEngine(
-            plan.method, engine, model, train, models.served, criterion, states, room
+            plan.method,
+            engine,
+            model,
+            train,
+            models.served,
+            criterion,
+            states,
+            room,
+            bool(experiment.privacy),
         )
         personal = engine if is_personal(plan.method) else None
     return Engines(engine, personal, batched, megabytes)

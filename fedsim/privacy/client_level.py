@@ -50,7 +50,7 @@ class NoisedSum:
         start, count = self._assignment.start, self._plan.expected_cohort
         end = start.parameters + self._plan.release(self._assignment.round, self._total)
         mean = Reply(list(range(count)), ModelState(end, start.buffers), count, loss=None)
-        return Aggregate(mean, [mean], failures={})
+        return Aggregate(mean, failures={})
 
 
 class ClientLevel(Mechanism):

@@ -2,23 +2,20 @@
 
 import math
 from collections.abc import Iterator
-from itertools import islice
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from fedsim.clients.engine import Updates
+from fedsim.clients.engine import Updates, batch_length
 from fedsim.data.federation import Indices
-from fedsim.dpsgd.norms import clip_scales, finite, joint_norm
+from fedsim.dpsgd.noise import normal_rows, with_noise
+from fedsim.dpsgd.norms import clip_scales, finite, squared_norms
 from fedsim.dpsgd.statistics import ClipStatistics
 from fedsim.privacy.guarantee import ThreatModel
 from fedsim.privacy.mechanism import PerClientMechanism, Terms
 from fedsim.rounds.records import Assignment
 from fedsim.rounds.samplers import Sampler
 from fedsim.rounds.transforms import Results, Transform
-
-_BATCH_BYTES = 2**22
 
 
 class LocalLevel(PerClientMechanism):
@@ -44,31 +41,32 @@ class LocalLevel(PerClientMechanism):
         return [*super().transforms(), self._clip_and_noise]
 
     def _clip_and_noise(self, assignment: Assignment, results: Results) -> Results:
-        start, updates = assignment.start, _every_update(assignment, results)
-        released = ((c, self.release(assignment.round, c, update)) for c, update in updates)
-        while batch := dict(islice(released, 1 + _BATCH_BYTES // start.parameters.nbytes)):
-            rows = torch.stack(list(batch.values()))
-            yield Updates.dense(list(batch), rows, start.buffers, rows.new_zeros(len(rows)))
+        for clients, rows in _every_update(assignment, results):
+            released = self.release(assignment.round, clients, rows)
+            yield Updates.dense(
+                clients, released, assignment.start.buffers, rows.new_zeros(len(rows))
+            )
 
-    def release(self, round: int, client: int, update: Tensor) -> Tensor:
-        norm = joint_norm([update])
-        clipped = finite(update) * clip_scales(norm, self.clip)
-        deviation = float(self.noise_multipliers[client]) * self.sensitivity
-        self.statistics.count(norm, self.clip)
-        self.statistics.add(
-            ClipStatistics(signal=clipped.norm(), noise=deviation * math.sqrt(len(update)))
-        )
-        return self._source("noise", round, client).noised(clipped, deviation)
+    def release(self, round: int, clients: list[int], updates: Tensor) -> Tensor:
+        norms = squared_norms(updates).sqrt()
+        clipped = finite(updates).mul_(clip_scales(norms, self.clip)[:, None])
+        deviations = (self.noise_multipliers[clients] * self.sensitivity).tolist()
+        self.statistics.count(norms, self.clip)
+        expected = sum(deviations) * math.sqrt(updates.shape[1])
+        self.statistics.add(ClipStatistics(signal=clipped.norm(dim=1).sum(), noise=expected))
+        sources = [self._source("noise", round, client) for client in clients]
+        spacing = sources[0].spacing(max(deviations))  # a coarser grid hides no less
+        return with_noise(clipped, normal_rows(sources, deviations, clipped[0]), spacing)
 
 
-def _every_update(assignment: Assignment, results: Results) -> Iterator[tuple[int, Tensor]]:
+def _every_update(assignment: Assignment, results: Results) -> Iterator[tuple[list[int], Tensor]]:
     """A client that is empty or fails has an update of zero. Its silence would tell."""
-    silent = set(assignment.clients)
+    like, unseen = assignment.start.parameters, set(assignment.clients)
     for result in results:
         if isinstance(result, Updates):
-            silent -= set(result.clients)
-            for index, client in enumerate(result.clients):
-                yield client, result.of(index)
+            unseen -= set(result.clients)
+            yield from result.batches(like)
         del result
-    for client in sorted(silent):
-        yield client, torch.zeros_like(assignment.start.parameters)
+    silent, size = sorted(unseen), batch_length(like)
+    for clients in (silent[first : first + size] for first in range(0, len(silent), size)):
+        yield clients, like.new_zeros(len(clients), len(like))

@@ -9,6 +9,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -71,6 +72,7 @@ class Mechanism(PrivacyPlan, ABC):
         super().__init__(sampler, sizes if self.clips_examples else np.broadcast_to(1, len(sizes)))
         self.secure, self.clip = terms.secure, terms.clip
         self.sizes = sizes
+        self.statistics = ClipStatistics()  # of the last round
         self.attendance: Attendance | None = None  # none where the updates never pass by here
         self.terms = terms
         self.rates = rates
@@ -157,6 +159,8 @@ class Mechanism(PrivacyPlan, ABC):
             train_loss=sum(sizes[c] * seen.losses[c] for c in finite) / total if total else None,
             failed=len(seen.failures),
             hidden_failures=None if self.clips_examples else failures,
+            clipped_share=self.statistics.clipped_share,
+            signal_to_noise=self.statistics.signal_to_noise,
         )
 
     def take_diagnostics(self) -> tuple[Attendance | None, ClipStatistics]:
@@ -181,6 +185,17 @@ class Mechanism(PrivacyPlan, ABC):
 
     def epsilon(self) -> float | None:
         return self.accounts.largest(self.ledger.steps) if self.has_noise else None
+
+    def running_epsilon(self) -> float | None:
+        """The accountant's work grows with the steps, so past 256 turns it is asked ever more
+        rarely: turns are rounded up to eight binary digits. Stopping short is post-processing.
+        """
+        if not self.has_noise:
+            return None
+        steps, each = self.ledger.steps, self.steps_per_round.clip(1)
+        spare = np.maximum(np.frexp(steps // each)[1] - 8, 0)
+        rounded = (-(-steps // each >> spare) << spare) * each
+        return self.accounts.largest(np.maximum(steps, np.minimum(rounded, self.allowed_steps)))
 
     def epsilons(self) -> np.ndarray | None:
         return self.accounts.each(self.ledger.steps) if self.has_noise else None
@@ -238,7 +253,7 @@ class Mechanism(PrivacyPlan, ABC):
     def _source(self, purpose: str, round: int, client: int = 0) -> NoiseSource:
         if self.secure:
             return SecureNoise()
-        return SeededNoise(stream(self.terms.seed, purpose, round, client))
+        return SeededNoise(partial(stream, self.terms.seed, purpose, round, client))
 
 
 class PerClientMechanism(Mechanism):

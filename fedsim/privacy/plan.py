@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 import numpy as np
 
 from fedsim.data.federation import Indices
-from fedsim.dpsgd.statistics import ClipStatistics
 from fedsim.dpsgd.steps import Planner
 from fedsim.learning.state import ModelState
 from fedsim.rounds.aggregators import Aggregator, AllUpdates, WeightedMean
@@ -32,7 +31,6 @@ class PrivacyPlan:
         self.secure = False
         self.clip: float | None = None
         self.calibrated_for: dict[str, Any] | None = None  # the rounds and epsilon of its noise
-        self.statistics = ClipStatistics()  # of the last round
 
     @property
     def is_private(self) -> bool:
@@ -79,6 +77,10 @@ class PrivacyPlan:
 
     def epsilon(self) -> float | None:
         """The largest spend so far. None if there is no guarantee at all."""
+        return None
+
+    def running_epsilon(self) -> float | None:
+        """An upper bound on that, within 1% of it, at a cost that does not grow over a run."""
         return None
 
     def epsilons(self) -> np.ndarray | None:

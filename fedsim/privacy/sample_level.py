@@ -1,5 +1,8 @@
 """DP-SGD inside each client (Abadi et al., arXiv 1607.00133)."""
 
+from functools import lru_cache
+from itertools import pairwise
+
 import numpy as np
 
 from fedsim.data.federation import Indices
@@ -8,6 +11,8 @@ from fedsim.dpsgd.steps import PrivateRound
 from fedsim.privacy.guarantee import ThreatModel
 from fedsim.privacy.mechanism import PerClientMechanism, Terms
 from fedsim.rounds.samplers import Sampler
+
+_clipping = lru_cache(maxsize=1024)(Clipping)  # checking one for each client would show
 
 
 class SampleLevel(PerClientMechanism):
@@ -49,10 +54,18 @@ class SampleLevel(PerClientMechanism):
     def plan(self, round: int, client: int, rows: np.ndarray) -> PrivateRound:
         """Poisson batches, at the very rate and count that the client's account is charged."""
         size, steps = len(rows), int(self.steps_per_round[client])
-        sampler = self._source("poisson batches", round, client)
-        picks = sampler.poisson_sample(steps * size, self.rates[client])
-        batches = np.split(rows[picks % size], np.searchsorted(picks, size * np.arange(1, steps)))
-        clipping = Clipping(self.clip, int(self.expected_batches[client]), self._microbatch_size)
+        if (rate := self.rates[client]) < 1:
+            picks = self._source("poisson batches", round, client).poisson_sample(
+                steps * size, rate
+            )
+            drawn, ends = (
+                rows[picks % size],
+                picks.searchsorted(size * np.arange(steps + 1)).tolist(),
+            )
+            batches = [drawn[first:end] for first, end in pairwise(ends)]
+        else:
+            batches = [rows] * steps
+        clipping = _clipping(self.clip, int(self.expected_batches[client]), self._microbatch_size)
         return PrivateRound(
             batches,
             clipping,

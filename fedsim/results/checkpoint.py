@@ -65,7 +65,7 @@ def clients_from_format_1(tensors: dict[str, Tensor]) -> State:
         client, owner, name = key.split("/", 2)
         state = states.setdefault(int(client), {}).setdefault(owner, {})
         state.update(_unpack(tensor) if owner == "callbacks" else {name: tensor})
-    return states
+    return {"each": states, "clients": [], "rows": {}}
 
 
 def _unpack(packed: Tensor) -> State:

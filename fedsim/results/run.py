@@ -11,14 +11,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import pandas as pd
-
 from fedsim.csv_text import from_text
 from fedsim.errors import InputError, refuse_newer, suggestion
 from fedsim.files import reading
 from fedsim.results.metrics import METRICS, main_metric
 
 if TYPE_CHECKING:
+    import pandas as pd
     from torch import Tensor, nn
 
 logger = logging.getLogger(__name__)
@@ -38,9 +37,6 @@ _SUMMARY_NUMBERS = [
     *(f"{split}_{metric.name}" for split in ("test", "validation") for metric in METRICS),
     *("trainable_parameters", "train_loss", "epsilon", "delta"),
 ]
-# pandas reads floats exactly from 3.1 on, and warns if asked to.
-_PANDAS = tuple(map(int, pd.__version__.split(".")[:2]))
-_EXACT_FLOATS = {"float_precision": "round_trip"} if _PANDAS < (3, 1) else {}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,22 +53,22 @@ class Run:
         return self.summary["status"] in COMPLETE
 
     @cached_property
-    def rounds(self) -> pd.DataFrame:
+    def rounds(self) -> "pd.DataFrame":
         """A row per round, with NaN where nothing was measured."""
         return self._table("rounds.csv", appended=True)
 
     @cached_property
-    def statistics(self) -> pd.DataFrame:
+    def statistics(self) -> "pd.DataFrame":
         """A row per round, and a column per key of `fedsim.monitor`."""
         return self._table("statistics.csv", appended=True)
 
     @cached_property
-    def clients(self) -> pd.DataFrame:
+    def clients(self) -> "pd.DataFrame":
         """A row per client that trained or was scored."""
         return self._table("clients.csv")
 
     @cached_property
-    def classes(self) -> pd.DataFrame:
+    def classes(self) -> "pd.DataFrame":
         """A row per client, with its count of training rows under each `class/{name}`."""
         return self._table("classes.csv")
 
@@ -132,7 +128,7 @@ class Run:
             f"{count - 1}. {hint}".strip()
         )
 
-    def _table(self, name: str, *, appended: bool = False) -> pd.DataFrame:
+    def _table(self, name: str, *, appended: bool = False) -> "pd.DataFrame":
         file, columns = self.path / name, _COLUMNS[name]
         with reading(file, csv.Error):
             content = file.read_bytes() if self.is_complete or file.exists() else b""
@@ -170,7 +166,11 @@ def _check_summary(summary: Any, file: Path) -> None:
             raise InputError(f"{file} is damaged: {key} cannot be {summary.get(key)!r}.")
 
 
-def _parse_table(content: bytes, required: list[str]) -> pd.DataFrame:
+def _parse_table(content: bytes, required: list[str]) -> "pd.DataFrame":
+    import pandas as pd  # a run need not wait for it to start
+
+    # pandas reads floats exactly from 3.1 on, and warns if asked to.
+    is_exact = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)
     header = _checked_header(content, required)
     numeric = [column for column in header if column != "client"]
     table = pd.read_csv(
@@ -179,7 +179,7 @@ def _parse_table(content: bytes, required: list[str]) -> pd.DataFrame:
         keep_default_na=False,  # a client may be called "NA"
         na_values={column: ["", "nan"] for column in numeric},
         low_memory=False,
-        **_EXACT_FLOATS,
+        **({} if is_exact else {"float_precision": "round_trip"}),
     )
     # Without rows pandas guesses text. With rows, this fails on the cell that is not a number.
     unread = [column for column in table.select_dtypes(exclude="number") if column != "client"]

@@ -1,7 +1,9 @@
 """From clients' updates to their mean. Nothing here makes the host wait between chunks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Protocol
 
 import torch
@@ -10,8 +12,11 @@ from torch import Tensor
 from fedsim.clients.engine import NOT_FINITE, Failure, Updates
 from fedsim.data.federation import Indices
 from fedsim.learning.state import Buffers, ModelState, all_finite, newly_non_finite
-from fedsim.rounds.records import Aggregate, Assignment, Reply
+from fedsim.rounds.records import Aggregate, Assignment, EachClient, Reply
 from fedsim.tensors import Downloads, sent, silenced
+
+_WIDE_ENOUGH = (torch.float32, torch.float64)  # to add up a chunk's changes in
+_MOST_ON_A_DEVICE = 2**30  # bytes of clients' models
 
 
 class Aggregator(Protocol):
@@ -35,7 +40,9 @@ class WeightedMean:
     ) -> None:
         """`weights` has an entry for every client. An assignment may have its own start."""
         self.start, self.weights, self.has_losses = start, weights, has_losses
-        self.starts = {c: each.start.parameters for each in assignments for c in each.clients}
+        self.starts: dict[int, Tensor] = {}
+        for each in assignments:
+            self.starts |= dict.fromkeys(each.clients, each.start.parameters)
         self.update = torch.zeros_like(start.parameters)
         self.failures: dict[int, str] = {}
         # Counts and buffers add up in float64, which MPS lacks.
@@ -53,6 +60,9 @@ class WeightedMean:
         for name, stack in result.buffers.items():
             is_bad = newly_non_finite(stack, self.start.buffers[name])
             is_finite &= ~is_bad.reshape(len(stack), -1).any(dim=1)
+        own = self.starts[result.clients[0]]
+        if own is not self.start.parameters:
+            is_finite &= own.isfinite().all()
         weights = sent(self.weights[result.clients], like.device, like.dtype)
 
         def mean_by(weights: Tensor) -> Tensor:
@@ -63,8 +73,8 @@ class WeightedMean:
         if update is None or not all_finite(update):
             is_finite &= result.magnitudes().isfinite()
             update = mean_by(weights * is_finite)
-        if (own := self.starts[result.clients[0]]) is not self.start.parameters:
-            update += own - self.start.parameters
+        if own is not self.start.parameters:
+            update = update.add_(own - self.start.parameters).where(is_finite.any(), 0)
         self._accumulate(update, result.buffers, weights * is_finite)
         self._clients += result.clients
         self._losses.append(result.losses.where(is_finite, math.nan))
@@ -72,22 +82,25 @@ class WeightedMean:
     def _accumulate(self, update: Tensor, buffers: Buffers, weights: Tensor) -> None:
         weights = sent(weights, self._place).double()
         self._total += (total := weights.sum())
-        self.update.lerp_(update, (total / self._total.clamp(min=1)).to(self.update))
+        share = (total / self._total.clamp(min=1)).to(self.update)
+        self.update.mul_(1 - share).addcmul_(update, share)  # lerp could overflow on the way
         for name, stack in buffers.items():
             ends, start = stack.to(self._place), self.start.buffers[name].to(self._place)
-            changes = torch.where(ends == start, 0, ends.double() - start.double())
-            shares = weights if len(stack) > 1 else total[None]
+            kind = start.dtype if start.dtype in _WIDE_ENOUGH else torch.float64
+            changes = torch.where(ends == start, 0, ends.to(kind) - start.to(kind))
+            shares = (weights if len(stack) > 1 else total[None]).to(kind)
             weighted = torch.tensordot(shares, silenced(changes, shares), dims=1)
             self._buffer_sums[name] = self._buffer_sums[name] + weighted
 
+    @cached_property
     def losses(self) -> dict[int, float]:
-        """Of each client that is in the mean."""
+        """Of each client that is in the mean, once all are added."""
         losses = torch.cat(self._losses).tolist() if self._losses else []
         found = zip(self._clients, losses, strict=True)
         return {client: loss for client, loss in found if math.isfinite(loss)}
 
     def finish(self) -> Aggregate:
-        losses, mean = self.losses(), None
+        losses, mean = self.losses, None
         if losses and (end := self._end()).is_finite(self.start):
             weights = self.weights[list(losses)].tolist()
             loss = sum(w * loss for w, loss in zip(weights, losses.values(), strict=True))
@@ -97,7 +110,7 @@ class WeightedMean:
             )
         left_out = (client for client in self._clients if not (mean and client in losses))
         failures = self.failures | dict.fromkeys(left_out, NOT_FINITE)
-        return Aggregate(mean, [mean] if mean else [], failures)
+        return Aggregate(mean, failures)
 
     def _end(self) -> ModelState:
         buffers = {
@@ -108,33 +121,42 @@ class WeightedMean:
 
 
 class AllUpdates:
-    """Beside the mean, each client's own model, on the host: some strategies compare them."""
+    """Beside the mean, each client's own model: some strategies compare them."""
 
     def __init__(self, mean: WeightedMean) -> None:
+        like, count = mean.update, len(mean.starts)
         self._mean = mean
-        self._downloads = Downloads[tuple[int, Tensor]](mean.update)
-        self._ends: dict[int, Tensor] = {}
+        self._places: dict[int, int] = {}
+        place = like.device if count * like.nbytes <= _MOST_ON_A_DEVICE else torch.device("cpu")
+        self._ends = like.new_empty(count, len(like), device=place)
+        self._downloads = Downloads[tuple[int, Tensor]](like)
 
     def add(self, result: Updates | Failure) -> None:
         self._mean.add(result)
-        if isinstance(result, Updates):
-            for index, client in enumerate(result.clients):
-                end = self._mean.starts[client] + result.of(index)
-                self._ends.update(self._downloads.add((client, end)))
+        if isinstance(result, Failure):
+            return
+        for clients, rows in result.batches(self._mean.update):
+            first, ends = len(self._places), rows.add_(self._mean.starts[clients[0]])
+            self._places |= zip(clients, range(first, first + len(clients)), strict=True)
+            is_there = self._ends.device == ends.device
+            self._keep([(first, ends)] if is_there else self._downloads.add((first, ends)))
+
+    def _keep(self, batches: Iterable[tuple[int, Tensor]]) -> None:
+        for first, ends in batches:
+            self._ends[first : first + len(ends)] = ends
 
     def finish(self) -> Aggregate:
-        self._ends.update(self._downloads.rest())
-        mean, losses, aggregate = self._mean, self._mean.losses(), self._mean.finish()
-        replies = [
-            Reply(
-                [client],
-                ModelState(self._ends.pop(client), {}),
-                int(mean.weights[client]),
-                losses[client] if mean.has_losses else None,
-            )
-            for client in (aggregate.mean.clients if aggregate.mean else ())
-        ]
-        return Aggregate(aggregate.mean, replies, aggregate.failures)
+        self._keep(self._downloads.rest())
+        mean, losses, aggregate = self._mean, self._mean.losses, self._mean.finish()
+        clients = [client for client in self._places if client in losses]
+        ends = self._ends[: len(self._places)]
+        if len(clients) < len(ends):
+            ends = ends[sent([self._places[c] for c in clients], ends.device, torch.int64)]
+        del self._ends
+        told = [losses[client] if mean.has_losses else None for client in clients]
+        return replace(
+            aggregate, each=EachClient(clients, ends, mean.weights[clients].tolist(), told)
+        )
 
 
 def _shifted(buffer: Tensor, change: Tensor) -> Tensor:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
+from torch import Tensor
+
 from fedsim.learning.state import ModelState
 
 
@@ -27,11 +29,30 @@ class Reply:
     loss: float | None  # none under privacy, which does not cover it
 
 
+@dataclass
+class EachClient:
+    """Every client's own result, in the order in which they came."""
+
+    clients: list[int]
+    ends: Tensor  # [clients, parameters]
+    examples: list[int]
+    losses: list[float | None]
+
+    def take_replies(self) -> list[Reply]:
+        """On the host, and in the clients' order. Their memory goes when they do."""
+        ends, self.ends = self.ends.cpu().unbind(), self.ends.new_empty(0)
+        each = zip(self.clients, ends, self.examples, self.losses, strict=True)
+        replies = [
+            Reply([c], ModelState(end, {}), examples, loss) for c, end, examples, loss in each
+        ]
+        return sorted(replies, key=lambda reply: reply.clients)
+
+
 @dataclass(frozen=True)
 class Aggregate:
     mean: Reply | None  # none if no update can be used
-    replies: list[Reply]  # what a strategy is shown: each client's, or just the mean
     failures: dict[int, str]  # the reason for each client
+    each: EachClient | None = None  # if the strategy needs more than the mean, and may have it
 
 
 @dataclass(frozen=True)
@@ -42,7 +63,10 @@ class Outcome:
     examples: int = 0
     train_loss: float | None = None
     failed: int = 0
+    dropped: int = 0
     moved: bool = False  # whether there is a new model
     setback: str | None = None  # why not, though clients tried
     diverging: bool = False
     hidden_failures: dict[int, str] | None = None  # where noise moves the model whoever fails
+    clipped_share: float | None = None
+    signal_to_noise: float | None = None

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,7 +18,7 @@ from fedsim.learning.state import ModelState, set_gradients
 from fedsim.randomness import seeded_globals, stream
 from fedsim.rounds.aggregators import Aggregator
 from fedsim.rounds.backends import Backend
-from fedsim.rounds.records import Aggregate, Assignment, Outcome
+from fedsim.rounds.records import Aggregate, Assignment, EachClient, Outcome, Reply
 from fedsim.rounds.samplers import Cohort, Sampler
 
 logger = logging.getLogger(__name__)
@@ -30,8 +30,10 @@ class ServerStrategy(Protocol):
 
     def assign(self, round: int, start: ModelState, cohort: Cohort) -> list[Assignment]: ...
 
-    def step(self, round: int, start: ModelState, aggregate: Aggregate) -> Tensor | None:
-        """The next parameters. It is called only if there is a mean, and may use up the replies."""
+    def step(
+        self, round: int, start: ModelState, mean: Reply, each: EachClient | None
+    ) -> Tensor | None:
+        """The next parameters, if it gives any."""
 
     def state_dict(self) -> dict[str, Any]: ...
 
@@ -79,7 +81,7 @@ class Server:
         with seeded_globals(stream(self.seed, "globals", round), self.learner.device):
             assignments = strategy.assign(round, start, self.sampler.draw(round))
             if not assignments:
-                return self._advance(round, Aggregate(None, [], {}), None)
+                return self._advance(round, Aggregate(None, {}), None)
             asked = sorted(client for each in assignments for client in each.clients)
             admitted = privacy.charge(round, self.backend.present(round, asked))
             assignments = [each.among(admitted) for each in assignments]
@@ -89,11 +91,10 @@ class Server:
                 aggregator.add(updates)
                 del updates  # frees this chunk before the next is trained
             aggregate = aggregator.finish()
-            parameters = strategy.step(round, start, aggregate) if aggregate.mean else None
+            mean, each = aggregate.mean, aggregate.each
+            parameters = strategy.step(round, start, mean, each) if mean else None
 
-        outcome = privacy.observed(self._advance(round, aggregate, parameters))
-        self._record(round, outcome)
-        return outcome
+        return self._recorded(round, privacy.observed(self._advance(round, aggregate, parameters)))
 
     def _advance(self, round: int, aggregate: Aggregate, parameters: Tensor | None) -> Outcome:
         start, mean, failures = self.state, aggregate.mean, aggregate.failures
@@ -115,11 +116,12 @@ class Server:
         self.load(new)
         return Outcome(mean.clients, mean.examples, mean.loss, len(failures), moved=True)
 
-    def _record(self, round: int, outcome: Outcome) -> None:
+    def _recorded(self, round: int, outcome: Outcome) -> Outcome:
         self.rounds_trained[outcome.clients] += 1
         if outcome.hidden_failures:
             trouble = describe_failures(outcome.hidden_failures, self.names)
             logger.warning("Round %d had trouble with %s.", round, trouble)
+        return replace(outcome, dropped=self.backend.dropped)
 
     def load(self, state: ModelState) -> None:
         self.state = state.to(self.learner.device)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fedsim.learning.flat import copy_into, flatten
 from fedsim.learning.optimizers import OptimizerConfig
 from fedsim.learning.state import ModelState, copy_trainable, set_gradients, trainable
-from fedsim.rounds.records import Aggregate, Assignment
+from fedsim.rounds.records import Assignment, EachClient, Reply
 from fedsim.rounds.samplers import Cohort
 from fedsim.rounds.strategy_adapter import assign_to_all
 from fedsim.rounds.strategy_state import SavedStrategy
@@ -31,10 +31,10 @@ class ServerOptimizer:
     def assign(self, round: int, start: ModelState, cohort: Cohort) -> list[Assignment]:
         return assign_to_all(round, start, cohort, mu=0.0)
 
-    def step(self, round: int, start: ModelState, aggregate: Aggregate) -> Tensor:
+    def step(self, round: int, start: ModelState, mean: Reply, each: EachClient | None) -> Tensor:
         parameters = list(trainable(self._model).values())
         copy_into(parameters, start.parameters)
-        set_gradients(self._model, start.parameters - aggregate.replies[0].state.parameters)
+        set_gradients(self._model, start.parameters - mean.state.parameters)
         if self._schedule:
             for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
                 group["lr"] = rate * self._schedule(round)

@@ -44,8 +44,10 @@ _MINIMUMS = ("min_train_nodes", "min_available_nodes")
 
 def needs_only_mean(strategy: Strategy) -> bool:
     """Never true of a subclass, or of an instance that was given functions of its own."""
-    if type(strategy) not in _MEAN_ONLY:
-        return False
+    return type(strategy) in _MEAN_ONLY and has_flowers_functions(strategy)
+
+
+def has_flowers_functions(strategy: Strategy) -> bool:
     plain = vars(flower.FedAvg())
     functions = {name: value for name, value in vars(strategy).items() if callable(value)}
     return all(value is plain.get(name) for name, value in functions.items())

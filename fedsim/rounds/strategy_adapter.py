@@ -10,7 +10,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy import Strategy
 from torch import Tensor
 
@@ -19,8 +18,9 @@ from fedsim.errors import RunError
 from fedsim.learning.state import ModelState
 from fedsim.rounds import messages, strategies
 from fedsim.rounds.messages import ConfigRecord, Message
-from fedsim.rounds.records import Aggregate, Assignment
+from fedsim.rounds.records import Assignment, EachClient, Reply
 from fedsim.rounds.samplers import Cohort
+from fedsim.rounds.shortcuts import Shortcut, find_shortcut
 from fedsim.rounds.strategy_state import SavedStrategy
 from fedsim.user_code import describe_located
 
@@ -34,19 +34,14 @@ class StrategyAdapter:
         self.flower = strategy
         self.name = type(strategy).__name__
         self.needs_only_mean = strategies.needs_only_mean(strategy)
-        # These ask everyone and return the mean, which takes no message and stays on the device.
-        self.is_plain = (
-            type(strategy) in (flower.FedAvg, flower.FedProx)
-            and self.needs_only_mean
-            and vars(strategy)["fraction_train"] == 1
-            and vars(strategy)["weighted_by_key"] == "num-examples"
-        )
+        self._shortcut: Shortcut | None = None  # in this round
         self._sent: dict[int, Message] = {}  # in this round, by node
         self._unknown_keys: set[str] = set()
 
     def assign(self, round: int, start: ModelState, cohort: Cohort) -> list[Assignment]:
         _USED[id(self.flower)] = self.flower
-        if self.is_plain:
+        self._shortcut = find_shortcut(self.flower)  # anew, since a callback may set its options
+        if self._shortcut:
             return assign_to_all(round, start, cohort, getattr(self.flower, "proximal_mu", 0.0))
         with self._blaming(round):
             arrays, nodes = messages.pack_parameters(start.parameters), cohort.nodes
@@ -73,24 +68,26 @@ class StrategyAdapter:
         found = messages.unpack_assignment(content, round, nodes, replace(start, buffers={}))
         return replace(found, start=replace(found.start, buffers=start.buffers))
 
-    def step(self, round: int, start: ModelState, aggregate: Aggregate) -> Tensor | None:
-        if self.is_plain:
-            return aggregate.replies[0].state.parameters
+    def step(
+        self, round: int, start: ModelState, mean: Reply, each: EachClient | None
+    ) -> Tensor | None:
+        if self._shortcut:
+            return self._shortcut(mean, each).to(start.parameters.device)
         origin = start.parameters.cpu() if strategies.needs_centring(self.flower) else None
-        replies = []
-        while aggregate.replies:  # each is let go once it is packed
-            reply = aggregate.replies.pop()
-            end = reply.state.parameters.cpu()
-            shown = replace(reply, state=ModelState(end if origin is None else end - origin, {}))
-            replies.append(
-                Message(messages.pack_reply(shown), reply_to=self._sent[reply.clients[0]])
-            )
+        replies = [
+            self._message(reply, origin) for reply in (each.take_replies() if each else [mean])
+        ]
         with self._blaming(round), np.errstate(over="ignore", invalid="ignore"):
-            arrays, _ = self.flower.aggregate_train(round, replies[::-1])
+            arrays, _ = self.flower.aggregate_train(round, replies)
             if arrays is None:
                 return None
             parameters = messages.unpack_parameters(arrays, start.parameters)
         return parameters if origin is None else start.parameters + parameters
+
+    def _message(self, reply: Reply, origin: Tensor | None) -> Message:
+        end = reply.state.parameters.cpu()
+        shown = replace(reply, state=ModelState(end if origin is None else end - origin, {}))
+        return Message(messages.pack_reply(shown), reply_to=self._sent[reply.clients[0]])
 
     def state_dict(self) -> dict[str, Any]:
         return SavedStrategy.of(self.flower).state_dict()

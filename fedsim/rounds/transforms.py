@@ -49,8 +49,8 @@ class _Scaled:
     change: Change
     factors: Tensor
 
-    def of(self, index: int) -> Tensor:
-        return _times(self.factors[index], self.change.of(index))
+    def rows(self, part: slice) -> Tensor:
+        return self.factors[part, None] * silenced(self.change.rows(part), self.factors[part])
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         # In full precision, or a clip's norms would not be those of what is summed.
@@ -61,7 +61,8 @@ class _Scaled:
         return _times(self.factors.abs(), self.change.magnitudes())
 
     def squared_norms(self) -> Tensor:
-        return _times(self.factors.square(), self.change.squared_norms())
+        # Not by the factor's square, which may underflow beside a huge change.
+        return _times(self.factors, self.change.squared_norms().sqrt()).square()
 
 
 def _times(factors: Tensor, values: Tensor) -> Tensor:

@@ -88,7 +88,7 @@ class Journal:
             for name, table in self._tables.items():
                 table.cut_to(self._latest["tables"][name])
         finally:  # last, since the device may be what failed. What was spent stays spent
-            self._setup.clients.plan.states.load_state_dict(self._latest["clients"])
+            self._setup.clients.plan.states.load_state_dict(self._latest["clients"].state_dict())
             self._setup.server.roll_back(self._latest["server"])
 
     def _save(self) -> None:
@@ -97,7 +97,8 @@ class Journal:
             for table in self._tables.values():
                 table.sync()
             self._setup.privacy.sync_ledger()
-        save_checkpoint(self._folder / CHECKPOINT, self._latest)
+        clients = self._latest["clients"].state_dict()
+        save_checkpoint(self._folder / CHECKPOINT, self._latest | {"clients": clients})
         # Many clients' states make a large checkpoint. It may take a tenth of the run's time.
         now = time.monotonic()
         self._next_save = now + SECONDS_BETWEEN_SAVES * max(1, 10 * (now - started))
@@ -115,7 +116,7 @@ class Journal:
             "tables": {name: table.mark for name, table in self._tables.items()},
             "server": server,
             "privacy": setup.privacy.state_dict(),
-            "clients": setup.clients.plan.states.state_dict(),
+            "clients": setup.clients.plan.states.snapshot(),
             "callbacks": setup.hooks.state_dict(),
         }
 

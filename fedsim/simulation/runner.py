@@ -154,21 +154,22 @@ class Runner:
         ):
             raise Diverged.in_round(number, "the held-out loss is not finite")
 
+        epsilon = privacy.epsilon if is_last else privacy.running_epsilon
         metrics = {
             "round": number,
             "clients": len(outcome.clients),
             "train_loss": outcome.train_loss,
             **split_metrics(objective, scores, "test"),
-            "epsilon": privacy.epsilon() if is_scored else None,
+            "epsilon": epsilon() if is_scored else None,
             "seconds": None,
             "examples": outcome.examples,
             "failed": outcome.failed,
-            "dropped": self._server.backend.dropped,
+            "dropped": outcome.dropped,
             "pseudo_gradient_norm": gradient_norm(learner.model),
             **split_metrics(objective, scores, "validation"),
             "clip": clip,
-            "clipped_share": privacy.statistics.clipped_share,
-            "signal_to_noise": privacy.statistics.signal_to_noise,
+            "clipped_share": outcome.clipped_share,
+            "signal_to_noise": outcome.signal_to_noise,
         }
         # From one row to the next, so that writing rows and checkpoints is counted too.
         started, self._clock = self._clock, time.perf_counter()

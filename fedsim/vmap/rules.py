@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from fedsim.vmap.program import Copies, Rule, Rules
+from fedsim.vmap.recurrent import CELLS, recurrent
 
 
 def conv2d(
@@ -163,9 +164,15 @@ def one_by_one(function: Callable[..., Any], copies: Copies, *args: Any, **kwarg
     return copies.stacked(all_copies, *(leaf for leaf in leaves if isinstance(leaf, Tensor)))
 
 
+def _recurrent(function: Callable[..., Any], copies: Copies, *args: Any, **kwargs: Any) -> Any:
+    cell = None if kwargs else CELLS.get(function)
+    result = recurrent(cell, copies, *args) if cell else NotImplemented
+    return one_by_one(function, copies, *args, **kwargs) if result is NotImplemented else result
+
+
 POOLS = (F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d)
-RECURRENT = (
-    *(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu),
+RECURRENT: tuple[Callable[..., Any], ...] = (
+    *CELLS,
     *(torch.lstm_cell, torch.gru_cell, torch.rnn_tanh_cell, torch.rnn_relu_cell),
 )
 
@@ -176,7 +183,7 @@ RULES: Rules = {
     Tensor.view: view,
     F.embedding: embedding,
     **{pool: partial(_pool, pool) for pool in POOLS},
-    **{function: partial(one_by_one, function) for function in RECURRENT},
+    **{function: partial(_recurrent, function) for function in RECURRENT},
 }
 # Per-example clipping never uses these: a rule that mixed its copies would void the guarantee.
 USER_RULES: dict[Callable[..., Any], Rule] = {}

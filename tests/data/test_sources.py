@@ -8,6 +8,7 @@ import numpy as np
 import pooch
 import pytest
 import torch
+from sklearn.datasets import load_digits
 
 from fedsim.data.builtin import download, mnist, sources
 from fedsim.data.builtin.sources import load_source
@@ -197,3 +198,9 @@ def test_a_cache_that_cannot_be_written(host):
     host.cache.parent.write_text("a file in the way")
     with pytest.raises(InputError, match="Cannot save tiny"):
         load_source("tiny")
+
+
+def test_the_digits_are_scikit_learns():
+    examples, (pixels, labels) = load_source("digits", None).examples, load_digits(return_X_y=True)
+    assert (16 * examples.x).flatten(1).tolist() == pixels.tolist()
+    assert examples.y.tolist() == labels.tolist()

@@ -106,8 +106,8 @@ def test_a_sites_ledger_and_state(private):
     with safetensors.safe_open(state, "pt") as file:
         assert json.loads(file.metadata()["fedsim"])["format"] == 2
     kept = kept_state.load(state.parent, 1)
-    assert (list(kept), list(kept[0])) == ([0], ["method"])
-    assert sorted(kept[0]["method"]) == ["fc2.bias", "fc2.weight"]
+    assert (kept["each"], kept["clients"]) == ({}, [0])
+    assert sorted(kept["rows"]) == ["fc2.bias", "fc2.weight"]
 
 
 def form_of(content):

@@ -126,7 +126,7 @@ def test_hospitals_behind_the_proxy(deploy, simulate, shared_data, tmp_path):
         steps, sigma = round(rows / 16), header["noise_multipliers"][client]
         own = SiteLedger(home / "sites" / name / "ledger.jsonl").spend("sample")
         assert own == {(16 / rows, sigma): 3 * steps}
-        assert [e["steps"] for e in entries if e["accounts"] == [client]] == [[steps]] * 3
+        assert [e["steps"][e["accounts"].index(client)] for e in entries] == [steps] * 3
         assert noise[client] == pytest.approx(0.05 * sigma / 16 * steps**0.5, rel=0.03)
 
     for command in (*sites.values(), server):

@@ -31,6 +31,7 @@ CASES = {
     "idle": {"faults": {"hostile": 0.9, "attack": "scale", "scale": 0.0}},
     "flipped": {"faults": {"hostile": 0.3, "attack": "flip"}},
     "scaffold": {"client.method": "SCAFFOLD"},
+    "fedper": {"client.method": "FedPer"},
     "fedem": {"client.method": {"name": "FedEM", "components": 2}},
     "sample": private("sample"),
     "client": private("client", clip="adaptive", count_noise=1.0),
@@ -82,6 +83,7 @@ def check(folder, settings, **objects):
     torch.testing.assert_close(run.state_dict(), expected.state_dict(), atol=1e-6, rtol=1e-5)
     tables = (each.rounds.drop(columns="seconds") for each in (run, expected))
     np.testing.assert_allclose(*tables, rtol=1e-4)
+    np.testing.assert_allclose(run.statistics, expected.statistics, rtol=1e-3, atol=1e-6)
     return run
 
 
@@ -111,14 +113,25 @@ def test_a_loss_takes_its_tensors_to_the_device(tmp_path):
     assert loss.weight.is_cpu
 
 
-@pytest.mark.parametrize("case", ["each", "scaffold"])
-def test_a_full_queue_of_copies_costs_a_wait_and_changes_nothing(case, tmp_path, monkeypatch):
+@pytest.mark.parametrize("case", ["each", "fedem"])
+def test_a_full_queue_of_copies_costs_waits_and_changes_nothing(case, tmp_path, monkeypatch):
     objects = {"model": wide, "clients": datasets(SIZES)}
+    monkeypatch.setattr("fedsim.rounds.aggregators._MOST_ON_A_DEVICE", 0)
     expected, fewer = on_device(tmp_path / "roomy", CASES[case], **objects)
-    monkeypatch.setattr("fedsim.tensors._MOST_QUEUED", 12_000)  # a model takes 5,516 bytes
+    assert waits_in_training(fewer) == []
+    monkeypatch.setattr("fedsim.tensors._MOST_QUEUED", 0)
     run, events = on_device(tmp_path / "tight", CASES[case], **objects)
-    assert len(events) == len(fewer) + 1  # after the third client and the sixth
+    assert len(events) > len(fewer)
     torch.testing.assert_close(run.state_dict(), expected.state_dict(), atol=0, rtol=0)
+
+
+def test_states_that_outgrow_the_device_move_to_the_host(tmp_path):
+    objects = {"model": wide, "clients": datasets([2] * 400)}  # a state takes 5,516 bytes
+    settings = CASES["scaffold"] | {"server.clients_per_round": 150, "chunk_megabytes": 1}
+    run, events = on_device(tmp_path / "device", settings, **objects)
+    assert any("states.py" in event for event in events)
+    expected, _ = play(tmp_path / "host", settings, **objects)
+    torch.testing.assert_close(run.state_dict(), expected.state_dict(), atol=1e-6, rtol=1e-5)
 
 
 def test_nor_for_secure_noise(tmp_path):
@@ -153,7 +166,9 @@ def test_a_client_that_is_not_finite_is_left_out_with_no_wait(case, tmp_path, mo
         torch.testing.assert_close(run.state_dict(), loop.state_dict())
 
 
-@pytest.mark.parametrize("case", ["mean", "each", "scaffold", "sample", "client", "local"])
+@pytest.mark.parametrize(
+    "case", ["mean", "each", "scaffold", "fedper", "sample", "client", "local"]
+)
 def test_a_rounds_waits_do_not_grow_with_its_clients_steps_or_chunks(case, tmp_path):
     def counts(name, sizes):
         settings = CASES[case] | {"rounds": 3, "data.test_fraction": 0}

@@ -23,7 +23,7 @@ def private_learner(model, clip=0.5, batch_size=8, microbatch_size=1, one_pass=T
     model = copy.deepcopy(model)
     inner = torch.optim.SGD(model.parameters(), **{"lr": 1.0} | sgd)
     optimizer = PrivateOptimizer(inner, clip, batch_size, microbatch_size, one_pass=one_pass)
-    clipped_sum_of(optimizer).slots = SeededNoise(np.random.default_rng(0))
+    clipped_sum_of(optimizer).slots = SeededNoise(lambda: np.random.default_rng(0))
     return Learner(model, CRITERION, lambda p, y: p.argmax(1) == y, "cpu", optimizer)
 
 

@@ -9,12 +9,14 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedsim
+from fedsim.clients.engine import Updates
 from fedsim.dpsgd.noise import SecureNoise
 from fedsim.dpsgd.norms import clip_scales, lookup, product_squared_norms, squared_norms
 from fedsim.errors import InputError
 from fedsim.optim import PrivateOptimizer
-from fedsim.privacy.client_level import AdaptiveClientLevel
+from fedsim.privacy.client_level import AdaptiveClientLevel, ClientLevel
 from fedsim.privacy.mechanism import LEAST_CLIP, Terms
+from fedsim.rounds.transforms import scaled
 from tests.support import CLASSES, CRITERION, datasets
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -131,3 +133,10 @@ def test_every_secure_release_is_such_a_sum(level, engine, tmp_path):
     run = fedsim.simulate(experiment, model=model, clients=clients, out=tmp_path, verbose=False)
     weight = run.state_dict()["weight"]
     assert weight.std() > 0.9 and (weight * 2**20).frac().eq(0).all()
+
+
+def test_a_tiny_factor_on_a_huge_update_does_not_hide_its_norm():
+    huge = Updates.dense([0], torch.full((1, 100), 1e18), {}, torch.zeros(1))
+    plan = ClientLevel(Terms(1e-7, 1e-5, None, 0.0, False, 0), np.ones(1), 1)
+    clipped = plan.clipped(scaled(huge, torch.tensor([1e-24])))
+    assert clipped.weighted_sum(torch.ones(1)).norm() == pytest.approx(1e-7, rel=1e-4)

@@ -5,7 +5,11 @@ import pytest
 
 import fedsim
 from fedsim.errors import InputError
+from fedsim.privacy import accounting
 from fedsim.privacy.ledger import Ledger
+from fedsim.privacy.mechanism import Terms
+from fedsim.privacy.sample_level import SampleLevel
+from fedsim.rounds.samplers import UniformSampler
 from tests.support import datasets, small_mlp
 
 FORMAT_1 = """\
@@ -77,3 +81,18 @@ def test_a_zeroed_end_is_damage_unless_the_rounds_under_it_are_played_again(tmp_
     for zeros, secure in [(1, True), (last, True), (last + 1, False)]:
         with pytest.raises(InputError, match=r"ledger\.jsonl is damaged"):
             steps_in(FORMAT_1[:-zeros] + "\0" * zeros, tmp_path, secure)
+
+
+@pytest.mark.parametrize("steps", [1, 7])
+def test_a_long_runs_epsilon_is_a_close_bound_that_the_accountant_is_rarely_asked_for(steps):
+    terms = Terms(1.0, 1e-5, None, 40.0, False, 0)
+    plan = SampleLevel(terms, UniformSampler(0, 1, 1), np.array([5]), batch_size=5, steps=steps)
+    plan.allow(range(1, 3001))
+    shown = {}
+    for round in range(1, 3001):
+        plan.charge(round, [0])
+        shown[round] = plan.running_epsilon()
+    for round in 1, 255, 256, 257, 1025, 2049, 2999, 3000:
+        exact = accounting.epsilon(1.0, 40.0, round * steps, 1e-5)
+        assert exact <= shown[round] <= (exact if round <= 256 or round == 3000 else 1.01 * exact)
+    assert len({shown[round] for round in range(1025, 2049)}) == 128

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +12,7 @@ from fedsim.privacy.mechanism import Terms
 from fedsim.privacy.sample_level import SampleLevel
 from fedsim.randomness import torch_stream
 
-KINDS = [lambda: SeededNoise(np.random.default_rng(0)), SecureNoise]
+KINDS = [lambda: SeededNoise(lambda: np.random.default_rng(0)), SecureNoise]
 UNLIKELY = 1e-7  # secure draws cannot be seeded, so a false alarm has to be this rare
 
 
@@ -43,15 +45,11 @@ def test_secure_sources_ignore_every_seed():
 
 
 def test_torch_streams_use_more_than_32_bits_of_their_key():
-    class SameSeed:
-        def __init__(self, seed):
-            self.source = np.random.default_rng(seed)
-
-        def integers(self, bound, size=None):
-            return 7 if size is None else self.source.integers(bound, size=size)
-
     def draw(seed):
-        return torch.rand(4, generator=torch_stream(SameSeed(seed), torch.device("cpu"))).tolist()
+        bits = np.random.PCG64(seed).random_raw(313)
+        bits[0] = 7  # which is the seed
+        source = SimpleNamespace(bit_generator=SimpleNamespace(random_raw=lambda count: bits))
+        return torch.rand(4, generator=torch_stream(source, torch.device("cpu"))).tolist()
 
     assert draw(1) == draw(1) != draw(2)
 
@@ -80,3 +78,10 @@ def test_a_second_try_draws_what_the_first_did_and_the_next_round_does_not(secur
     first = draws(kept, 1)
     assert draws(kept, 1) == first
     assert draws(KeptDraws(mechanism), 2)[-1] != first[-1]
+
+
+def test_a_torch_stream_is_a_seeded_generator_with_624_more_words_of_the_source():
+    source = np.random.default_rng(5)
+    state = torch.Generator().manual_seed(int(source.integers(2**63))).get_state()
+    state.view(torch.int64)[3 : 3 + 624] = torch.from_numpy(source.integers(2**32, size=624))
+    assert torch_stream(np.random.default_rng(5), torch.device("cpu")).get_state().equal(state)

@@ -85,7 +85,7 @@ def test_format_1_migrates_to_the_same_parts(name):
     assert torch.equal(saved["server"]["parameters"], tensors["parameters"])
     assert saved["server"]["rounds_trained"].tolist() == tensors["rounds_trained"].tolist()
     assert list(saved["callbacks"]["callbacks"]) == ["KeepBest"] * (name == "server-adam")
-    assert list(saved["clients"]) == [0, 1, 2] * (name == "finished")
+    assert list(saved["clients"]["each"]) == [0, 1, 2] * (name == "finished")
     privacy = {"clip", "calibrated_for", "noise_multipliers", "steps"} if name == "client" else ()
     assert saved["privacy"].keys() == set(privacy)
 
@@ -100,11 +100,11 @@ def test_format_1_of_a_clients_packed_callbacks_migrates_in_a_run_and_at_a_site(
         metadata = opened.metadata()
     tensors = safetensors.torch.load_file(file) | {"clients/2/callbacks/state": packed}
     safetensors.torch.save_file(tensors, tmp_path / "run", metadata)
-    assert load_checkpoint(tmp_path / "run")["clients"] == {2: {"callbacks": state}}
+    assert load_checkpoint(tmp_path / "run")["clients"]["each"] == {2: {"callbacks": state}}
 
     site = tmp_path / "state-1.safetensors"
     safetensors.torch.save_file({"2/callbacks/state": packed}, site, {"format": "1"})
-    assert kept_state.load(tmp_path, 1) == {2: {"callbacks": state}}
+    assert kept_state.load(tmp_path, 1)["each"] == {2: {"callbacks": state}}
     safetensors.torch.save_file({"2/callbacks/state": packed[:99]}, site, {"format": "1"})
     with pytest.raises(InputError, match=r"state-1\.safetensors is damaged"):
         kept_state.load(tmp_path, 1)

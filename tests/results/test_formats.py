@@ -52,7 +52,7 @@ CHECKPOINT = {
     tables tables.rounds.csv tables.statistics.csv
     server server.parameters server.buffers server.rounds_trained server.strategy
     privacy privacy.clip privacy.calibrated_for privacy.noise_multipliers privacy.steps
-    clients clients.0 clients.1
+    clients clients.each clients.clients clients.rows
     callbacks callbacks.is_stopping callbacks.callbacks callbacks.on_device"""
 }
 # What resuming compares. A changed digest, default or key would refuse every stored run.
@@ -183,8 +183,8 @@ def test_the_checkpoint(run):
     assert list(server["buffers"]) == ["constant"]
     assert list(server["strategy"]) == ["tree", "tensors", "unsaved"]
     assert list(server["strategy"]["tensors"]) == ["0", "1"]
-    for state in saved["clients"].values():
-        assert keys(state) == {"method", "method.1.bias", "method.1.weight"}
+    assert sorted(saved["clients"]["clients"]) == [0, 1]
+    assert set(saved["clients"]["rows"]) == {"1.bias", "1.weight"}
     assert identity["contents"] == CONTENTS[version]
     settings = {f"{key}={value}" for key, value in identity["settings"].items()}
     assert set(SETTINGS[version].split()) - settings == set()  # a new key needs no migration

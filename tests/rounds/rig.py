@@ -26,9 +26,9 @@ def with_batch_norm():
 class WatchedAdapter(StrategyAdapter):
     replies = 0
 
-    def step(self, round, start, aggregate):
-        self.replies = len(aggregate.replies)
-        return super().step(round, start, aggregate)
+    def step(self, round, start, mean, each):
+        self.replies = len(each.clients) if each else 1
+        return super().step(round, start, mean, each)
 
 
 class Rig:
@@ -54,7 +54,8 @@ class Rig:
         engine = make_engine(engine, self.model, self.data, self.recipe)
         self.adapter = WatchedAdapter(strategy)
         if merge is False:  # so Flower's own class gets a reply from each client
-            self.adapter.needs_only_mean = self.adapter.is_plain = False
+            self.adapter.needs_only_mean = False
+            strategy.train_metrics_aggr_fn = lambda *_: None  # which rules out any shortcut
         privacy = PrivacyPlan(UniformSampler(1, len(sizes), cohort), self.data.sizes)
         self.server = Server(
             learner=Learner(self.model, CRITERION, None, "cpu", None),

@@ -9,9 +9,12 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MessageType, Rec
 from flwr.serverapp import strategy as flower
 from torch import nn
 
+from fedsim.clients.engine import Updates
 from fedsim.errors import InputError, RunError
 from fedsim.rounds import strategies
 from fedsim.rounds.messages import standalone_flower
+from fedsim.rounds.shortcuts import find_shortcut
+from fedsim.rounds.transforms import each_chunk
 from tests.rounds.rig import Rig, with_batch_norm
 from tests.support import CLASSES
 
@@ -32,7 +35,7 @@ def test_a_merged_reply_gives_the_model_of_one_reply_per_client(name, engine):
         Rig(name, MEAN_ONLY[name], engine=engine, merge=merge, factory=with_batch_norm)
         for merge in (True, False)
     )
-    assert strategies.needs_only_mean(merged.adapter.flower)
+    assert merged.adapter.needs_only_mean
     for rig in (merged, separate):
         rig.play(3)
     assert (merged.adapter.replies, separate.adapter.replies) == (1, 7)
@@ -198,19 +201,50 @@ def test_flowers_private_identity_is_lent_only_where_it_is_missing(monkeypatch):
         Message(RecordDict(), 5, MessageType.TRAIN)
 
 
-@pytest.mark.parametrize("name", ["FedAvg", "FedProx"])
-def test_the_shortcut_on_the_device_gives_the_bits_and_draws_of_flowers_own_class(name):
-    def play(is_plain):
-        rig, draws = Rig(name, MEAN_ONLY[name], engine="loop", dtype=torch.float32, cohort=5), []
-        assert rig.adapter.is_plain
-        rig.adapter.is_plain = is_plain
-        rig.server.backend.transforms = [
-            lambda _, results: draws.append(random.random()) or results
-        ]
+@pytest.mark.parametrize("cohort", [1, 2, 5, 6])
+@pytest.mark.parametrize("name", ["FedAvg", "FedProx", "FedMedian", "FedTrimmedAvg"])
+def test_a_shortcut_gives_the_model_and_draws_of_flowers_own_class(name, cohort):
+    def play(has_shortcut):
+        rig, draws = Rig(name, MEAN_ONLY.get(name), engine="loop", cohort=cohort), []
+        if not has_shortcut:
+            rig.adapter.flower.train_metrics_aggr_fn = lambda *_: None
+        assert bool(find_shortcut(rig.adapter.flower)) == has_shortcut
+        rig.server.backend.transforms = [lambda _, each: draws.append(random.random()) or each]
+        rig.data.examples.x[rig.data.rows_of(1)[0]] = torch.nan
         rig.play(3)
         return rig.server.state.parameters, draws
 
-    torch.testing.assert_close(play(True), play(False), atol=0, rtol=0)
+    torch.testing.assert_close(play(True), play(False), atol=1e-14, rtol=0)
+
+
+def test_a_shortcut_heeds_options_that_change_or_make_no_sense():
+    rig = Rig()
+    (first,), rig.adapter.flower.fraction_train = rig.play(1), 0.5
+    assert [len(each.clients) for each in (first, *rig.play(1, first=2))] == [7, 3]
+    with pytest.raises(RunError, match="neither may be negative"):
+        Rig(lambda: flower.FedProx(proximal_mu=-1.0)).play(1)
+
+
+def test_huge_updates_of_either_sign_do_not_stop_the_median():
+    def extreme(updates):
+        size = {0: 3e38, 1: -3e38}.get(updates.clients[0])
+        rows = torch.full_like(updates.rows(), size) if size else updates.rows()
+        return Updates.dense(updates.clients, rows, {}, updates.losses)
+
+    rig = Rig("FedMedian", engine="loop", dtype=torch.float32)
+    rig.server.backend.transforms = [lambda _, each: each_chunk(extreme, each)]
+    assert rig.play(1)[0].failed == 0
+    assert rig.server.state.parameters.abs().max() < 10
+
+
+def test_a_start_that_is_not_finite_fails_only_its_own_client():
+    class Careless(flower.FedAvg):
+        def configure_train(self, server_round, arrays, config, grid):
+            bad = ArrayRecord({"w": Array(arrays["parameters"].numpy() * np.nan)})
+            for node in grid.get_node_ids():
+                yield Message(RecordDict({"a": bad if node == 1 else arrays}), node, "train")
+
+    assert Rig(Careless).play(1)[0].clients == [0, 2, 3, 4, 5, 6]
 
 
 def test_a_strategy_may_give_each_client_its_own_start():

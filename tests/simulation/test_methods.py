@@ -189,7 +189,7 @@ def test_an_interrupted_round_leaves_no_trace_in_the_clients_states(quick):
 def test_only_clients_that_took_part_have_a_state(quick):
     settings = {"client.method": "SCAFFOLD", "server.clients_per_round": 2, "rounds": 2}
     run = quick(settings, clients=datasets([5] * 50))
-    kept = set(map(str, states_of(run).state_dict()))
+    kept = set(map(str, states_of(run).table.places))
     assert kept == set(run.clients.client[run.clients.rounds > 0])
     assert len(kept) <= 4
 

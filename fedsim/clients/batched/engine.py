@@ -4,13 +4,14 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import nn
 
 from fedsim.clients.batched.stack import ModelStack, batch_size_table, client_bytes, steps
 from fedsim.clients.engine import Failure, Updates
 from fedsim.clients.memory import Scratch
-from fedsim.clients.task import Recipe, Task, batch_sizes, draw_schedule, needs_two_rows
+from fedsim.clients.task import Recipe, Task, batch_sizes, needs_two_rows
 from fedsim.data.examples import Resident
 from fedsim.data.federation import ClientData
 from fedsim.device_errors import is_out_of_memory, raise_device_error
@@ -51,19 +52,34 @@ class BatchedEngine:
     def chunks(self, recipe: Recipe, clients: Sequence[int]) -> Iterator[list[int]]:
         """Clients of like size, longest first: padding stays small, and they finish last first."""
         fold = needs_two_rows(self.model)
-        sizes = {c: self._batch_sizes(recipe, c, fold) for c in clients}
+        ordered = np.sort(np.array(clients, dtype=np.int64))
+        _, firsts, kinds = np.unique(
+            self.data.sizes[ordered], return_index=True, return_inverse=True
+        )
+        found = [self._batch_sizes(recipe, client, fold) for client in ordered[firsts].tolist()]
+        groups: dict[tuple[int, ...], list[int]] = {sizes: [] for sizes in found}
+        of_kind = [groups[sizes] for sizes in found]
+        for client, kind in zip(ordered.tolist(), kinds.tolist(), strict=True):
+            of_kind[kind].append(client)
+
         chunk: list[int] = []
-        room = 0
-        for client in sorted(clients, key=lambda c: (len(sizes[c]), sizes[c], -c), reverse=True):
-            if chunk and (len(chunk) == room or not self._alike(sizes[chunk[0]], sizes[client])):
-                yield chunk
-                chunk = []
-            if not chunk:
-                room = max(1, self.chunk_bytes // self._bytes_for(recipe, client, sizes[client]))
-                room = min(room, _MOST_ON_A_CPU) if self.data.device.type == "cpu" else room
-            chunk.append(client)
+        room, longest = 0, tuple[int, ...]()
+        for sizes in sorted(groups, key=lambda sizes: (len(sizes), sizes), reverse=True):
+            waiting = groups[sizes]
+            while waiting:
+                if chunk and (len(chunk) == room or not self._alike(longest, sizes)):
+                    yield chunk
+                    chunk = []
+                if not chunk:
+                    room, longest = self._room(recipe, waiting[0], sizes), sizes
+                count = room - len(chunk)
+                chunk, waiting = chunk + waiting[:count], waiting[count:]
         if chunk:
             yield chunk
+
+    def _room(self, recipe: Recipe, client: int, widths: Sequence[int]) -> int:
+        room = max(1, self.chunk_bytes // self._bytes_for(recipe, client, widths))
+        return min(room, _MOST_ON_A_CPU) if self.data.device.type == "cpu" else room
 
     def _batch_sizes(self, recipe: Recipe, client: int, fold: bool) -> tuple[int, ...]:
         return batch_sizes(int(self.data.sizes[client]), recipe, fold)
@@ -115,13 +131,12 @@ class BatchedEngine:
 
     def _train_chunk(self, task: Task, chunk: list[int]) -> Updates:
         fold, start = needs_two_rows(self.model), task.start.parameters
-        schedules = [draw_schedule(task, c, self.data.rows_of(c), fold) for c in chunk]
-        sizes = batch_size_table(schedules)
+        sizes = batch_size_table(self.data.sizes[chunk], task.recipe, fold)
         widths = sizes.max(axis=1).tolist()
         stack = ModelStack(self.model.train(), self.trace, task, chunk, widths, self._scratch)
         losses = start.new_zeros(len(chunk))
         examples = sent(sizes.sum(axis=0), start.device)
         with seeded_torch(stream(task.seed, "model", task.round, chunk[0]), start.device):
-            for step in steps(task, schedules, sizes, self.data):
+            for step in steps(task, chunk, sizes, self.data):
                 losses[: len(step.y)] += stack.train_step(step, self.criterion)
         return Updates(chunk, stack.finish(), stack.buffers, losses / examples)

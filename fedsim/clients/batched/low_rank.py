@@ -12,6 +12,7 @@ whole chunk, and so is the sum of the clients' updates.
 from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ from fedsim.clients.batched.parameters import Factors, LinearWeight
 from fedsim.clients.engine import Change
 from fedsim.clients.memory import Scratch
 from fedsim.dpsgd.norms import joint_norm, product_squared_norms, rounding_allowance
-from fedsim.learning.optimizers import SGDConfig
+from fedsim.learning.optimizers import STEPS, SGDConfig
 from fedsim.tensors import sent, silenced
 from fedsim.vmap.matmul import matmul, summed_outer
 
@@ -35,13 +36,11 @@ def pays(shape: torch.Size, rows: int) -> bool:
 def coefficients(sgd: SGDConfig, mu: float, steps: int) -> Tensor:
     """The table c, found by running the optimiser on coordinates in the basis W0, G_s^T A_s."""
     basis = torch.eye(steps + 1, dtype=torch.float64, device="cpu")
-    weight = basis[0].clone()
-    optimizer = torch.optim.SGD([weight], **sgd.defaults)
-    table = [weight - basis[0]]
+    weight, state = basis[:1].clone(), dict[str, Any]()
+    table = [weight[0] - basis[0]]
     for step in range(steps):
-        weight.grad = basis[1 + step] + mu * (weight - basis[0])
-        optimizer.step()
-        table.append(weight - basis[0])
+        STEPS["sgd"](weight, basis[1 + step] + mu * (weight - basis[0]), state, sgd.defaults)
+        table.append(weight[0] - basis[0])
     return torch.stack(table)
 
 
@@ -91,9 +90,13 @@ class LowRankWeight(LinearWeight):
     def finish(self) -> Change:
         return self
 
-    def of(self, index: int) -> Tensor:
-        shrinkage, inputs, gradients = self._terms(slice(index, index + 1))
-        return torch.addmm(self._start, gradients[0].T, inputs[0], beta=shrinkage).flatten()
+    def rows(self, part: slice) -> Tensor:
+        parts = []
+        for peers in self._peers():
+            if (first := max(peers.start, part.start)) < (end := min(peers.stop, part.stop)):
+                shrinkage, inputs, gradients = self._terms(slice(first, end))
+                parts.append(torch.baddbmm(self._start, gradients.mT, inputs, beta=shrinkage))
+        return (parts[0] if len(parts) == 1 else torch.cat(parts)).flatten(1)
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         total = torch.zeros_like(self._start)

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedsim.clients.engine import Change, DenseChange
 from fedsim.clients.task import Recipe, Task
@@ -36,25 +36,19 @@ def written_out(gradient: Gradient) -> Tensor:
     return gradient
 
 
-def stacked_entries(
-    by_client: Mapping[int, Weights], name: str, chunk: Sequence[int]
-) -> Tensor | None:
-    """`[clients, ...]`, if the clients have an entry of this name."""
-    if name not in by_client.get(chunk[0], ()):
-        return None
-    return torch.stack([by_client[client][name] for client in chunk])
+def stacked_starts(model: nn.Module, task: Task, chunk: Sequence[int]) -> Weights:
+    """Views, `[clients, ...]`."""
+    shared = task.start.named(model)
+    return {n: t.expand(len(chunk), *t.shape) for n, t in shared.items()} | task.own.among(chunk)
 
 
 class DenseParameter:
     """Clients are sorted longest first, so those still training are always the first few."""
 
     def __init__(
-        self, name: str, start: Tensor, task: Task, chunk: Sequence[int], optimizer: OptimizerConfig
+        self, starts: Tensor, correction: Tensor | None, mu: float, optimizer: OptimizerConfig
     ) -> None:
-        own = stacked_entries(task.own, name, chunk)
-        self._start = start.expand(len(chunk), *start.shape) if own is None else own
-        self._correction = stacked_entries(task.corrections, name, chunk)
-        self._mu = task.recipe.proximal_mu
+        self._start, self._correction, self._mu = starts, correction, mu
         self._optimizer, self._settings = optimizer, optimizer.defaults
         self._state: dict[str, Any] = {}
         self.values = self._start.clone(memory_format=torch.contiguous_format)

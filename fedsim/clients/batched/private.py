@@ -3,19 +3,20 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from operator import methodcaller
 
 import numpy as np
 import torch
 
 from fedsim.clients.batched.engine import BatchedEngine
-from fedsim.clients.batched.parameters import DenseParameter
+from fedsim.clients.batched.parameters import DenseParameter, stacked_starts
 from fedsim.clients.batched.stack import optimizer_step
 from fedsim.clients.engine import Failure, Updates
 from fedsim.clients.loop import LoopEngine
 from fedsim.clients.task import Recipe, Task
 from fedsim.data.federation import ClientData
 from fedsim.dpsgd.ghost_clipping import GhostClipping, Microbatches
-from fedsim.dpsgd.noise import with_noise
+from fedsim.dpsgd.noise import normal_rows, with_noise
 from fedsim.dpsgd.optimizer import PADDING, without_padding
 from fedsim.dpsgd.statistics import ClipStatistics
 from fedsim.dpsgd.steps import KeptDraws, Planner, PrivateRound
@@ -62,11 +63,16 @@ class PrivateBatchedEngine(BatchedEngine):
         start, own, ghost = task.start.parameters, trainable(self.model), self.ghost_clipping()
         plans = [self._planner.plan(task.round, c, self.data.rows_of(c)) for c in chunk]
         clipping = plans[0].clipping  # but for the divisor, it is the same for all
-        divisors = sent([[plan.clipping.divisor] for plan in plans], start.device, start.dtype)
+        divisors = sent([plan.clipping.divisor for plan in plans], start.device, start.dtype)[
+            :, None
+        ]
+        sources, deviations = [p.source for p in plans], [p.deviation for p in plans]
         spacing = max(plan.spacing for plan in plans)  # a coarser grid hides no less
-        starts = task.start.named(self.model)
+        starts, corrections = stacked_starts(self.model, task, chunk), task.corrections.among(chunk)
         stores = {
-            name: DenseParameter(name, starts[name], task, chunk, optimizer)
+            name: DenseParameter(
+                starts[name], corrections.get(name), task.recipe.proximal_mu, optimizer
+            )
             for name, optimizer in by_parameter(task.recipe.optimizer, self.model).items()
         }
         losses, statistics = start.new_zeros(len(chunk)), ClipStatistics()
@@ -75,7 +81,7 @@ class PrivateBatchedEngine(BatchedEngine):
                 active = len(batch.y)
                 values = {name: store.values[:active] for name, store in stores.items()}
                 clipped = ghost.clip(values, batch, clipping.clip)
-                noise = torch.stack([plan.noise(start) for plan in plans[:active]])
+                noise = normal_rows(sources[:active], deviations[:active], start)
                 pieces = noise.split([parameter.numel() for parameter in own.values()], dim=1)
                 means = {}
                 for (name, store), piece in zip(stores.items(), pieces, strict=True):
@@ -93,10 +99,10 @@ class PrivateBatchedEngine(BatchedEngine):
                     ClipStatistics(units, over.sum(), torch.stack(lengths).norm(dim=0).sum())
                 )
 
-        for each in (statistics, *(plan.expected_noise(len(start)) for plan in plans)):
-            self.privacy.statistics.add(each)
+        statistics.noise = sum(map(methodcaller("expected_noise", len(start)), plans))
+        self.privacy.statistics.add(statistics)
         drawn = sent([sum(map(len, plan.batches)) for plan in plans], start.device, start.dtype)
-        buffers = {n: b.expand(len(chunk), *b.shape) for n, b in task.start.buffers.items()}
+        buffers = {name: starts[name] for name, _ in self.model.named_buffers()}
         return Updates(
             chunk, [store.finish() for store in stores.values()], buffers, losses / drawn
         )
@@ -107,17 +113,13 @@ def _steps(
 ) -> Iterator[tuple[Microbatches, int]]:
     """Each step's padded microbatches, and how many are real. `plans` come longest first."""
     dtype = task.start.parameters.dtype
-    tables = [[_row_table(plan, batch) for batch in plan.batches] for plan in plans]
-    shapes = np.zeros((len(tables[0]), len(plans), 2), dtype=np.int64)
-    for client, steps in enumerate(tables):
-        shapes[: len(steps), client] = [table.shape for table in steps]
-    units = shapes[..., 0].sum(axis=1)
+    shapes, cells = _microbatches(plans)
+    units, exact = shapes[..., 0].sum(axis=1), shapes.transpose(1, 0, 2).copy()
     # Each new shape costs a convolution library some set-up, so large counts are rounded up.
     shapes[..., 0] += np.where(shapes[..., 0] > 128, -shapes[..., 0] % 8, 0)
     layout = np.full((*shapes.shape[:2], *shapes.max(axis=(0, 1)).clip(1)), PADDING)
-    for client, steps in enumerate(tables):
-        for step, table in enumerate(steps):
-            layout[step, client, : table.shape[0], : table.shape[1]] = table
+    down, across = (np.arange(layout.shape[2 + i]) < exact[..., i, None] for i in (0, 1))
+    layout.transpose(1, 0, 2, 3)[down[..., None] & across[..., None, :]] = cells
 
     all_rows = data.placed(without_padding(layout))
     all_weights = sent(layout != PADDING, data.device).to(dtype) / plans[0].clipping.microbatch_size
@@ -125,12 +127,28 @@ def _steps(
         own = data.weights[sent(all_rows, data.device)]
         all_weights = torch.where(all_weights != 0, all_weights * own, 0).to(dtype)
     for step, step_shapes in enumerate(shapes):
-        active = sum(len(plan.batches) > step for plan in plans)
+        active = int(np.count_nonzero(step_shapes[:, 1]))
         count, width = step_shapes.max(axis=0).clip(1).tolist()
         rows, weights = (t[step, :active, :count, :width] for t in (all_rows, all_weights))
         x, y = data.batch(rows, (task.seed, task.round, step))
         sizes = (layout[step, :active, :count] != PADDING).sum(axis=2)
         yield Microbatches(x, y, weights, sizes), int(units[step])
+
+
+def _microbatches(plans: Sequence[PrivateRound]) -> tuple[np.ndarray, np.ndarray]:
+    """Each batch is a table with a microbatch in each line. Returns their shapes,
+    `[steps, clients, 2]`, and all their cells, client by client.
+    """
+    steps = np.array([len(plan.batches) for plan in plans])
+    shapes = np.zeros((len(plans), steps[0], 2), dtype=np.int64)
+    is_taken = np.arange(steps[0]) < steps[:, None]
+    if plans[0].clipping.microbatch_size == 1:
+        tables = [batch for plan in plans for batch in plan.batches]
+        shapes[is_taken, 0], shapes[is_taken, 1] = list(map(len, tables)), 1
+    else:
+        tables = [_row_table(plan, batch) for plan in plans for batch in plan.batches]
+        shapes[is_taken] = [table.shape for table in tables]
+    return shapes.transpose(1, 0, 2), np.concatenate(tables, axis=None)
 
 
 def _row_table(plan: PrivateRound, batch: np.ndarray) -> np.ndarray:

@@ -19,17 +19,18 @@ from fedsim.clients.batched.parameters import (
     Gradient,
     LinearWeight,
     linear,
-    stacked_entries,
+    stacked_starts,
     written_out,
 )
 from fedsim.clients.engine import Change
 from fedsim.clients.memory import Scratch
-from fedsim.clients.task import Recipe, Schedule, Task
-from fedsim.data.federation import ClientData
+from fedsim.clients.task import Recipe, Task, batch_sizes
+from fedsim.data.federation import ClientData, Indices
 from fedsim.inputs import Inputs
 from fedsim.learning.batches import Criterion, example_losses
 from fedsim.learning.optimizers import SGDConfig, by_parameter
 from fedsim.learning.state import trainable
+from fedsim.randomness import stream
 from fedsim.tensors import sent
 from fedsim.vmap import program
 from fedsim.vmap.inspection import Trace
@@ -50,26 +51,42 @@ class Step:
     host_sizes: np.ndarray
 
 
-def batch_size_table(schedules: Sequence[Schedule]) -> np.ndarray:
+def batch_size_table(examples: Indices, recipe: Recipe, fold_single: bool) -> np.ndarray:
     """`[steps, clients]`, with zeros once a client has finished."""
-    table = np.zeros((len(schedules[0].batch_sizes), len(schedules)), dtype=np.int64)
-    for index, schedule in enumerate(schedules):
-        table[: len(schedule.batch_sizes), index] = schedule.batch_sizes
-    return table
+    distinct, places = np.unique(examples, return_inverse=True)
+    columns = [batch_sizes(count, recipe, fold_single) for count in distinct.tolist()]
+    table = np.zeros((max(map(len, columns)), len(columns)), dtype=np.int64)
+    for index, column in enumerate(columns):
+        table[: len(column), index] = column
+    return table[:, places]
 
 
-def steps(
-    task: Task, schedules: Sequence[Schedule], sizes: np.ndarray, data: ClientData
-) -> Iterator[Step]:
-    """`schedules` come longest first, with their `batch_size_table`. Only rows that are read on
-    demand are sent after the first step.
+def _shuffled_rows(
+    task: Task, chunk: list[int], totals: Indices, data: ClientData
+) -> tuple[Indices, Indices]:
+    """What `draw_schedule` gives each client, end to end, and where each one's begin."""
+    examples = data.sizes[chunk]
+    lengths = -(-totals // examples) * examples  # whole epochs
+    firsts, owners = lengths.cumsum() - lengths, np.repeat(np.arange(len(chunk)), lengths)
+    places = (np.arange(len(owners)) - firsts[owners]) % examples[owners]
+    rows = data.rows[data.offsets[chunk][owners] + places]
+    spans = np.stack([chunk, firsts, firsts + lengths, examples], axis=1)[examples > 1].tolist()
+    for client, first, end, size in spans:
+        source = stream(task.seed, "batches", task.round, client)
+        for start in range(first, end, size):
+            source.shuffle(rows[start : start + size])
+    return rows, firsts
+
+
+def steps(task: Task, chunk: list[int], sizes: np.ndarray, data: ClientData) -> Iterator[Step]:
+    """`chunk` comes longest first, with its `batch_size_table`. Only rows that are read on demand
+    are sent after the first step.
     """
     dtype = task.start.parameters.dtype
-    ends = sizes.T.cumsum().reshape(sizes.T.shape).T  # of each batch, among all the chunk's rows
-    slots = np.arange(sizes.max())
+    shuffled, firsts = _shuffled_rows(task, chunk, sizes.sum(axis=0), data)
+    ends, slots = firsts + sizes.cumsum(axis=0), np.arange(sizes.max())
     # Padding repeats the batch's last row, so it is as valid an input as the client's own data.
-    places = np.minimum((ends - sizes)[..., None] + slots, ends[..., None] - 1)
-    rows = np.concatenate([schedule.rows for schedule in schedules])[places]
+    rows = shuffled[np.minimum((ends - sizes)[..., None] + slots, ends[..., None] - 1)]
 
     all_rows, all_sizes = data.placed(rows), sent(sizes, data.device).to(dtype)
     all_weights = sent(slots < sizes[..., None], data.device).to(dtype)
@@ -98,16 +115,17 @@ class ModelStack:
         self._recipe = task.recipe
         self._own = trainable(model)
         self._stores: dict[str, DenseParameter | LinearWeight] = {}
-        starts = task.start.named(model)
-        personal = {*task.own.get(chunk[0], ()), *task.corrections.get(chunk[0], ())}
+        starts, corrections = stacked_starts(model, task, chunk), task.corrections.among(chunk)
+        personal, mu = {*task.own.stacks, *corrections}, task.recipe.proximal_mu
         for name, optimizer in by_parameter(task.recipe.optimizer, model).items():
-            start, rows = starts[name], _low_rank_rows(trace, name, starts[name], sum(widths))
+            start = starts[name][0]
+            rows = _low_rank_rows(trace, name, start, sum(widths))
             if rows and isinstance(optimizer, SGDConfig) and name not in personal:
-                table = low_rank.coefficients(optimizer, task.recipe.proximal_mu, len(widths))
+                table = low_rank.coefficients(optimizer, mu, len(widths))
                 self._stores[name] = low_rank.LowRankWeight(start, len(chunk), rows, table, scratch)
             else:
                 kind = DenseWeight if _is_linear(trace, name, start) else DenseParameter
-                self._stores[name] = kind(name, start, task, chunk, optimizer)
+                self._stores[name] = kind(starts[name], corrections.get(name), mu, optimizer)
         self._dense = {n: s for n, s in self._stores.items() if not isinstance(s, LinearWeight)}
         self._linear = {
             id(self._own[n]): s for n, s in self._stores.items() if isinstance(s, LinearWeight)
@@ -118,11 +136,9 @@ class ModelStack:
             **USER_RULES,
             F.linear: partial(linear, self._linear, self._anchor),
         }
+        buffers = {name: starts[name] for name, _ in model.named_buffers()}
         self.buffers = {
-            name: buffer.repeat(len(chunk), *[1] * buffer.ndim)
-            if (own := stacked_entries(task.own, name, chunk)) is None
-            else own
-            for name, buffer in task.start.buffers.items()
+            n: b.clone(memory_format=torch.contiguous_format) for n, b in buffers.items()
         }
 
     def train_step(self, step: Step, criterion: Criterion) -> Tensor:

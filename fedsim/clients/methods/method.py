@@ -1,10 +1,11 @@
 """What a client method is written against.
 
 A method is written for one client. Where it wants training done, it yields a request, and gets the
-trained weights back. So the requests of a whole cohort can go to either engine together.
+trained weights back. So the requests of a whole cohort can go to either engine together. The same
+method can be written for many clients at once, which spares a large cohort the calls for each.
 """
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from fedsim.learning.optimizers import OptimizerConfig
 from fedsim.learning.state import Weights
+from fedsim.tensors import sent
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,26 @@ class ClientView:
     report: Weights = field(default_factory=dict)  # for `aggregate`, shaped as `server_state` is
 
 
+@dataclass
+class CohortView:
+    """Several clients in one round. A tensor that differs between them has a leading axis more."""
+
+    ids: list[int]
+    round: int
+    examples: list[int]
+    steps: list[int]
+    optimizers: dict[str, OptimizerConfig]
+    initial: Weights
+    received: Weights
+    server_state: Weights
+    state: Weights  # stacked; a client's begins as `Method.client_state`
+    report: Weights = field(default_factory=dict)
+
+    def each(self, numbers: Sequence[float], like: Tensor) -> Tensor:
+        """A number for each client, shaped to multiply a stack of tensors such as `like`."""
+        return sent(numbers, like.device, like.dtype).view(-1, *[1] * like.ndim)
+
+
 class Method:
     """Plain federated training. Override what differs, and keep nothing about clients on `self`."""
 
@@ -62,6 +84,14 @@ class Method:
         """Return the weights to send."""
         return (yield Training(client.received))
 
+    def client_state(self, model: nn.Module) -> Weights:
+        """What each client keeps for `fit_cohort`, at the start."""
+        return {}
+
+    def fit_cohort(self, cohort: CohortView) -> Steps:
+        """`fit` for many clients at once. It is used unless `fit` is overridden."""
+        return (yield Training(cohort.received))
+
     def aggregate(self, server_state: Weights, report: Weights, share: float) -> Weights:
         """The next server state. `report` is the mean by examples, over `share` of all examples."""
         return server_state
@@ -75,11 +105,18 @@ def is_personal(method: Method) -> bool:
     return type(method).personalize is not Method.personalize
 
 
-def require_shapes(what: str, given: Any, like: Mapping[str, Tensor]) -> None:
+def fits_cohorts(method: Method) -> bool:
+    return getattr(method.fit, "__func__", None) is Method.fit
+
+
+def require_shapes(what: str, given: Any, like: Mapping[str, Tensor], clients: int = 0) -> None:
+    """With `clients`, a tensor may be a stack of so many."""
     if not isinstance(given, Mapping):
         raise TypeError(f"{what} should be a dict of tensors, not a {type(given).__name__}")
     if odd := given.keys() ^ like.keys():
         raise ValueError(f"{what} {'lacks' if min(odd) in like else 'has an unknown'} {min(odd)!r}")
     for name, tensor in like.items():
-        if not torch.is_tensor(given[name]) or given[name].shape != tensor.shape:
-            raise ValueError(f"{what}[{name!r}] should be a tensor of shape {tuple(tensor.shape)}")
+        shapes = [tuple(tensor.shape), (clients, *tensor.shape)][: 1 + bool(clients)]
+        if not torch.is_tensor(given[name]) or given[name].shape not in shapes:
+            wanted = " or ".join(map(str, shapes))
+            raise ValueError(f"{what}[{name!r}] should be a tensor of shape {wanted}")

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from fedsim.clients.methods.method import ClientView, Method, Steps, Training
+from fedsim.clients.methods.method import ClientView, CohortView, Method, Steps, Training
 from fedsim.errors import InputError, suggestion
-from fedsim.learning.state import Weights, trainable
+from fedsim.learning.state import ModelState, Weights, trainable
 
 _NORMALISATIONS = (_NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 
@@ -32,13 +32,16 @@ class LocalLayers(Method):
             raise InputError("this model has no such layer with anything to keep")
         return model
 
-    def fit(self, client: ClientView) -> Steps:
-        trained = yield Training(self.personalize(client))
-        client.state = self._local(trained)
-        return trained | self._local(client.received)
+    def client_state(self, model: nn.Module) -> Weights:
+        return self._local(ModelState.of(model).named(model))
+
+    def fit_cohort(self, cohort: CohortView) -> Steps:
+        trained = yield Training(cohort.received | cohort.state)
+        cohort.state = self._local(trained)
+        return trained | self._local(cohort.received)
 
     def personalize(self, client: ClientView) -> Weights:
-        return client.received | (client.state or self._local(client.initial))
+        return client.received | client.state
 
     def _local(self, weights: Weights) -> Weights:
         return {name: weights[name] for name in self._names}

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from fedsim.clients.methods.method import ClientView, Method, Steps, Training
+from fedsim.clients.methods.method import CohortView, Method, Steps, Training
 from fedsim.learning.optimizers import OptimizerConfig
 from fedsim.learning.state import Weights, trainable
 
@@ -14,16 +14,18 @@ class Scaffold(Method):
     def server_state(self, model: nn.Module) -> Weights:
         return {name: torch.zeros_like(p) for name, p in trainable(model).items()}
 
-    def fit(self, client: ClientView) -> Steps:
-        x, c = client.received, client.server_state
-        c_i = client.state or {name: torch.zeros_like(c[name]) for name in c}
+    client_state = server_state
+
+    def fit_cohort(self, cohort: CohortView) -> Steps:
+        x, c, c_i = cohort.received, cohort.server_state, dict(cohort.state)
 
         y = yield Training(x, correction={name: c[name] - c_i[name] for name in c})
 
-        for name, sgd in client.optimizers.items():
-            reach = _reach(sgd, client.steps)
-            change = (x[name] - y[name]) / reach - c[name] if reach else torch.zeros_like(c[name])
-            client.state[name], client.report[name] = c_i[name] + change, change
+        for name, sgd in cohort.optimizers.items():
+            reaches = {steps: _reach(sgd, steps) for steps in set(cohort.steps)}
+            reach = cohort.each([reaches[steps] for steps in cohort.steps], c[name])
+            change = (x[name] - y[name]) / reach - c[name] if sgd.lr else torch.zeros_like(c[name])
+            cohort.state[name], cohort.report[name] = c_i[name] + change, change
         return y
 
     def aggregate(self, server_state: Weights, report: Weights, share: float) -> Weights:

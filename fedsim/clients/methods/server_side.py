@@ -1,7 +1,9 @@
 """A method's state at the server. It travels among the buffers, which no strategy touches."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import torch
 from torch import nn
 
 from fedsim.clients.methods.method import Method, require_shapes
@@ -20,6 +22,19 @@ def server_state_in(buffers: Buffers) -> Weights:
     return {n.removeprefix(_PREFIX): t for n, t in buffers.items() if n.startswith(_PREFIX)}
 
 
+def initial_state(
+    make: Callable[[nn.Module], Weights], model: nn.Module, device: torch.device
+) -> Weights:
+    """`make` is a method's `server_state` or `client_state`."""
+    try:
+        return {name: tensor.detach().to(device, copy=True) for name, tensor in make(model).items()}
+    except Exception as error:
+        raise InputError(
+            f"client.method: {make.__name__} must give a dict of tensors, and that raised "
+            f"{describe_located(error)}"
+        ) from error
+
+
 @dataclass(frozen=True)
 class ServerSide:
     method: Method = field(default_factory=Method)
@@ -27,13 +42,7 @@ class ServerSide:
 
     def first_state(self, model: nn.Module) -> ModelState:
         state = ModelState.of(model)
-        try:
-            kept = as_buffers(self.method.server_state(model))
-        except Exception as error:
-            raise InputError(
-                "client.method: server_state must give a dict of tensors, and that raised "
-                f"{describe_located(error)}"
-            ) from error
+        kept = as_buffers(initial_state(self.method.server_state, model, state.parameters.device))
         return ModelState(state.parameters, state.buffers | kept)
 
     def next_buffers(self, before: Buffers, mean: Buffers, examples: int) -> Buffers:

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
+from importlib.metadata import distribution
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from fedsim.data.builtin import synthetic
@@ -36,11 +38,12 @@ def is_idx_folder(path: Path) -> bool:
 
 
 def _load_digits(folder: Path | None) -> Source:
-    from sklearn.datasets import load_digits
-
     if folder is not None:
         raise InputError("digits comes with scikit-learn, not from a folder. Remove data.folder.")
-    pixels, labels = load_digits(return_X_y=True)
+    # Straight from its file, since importing scikit-learn takes as long as importing torch.
+    package = Path(str(distribution("scikit-learn").locate_file("sklearn")))
+    table = np.loadtxt(package / "datasets/data/digits.csv.gz", delimiter=",")
+    pixels, labels = table[:, :-1], table[:, -1]
     x = torch.tensor(pixels, dtype=torch.float32).reshape(-1, 1, 8, 8) / 16
     y = torch.tensor(labels, dtype=torch.int64)
     return Source(Resident(x, y), Target.numbered(int(y.max()) + 1))

@@ -18,7 +18,7 @@ from fedsim.deploy.server.evaluator import RemoteEvaluator
 from fedsim.deploy.server.messenger import Messenger
 from fedsim.deploy.server.placeholder_data import as_known, load_placeholders
 from fedsim.deploy.server.roster import ROSTER, Roster, call_roll
-from fedsim.errors import InputError
+from fedsim.errors import InputError, counted
 from fedsim.evaluation.evaluator import LocalEvaluator
 from fedsim.experiment import Experiment
 from fedsim.preparation.clients import find_device
@@ -94,7 +94,8 @@ def try_out(experiment: Experiment, outline: Outline) -> str:
 def _describe(setup: Setup, roster: Roster) -> str:
     rows = f" with {sum(roster.sizes['train']):,} rows" if roster.sizes else ""
     return (
-        f"{_count(len(roster.sites))}{rows}, {setup.experiment.server.clients_per_round} a round; "
+        f"{counted(len(roster.sites), 'site')}{rows}, "
+        f"{setup.experiment.server.clients_per_round} a round; "
         f"{setup.server.learner.model_dim:,} parameters; {setup.server.strategy.name}. "
         f"The sites know this run as {roster.run}."
     )
@@ -102,11 +103,7 @@ def _describe(setup: Setup, roster: Roster) -> str:
 
 def _show(rounds: int, round: Round) -> None:
     row, metric = round.metrics, main_metric(round.metrics)
-    facts = [_count(row["clients"]), f"{row['seconds']:.1f} s"]
+    facts = [counted(row["clients"], "site"), f"{row['seconds']:.1f} s"]
     if (value := row[metric.column]) is not None:
         facts.append(f"{metric.label} {metric.show(value)}")
     logger.info("round %d/%d: %s", round.number, rounds, ", ".join(facts))
-
-
-def _count(sites: int) -> str:
-    return f"{sites} site{'s' * (sites != 1)}"
