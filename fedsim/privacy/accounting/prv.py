@@ -17,6 +17,8 @@ from fedsim.privacy.accounting.opacus_routines import prv_routines
 # The trapezoid rule against a normal density is exact to rounding for a smooth integrand.
 _NODES = np.linspace(-10, 10, 401)
 _WEIGHTS = np.exp(-(_NODES**2) / 2) / np.exp(-(_NODES**2) / 2).sum()
+_UNDERFLOW = 40  # deviations, past which a normal tail is zero in float64
+_NEGLIGIBLE = 1e-40
 
 
 class Bracket(NamedTuple):
@@ -44,9 +46,10 @@ class Loss:
         from scipy.special import ndtr
 
         ratio = loss if self.removal else -loss
-        possible = ratio > self._log_miss
+        low, high = self._log_ratio(np.array([-_UNDERFLOW, _UNDERFLOW]) * self.sigma + [0, 1])
+        possible = (ratio > low) & (ratio < high)
         output = self._output(ratio[possible])
-        above = np.full(len(loss), float(self.removal))
+        above = ((ratio <= low) == self.removal).astype(float)
         if self.removal:
             above[possible] = (1 - self.rate) * ndtr(-output / self.sigma)
             above[possible] += self.rate * ndtr((1 - output) / self.sigma)
@@ -123,7 +126,10 @@ def _composed(kinds: rdp.Kinds, removal: bool, mesh: float, half: int) -> tuple[
     spectrum, shift = np.ones(half + 1, dtype=complex), 0.0
     for rate, sigma, steps in kinds:
         step = prv.discretize(Loss(rate, sigma, removal), domain)
-        spectrum *= rfft(np.roll(step.pmf, 1 - half)) ** steps
+        own = rfft(np.roll(step.pmf, 1 - half))
+        # Powers are slow, and most of these would be far below the rounding that is allowed for.
+        matters = own.real**2 + own.imag**2 > _NEGLIGIBLE ** (2 / steps)
+        spectrum *= np.power(own, steps, out=np.zeros_like(own), where=matters)
         shift += steps * step.domain.shifts
     return np.roll(irfft(spectrum), half - 1), shift
 
