@@ -5,7 +5,7 @@ No draw depends on an earlier one, so neither a restart nor the order of clients
 
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -32,13 +32,23 @@ class _HashedKey(ISeedSequence):
 
 
 def torch_stream(source: np.random.Generator, device: torch.device) -> torch.Generator:
+    return next(torch_streams([source], device))
+
+
+def torch_streams(
+    sources: Iterable[np.random.Generator], device: torch.device
+) -> Iterator[torch.Generator]:
     if device.type != "cpu":
-        return torch.Generator(device).manual_seed(int(source.integers(2**63)))
+        yield from (torch.Generator(device).manual_seed(int(s.integers(2**63))) for s in sources)
+        return
     # The CPU's generator keeps only 32 bits of a seed, so among many clients and rounds two would
     # draw the same noise. Fill the 624 words of its Mersenne Twister instead.
-    bits, state = source.bit_generator.random_raw(1 + 624 // 2), _NEWLY_SEEDED.copy()
-    state[0], state[3 : 3 + 624] = bits[0] >> 1, bits[1:].view(np.uint32)
-    return torch.Generator().set_state(torch.from_numpy(state.view(np.uint8)))
+    state = _NEWLY_SEEDED.copy()
+    words, as_tensor = state[3 : 3 + 624], torch.from_numpy(state.view(np.uint8))
+    for source in sources:
+        bits = source.bit_generator.random_raw(1 + 624 // 2)
+        state[0], words[:] = bits.item(0) >> 1, bits[1:].view(np.uint32)
+        yield torch.Generator().set_state(as_tensor)
 
 
 def torch_generators(device: torch.device) -> list[torch.Generator]:

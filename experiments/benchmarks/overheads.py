@@ -61,7 +61,11 @@ def long_run(options: Options) -> None:
     header(["rounds"], ["ms a round", "over the first 300"])
     seconds: list[float] = []
     settings = {"rounds": 3000, "server.evaluate_every": 1, "device": options.device}
-    settings |= {"data.clients": 2, "privacy": {"level": "sample", "noise_multiplier": 4.0}}
+    settings |= {
+        "data.clients": 1,
+        "client.steps": 2,
+        "privacy": {"level": "sample", "noise_multiplier": 4.0},
+    }
     simulate(DIGITS, settings, lambda facts: seconds.append(facts["seconds"]))
     for first in 0, 900, 2700:
         part = mean(seconds[first : first + 300])

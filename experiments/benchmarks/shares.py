@@ -14,11 +14,12 @@ from .common import SILOS, SMALL_CLIENTS, Options, Settings, header, length, row
 from .peers import PARTITIONS
 
 _ROUNDS = {"linear": 150, "mlp": 30, "lenet": 8}
-_REST = "the server, Flower's messages and the run folder"
+_REST = "the server and the run folder"
 # A sample goes to the first part for which all the names in one of its lines are on the stack.
 _PARTS = {
     "statistics": ["learning.statistics"],
-    "drawing and reading batches": ["steps", "draw_schedule", "batch_size_table", "_steps"],
+    "reading batches' rows": ["ClientData batch"],
+    "drawing batches": ["steps", "batch_size_table", "_steps", "SampleLevel plan"],
     "products with weights that clients share": [
         "batched.low_rank vmap.matmul",
         "batched.low_rank weighted_sum",

@@ -5,13 +5,13 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedsim.randomness import torch_stream
+from fedsim.randomness import torch_streams
 from fedsim.tensors import sent
 
 
@@ -23,6 +23,13 @@ class NoiseSource(ABC):
     @abstractmethod
     def normal(self, like: Tensor, deviation: float) -> Tensor:
         """Gaussian noise with the shape of `like`. Add it by `with_noise`."""
+
+    @classmethod
+    def normal_rows(
+        cls, sources: Sequence[Self], deviations: Sequence[float], like: Tensor
+    ) -> Tensor:
+        """`normal` from each of these, stacked."""
+        return torch.stack([s.normal(like, d) for s, d in zip(sources, deviations, strict=True)])
 
     def spacing(self, deviation: float) -> float:
         """Of the grid to which a noised sum is rounded. Zero for none."""
@@ -61,9 +68,20 @@ class SeededNoise(NoiseSource):
         return self._source.random(count)
 
     def normal(self, like: Tensor, deviation: float) -> Tensor:
-        self._generator = self._generator or torch_stream(self._make_source(), like.device)
-        empty = torch.empty_like(like, memory_format=torch.contiguous_format)
-        return empty.normal_(0, deviation, generator=self._generator)
+        return self.normal_rows([self], [deviation], like)[0]
+
+    @classmethod
+    def normal_rows(
+        cls, sources: Sequence[Self], deviations: Sequence[float], like: Tensor
+    ) -> Tensor:
+        new = [source for source in sources if source._generator is None]
+        made = torch_streams((source._make_source() for source in new), like.device)
+        for source, generator in zip(new, made, strict=True):
+            source._generator = generator
+        rows = like.new_empty(len(sources), *like.shape)
+        for row, source, deviation in zip(rows.unbind(), sources, deviations, strict=True):
+            row.normal_(0, deviation, generator=source._generator)
+        return rows
 
 
 class SecureNoise(NoiseSource):
@@ -100,13 +118,6 @@ class SecureNoise(NoiseSource):
     def spacing(self, deviation: float) -> float:
         """A power of two, about a millionth of the deviation."""
         return 2.0 ** (math.frexp(deviation)[1] - 21) if deviation else 0.0
-
-
-def normal_rows(
-    sources: Sequence[NoiseSource], deviations: Sequence[float], like: Tensor
-) -> Tensor:
-    """A row from each source."""
-    return torch.stack([s.normal(like, d) for s, d in zip(sources, deviations, strict=True)])
 
 
 def with_noise(total: Tensor, noise: Tensor, spacing: float = 0.0) -> Tensor:

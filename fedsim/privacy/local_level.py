@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedsim.clients.engine import Updates, batch_length
 from fedsim.data.federation import Indices
-from fedsim.dpsgd.noise import normal_rows, with_noise
+from fedsim.dpsgd.noise import with_noise
 from fedsim.dpsgd.norms import clip_scales, finite, squared_norms
 from fedsim.dpsgd.statistics import ClipStatistics
 from fedsim.privacy.guarantee import ThreatModel
@@ -56,7 +56,7 @@ class LocalLevel(PerClientMechanism):
         self.statistics.add(ClipStatistics(signal=clipped.norm(dim=1).sum(), noise=expected))
         sources = [self._source("noise", round, client) for client in clients]
         spacing = sources[0].spacing(max(deviations))  # a coarser grid hides no less
-        return with_noise(clipped, normal_rows(sources, deviations, clipped[0]), spacing)
+        return with_noise(clipped, sources[0].normal_rows(sources, deviations, clipped[0]), spacing)
 
 
 def _every_update(assignment: Assignment, results: Results) -> Iterator[tuple[list[int], Tensor]]:

@@ -138,10 +138,11 @@ class Server:
     def state_dict(self) -> dict[str, Any]:
         """On the host, so that it can be saved even if the device fails."""
         state = self.state.to(torch.device("cpu"))
+        narrowest = np.min_scalar_type(self.rounds_trained.max())  # there may be millions
         return {
             "parameters": state.parameters,
             "buffers": state.buffers,
-            "rounds_trained": self.rounds_trained.copy(),
+            "rounds_trained": self.rounds_trained.astype(narrowest),
             "strategy": self.strategy.state_dict(),
         }
 

@@ -11,8 +11,8 @@ from fedsim.privacy.mechanism import Mechanism
 
 
 def _scale_noise(patch, factor):
-    normal = SeededNoise.normal
-    patch.setattr(SeededNoise, "normal", lambda *arguments: factor * normal(*arguments))
+    rows = SeededNoise.normal_rows
+    patch.setattr(SeededNoise, "normal_rows", lambda _, *arguments: factor * rows(*arguments))
 
 
 def no_noise(patch, rounds):

@@ -108,6 +108,6 @@ def fake_cuda():
     with pytest.MonkeyPatch.context() as patch, FakeTensorMode(allow_non_fake_inputs=True):
         patch.setattr(torch.autograd, "grad", _gradients)
         patch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
-        patch.setattr("fedsim.dpsgd.noise.torch_stream", lambda *_: None)
+        patch.setattr("fedsim.dpsgd.noise.torch_streams", lambda each, _: [None for _ in each])
         with _RealHost(), _NativeRecurrence():
             yield

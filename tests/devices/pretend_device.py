@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from fedsim.randomness import torch_stream
+from fedsim.randomness import torch_streams
 
 aten = torch.ops.aten
 DEVICE, HOST = torch.device("meta"), torch.device("cpu")
@@ -113,6 +113,6 @@ def pretend_device():
     operations = _Operations()
     with pytest.MonkeyPatch.context() as patch, operations, _Constructors():
         patch.setattr("fedsim.preparation.clients.find_device", lambda name: DEVICE)
-        patch.setattr("fedsim.dpsgd.noise.torch_stream", lambda s, _: torch_stream(s, HOST))
+        patch.setattr("fedsim.dpsgd.noise.torch_streams", lambda s, _: torch_streams(s, HOST))
         patch.setattr("torch.accelerator.synchronize", operations.wait)
         yield operations.events

@@ -11,9 +11,6 @@ from tests.support import datasets
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
-# Each client has its own stream of noise: a generator's state, and a row that it fills.
-SEEDING_AND_NOISE = {"lift_fresh", "empty_like", "normal_"}
-
 
 class Counting(TorchDispatchMode):
     def __init__(self):
@@ -48,4 +45,4 @@ def test_a_rounds_operations_do_not_grow_with_its_cohort(case, tmp_path, monkeyp
     monkeypatch.setattr("fedsim.simulation.journal.SECONDS_BETWEEN_SAVES", 1e9)
     few, many = (launches(tmp_path, CASES[case], clients) for clients in (6, 120))
     assert few.total() > 50
-    assert (many - few).keys() == (SEEDING_AND_NOISE if case in ("sample", "local") else set())
+    assert (many - few).keys() == ({"normal_"} if case in ("sample", "local") else set())

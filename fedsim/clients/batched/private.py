@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from operator import methodcaller
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ from fedsim.clients.loop import LoopEngine
 from fedsim.clients.task import Recipe, Task
 from fedsim.data.federation import ClientData
 from fedsim.dpsgd.ghost_clipping import GhostClipping, Microbatches
-from fedsim.dpsgd.noise import normal_rows, with_noise
+from fedsim.dpsgd.noise import with_noise
 from fedsim.dpsgd.optimizer import PADDING, without_padding
 from fedsim.dpsgd.statistics import ClipStatistics
 from fedsim.dpsgd.steps import KeptDraws, Planner, PrivateRound
@@ -66,8 +65,9 @@ class PrivateBatchedEngine(BatchedEngine):
         divisors = sent([plan.clipping.divisor for plan in plans], start.device, start.dtype)[
             :, None
         ]
+        size = len(start)
         sources, deviations = [p.source for p in plans], [p.deviation for p in plans]
-        spacing = max(plan.spacing for plan in plans)  # a coarser grid hides no less
+        spacing = sources[0].spacing(max(deviations))  # a coarser grid hides no less
         starts, corrections = stacked_starts(self.model, task, chunk), task.corrections.among(chunk)
         stores = {
             name: DenseParameter(
@@ -81,7 +81,7 @@ class PrivateBatchedEngine(BatchedEngine):
                 active = len(batch.y)
                 values = {name: store.values[:active] for name, store in stores.items()}
                 clipped = ghost.clip(values, batch, clipping.clip)
-                noise = normal_rows(sources[:active], deviations[:active], start)
+                noise = sources[0].normal_rows(sources[:active], deviations[:active], start)
                 pieces = noise.split([parameter.numel() for parameter in own.values()], dim=1)
                 means = {}
                 for (name, store), piece in zip(stores.items(), pieces, strict=True):
@@ -99,7 +99,7 @@ class PrivateBatchedEngine(BatchedEngine):
                     ClipStatistics(units, over.sum(), torch.stack(lengths).norm(dim=0).sum())
                 )
 
-        statistics.noise = sum(map(methodcaller("expected_noise", len(start)), plans))
+        statistics.noise = sum(plan.expected_noise(size) for plan in plans)
         self.privacy.statistics.add(statistics)
         drawn = sent([sum(map(len, plan.batches)) for plan in plans], start.device, start.dtype)
         buffers = {name: starts[name] for name, _ in self.model.named_buffers()}
