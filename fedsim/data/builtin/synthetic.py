@@ -45,9 +45,17 @@ def _draw_sizes(clients: int, seed: int) -> Indices:
 
 @dataclass(frozen=True)
 class _Made:
-    clients: Indices  # in order
+    firsts: Indices  # each client's first row in the population, in order
+    sizes: Indices
     starts: Indices  # of each one's rows in `examples`
     examples: Resident
+
+    def find(self, rows: Indices) -> Indices | None:
+        """Their places in `examples`, if all are there. A million offsets are slow to search."""
+        owners = np.searchsorted(self.firsts, rows, side="right") - 1
+        own_rows = rows - self.firsts[owners]
+        is_held = (own_rows >= 0) & (own_rows < self.sizes[owners])
+        return self.starts[owners] + own_rows if is_held.all() else None
 
 
 class _Population:
@@ -58,13 +66,10 @@ class _Population:
         self._made = self.make(np.arange(1))
 
     def read(self, rows: Indices, moment: Moment | None) -> Block:
-        made, owners = self._made, np.searchsorted(self._offsets, rows, side="right") - 1
-        places = np.searchsorted(made.clients, owners)
-        if not np.array_equal(made.clients.take(places, mode="clip"), owners):
-            clients, places = np.unique(owners, return_inverse=True)
-            made = self._made = self.make(clients)
-        own_rows = rows - self._offsets[owners]
-        return made.examples.take(torch.from_numpy(made.starts[places] + own_rows))
+        if (found := self._made.find(rows)) is None:
+            self._made = self.make(np.unique(np.searchsorted(self._offsets, rows, "right") - 1))
+            found = self._made.find(rows)
+        return self._made.examples.take(torch.from_numpy(found))
 
     def make(self, clients: Indices) -> _Made:
         sizes = self._offsets[clients + 1] - self._offsets[clients]
@@ -72,7 +77,12 @@ class _Population:
         x, y = np.empty((ends[-1], FEATURES), np.float32), np.empty(ends[-1], np.int64)
         for client, size, end in zip(clients.tolist(), sizes.tolist(), ends.tolist(), strict=True):
             self._fill(client, x[end - size : end], y[end - size : end])
-        return _Made(clients, ends - sizes, Resident(torch.from_numpy(x), torch.from_numpy(y)))
+        return _Made(
+            self._offsets[clients],
+            sizes,
+            ends - sizes,
+            Resident(torch.from_numpy(x), torch.from_numpy(y)),
+        )
 
     def _fill(self, client: int, x: np.ndarray, y: np.ndarray) -> None:
         rng = stream(self._seed, NAME, client=client)
