@@ -64,7 +64,7 @@ def _park_teams() -> threading.Event:
     It reads its settings only as it loads. But it also stops spinning whenever it has more threads
     than the process has cores, and each thread that runs an operation gets a team of its own.
     """
-    release, threads = threading.Event(), torch.get_num_threads()
+    release, threads = threading.Event(), max(2, torch.get_num_threads())
 
     def hold_a_team() -> None:
         torch.ones(2**17, device="cpu")  # enough to be shared out

@@ -78,10 +78,12 @@ def plan_cache(
     x, _ = train.read(train.rows[np.linspace(0, len(train.rows) - 1, _TRIAL_ROWS).astype(int)])
     try:
         with seeded_globals(stream(0, "trial"), train.device):
+            # The choice holds for every client, so under privacy no client's rows may make it.
+            x = each_input(_made_up, x) if is_private else x
             if (split := split_model(model, x, may_read_buffers)) is None:
                 return None
             cache = FeatureCache(split, is_private, like=x)
-            cache.like = cache.compute(train.sample(4)[0])  # as the engines will try
+            cache.like = cache.compute(cloned(x))
     except Exception as error:
         raise_device_error(error)
         logger.debug("No features are cached: a trial raised %s.", describe(error))
@@ -92,6 +94,11 @@ def plan_cache(
         return None
     logger.info("The model's frozen part runs once for each row, into %.1f MiB.", size / 2**20)
     return cache
+
+
+def _made_up(like: Tensor) -> Tensor:
+    values = torch.rand(like.shape, device=like.device)
+    return (values if like.is_floating_point() else values > 0.25).to(like.dtype)
 
 
 @dataclass(frozen=True)

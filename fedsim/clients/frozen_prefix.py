@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_map_only
 
-from fedsim.inputs import Inputs, cloned, first_input, pick
+from fedsim.inputs import Inputs, cloned, each_input, first_input, input_tensors, pick
 from fedsim.kernels import float32_products, uncompiled
 from fedsim.learning.state import copy_trainable, trainable
 from fedsim.randomness import seeded_globals, stream, torch_generators
@@ -50,10 +50,11 @@ def split_model(model: nn.Module, x: Inputs, may_read_buffers: bool) -> Split | 
         return None
     with warnings.catch_warnings(action="ignore"), float32_products(), uncompiled():
         trial = trial_copy(model, dtype=None)
+        barred = _written_buffers(trial, x) if may_read_buffers else list(trial.buffers())
         graphs = {mode: _graph(trial.train(mode), x) for mode in (True, False)}
         some = torch.tensor(_SOME_ROWS, device=first_input(x).device)
-        values = _frozen_values(trial.train(), graphs[True], x, may_read_buffers)
-        others = _frozen_values(trial.eval(), graphs[False], pick(x, some), may_read_buffers)
+        values = _frozen_values(trial.train(), graphs[True], x, barred)
+        others = _frozen_values(trial.eval(), graphs[False], pick(x, some), barred)
         fixed = _alike(graphs, values.keys() & others.keys())
         # With other company and in the other mode, a feature's rows are the same.
         cacheable = {
@@ -75,7 +76,33 @@ def split_model(model: nn.Module, x: Inputs, may_read_buffers: bool) -> Split | 
             return None
         forwards = {mode: _forward(trial, nodes, features) for mode, nodes in rests.items()}
         split = Split(prefix, forwards, found.example_bytes)
-        return split if _equals_whole(split, trial, x) else None
+        # Large values too, on which a clamp or a guard may act.
+        large = each_input(lambda t: 1000 * t if t.is_floating_point() else t, x)
+        holds = (
+            _is_row_wise(prefix, each) and _equals_whole(split, trial, each) for each in (x, large)
+        )
+        return split if all(holds) else None
+
+
+@torch.no_grad()
+def _written_buffers(model: nn.Module, x: Inputs) -> list[Tensor]:
+    """By any part of a training step. What reads one is not frozen, wherever it stands."""
+    before = {name: (b, b._version, b.clone()) for name, b in model.named_buffers()}
+    model.train()(cloned(x))
+
+    def is_written(buffer: Tensor, old: Tensor, version: int, values: Tensor) -> bool:
+        return buffer is not old or buffer._version != version or not buffer.equal(values)
+
+    return [
+        b for name, b in model.named_buffers() if name not in before or is_written(b, *before[name])
+    ]
+
+
+@torch.no_grad()
+def _is_row_wise(prefix: nn.Module, x: Inputs) -> bool:
+    rows = torch.arange(len(first_input(x)), device=first_input(x).device).split(1)
+    alone = zip(*(input_tensors(prefix(pick(x, row))) for row in rows), strict=True)
+    return all(map(_agree, map(torch.cat, alone), input_tensors(prefix(cloned(x)))))
 
 
 class _Tracer(fx.Tracer):
@@ -133,11 +160,10 @@ def _state(model: nn.Module, x: Inputs) -> list[Any]:
 
 @torch.no_grad()
 def _frozen_values(
-    model: nn.Module, graph: fx.Graph, x: Inputs, may_read_buffers: bool
+    model: nn.Module, graph: fx.Graph, x: Inputs, barred_buffers: list[Tensor]
 ) -> dict[str, Any]:
     """By name, the value of each node that is a pure function of the input and frozen tensors."""
-    barred = {id(p) for p in trainable(model).values()}
-    barred |= set() if may_read_buffers else {id(buffer) for buffer in model.buffers()}
+    barred = {id(tensor) for tensor in (*trainable(model).values(), *barred_buffers)}
     values: dict[str, Any] = {}
     for node in graph.nodes:
         sources = node.all_input_nodes

@@ -120,13 +120,17 @@ class SecureNoise(NoiseSource):
         return 2.0 ** (math.frexp(deviation)[1] - 21) if deviation else 0.0
 
 
-def with_noise(total: Tensor, noise: Tensor, spacing: float = 0.0) -> Tensor:
+def with_noise(total: Tensor, noise: Tensor, spacing: float | list[float] = 0.0) -> Tensor:
     """Their sum, in the type of `total`, rounded only once it is whole.
 
     Noise that was rounded first would leave low bits that tell what it was added to. So would
     float64's own rounding, where the two nearly cancel. On a coarse grid, neither shows.
+    Rows have a `spacing` each: a shared one would tell which others they were computed with.
     """
     exact = total.cpu() + noise.cpu() if total.is_mps else total + noise.to(total.device)
-    if spacing:
-        exact = exact.div_(spacing).round_().mul_(spacing).add_(0.0)  # which has no -0
+    if np.any(spacing):
+        grid: Any = (
+            sent(spacing, exact.device, exact.dtype)[..., None] if np.ndim(spacing) else spacing
+        )
+        exact = exact.div_(grid).round_().mul_(grid).add_(0.0)  # which has no -0
     return exact.to(total)

@@ -55,7 +55,7 @@ class LocalLevel(PerClientMechanism):
         expected = sum(deviations) * math.sqrt(updates.shape[1])
         self.statistics.add(ClipStatistics(signal=clipped.norm(dim=1).sum(), noise=expected))
         sources = [self._source("noise", round, client) for client in clients]
-        spacing = sources[0].spacing(max(deviations))  # a coarser grid hides no less
+        spacing = list(map(sources[0].spacing, deviations))
         return with_noise(clipped, sources[0].normal_rows(sources, deviations, clipped[0]), spacing)
 
 

@@ -288,7 +288,7 @@ def test_privacy_needs_vmap():
 
 
 def test_under_privacy_a_rare_row_changes_no_other():
-    model, data = layers(Step(lambda _, x: x + (x.max() > 100))), client_data(SIZES)
+    model, data = layers(Step(lambda _, x: x + (x.max() > 1e5))), client_data(SIZES)
     before = cache_for(model, data, is_private=True).of(data).read(data.rows)[0]
     data.examples.x[data.rows[1]] = 1e6
     after = cache_for(model, data, is_private=True).of(data).read(data.rows)[0]
@@ -299,7 +299,7 @@ def test_under_privacy_a_rare_row_changes_no_other():
 @pytest.mark.parametrize("fault", ["raises", "overflows"])
 def test_a_bad_row_ends_as_without_the_cache(case, fault, tmp_path, caplog):
     def step(_, x):
-        is_rare = x.abs().amax(1, keepdim=True) > 100
+        is_rare = x.abs().amax(1, keepdim=True) > 1e5
         if fault == "overflows":
             return x / ~is_rare
         return x * torch.ones(1, dtype=x.dtype).index_select(0, is_rare.long()[:, 0])[:, None]
@@ -310,3 +310,55 @@ def test_a_bad_row_ends_as_without_the_cache(case, fault, tmp_path, caplog):
     # The mean loss leaves the row out, as it does an unreadable one.
     but = ["train_loss"] if (case, fault) == ("sample", "raises") else []
     compare(tmp_path, caplog, CASES[case], but, **more)
+
+
+class Centring(nn.Module):
+    """The trained part writes a buffer that the frozen part reads."""
+
+    def __init__(self):
+        super().__init__()
+        self.backbone, self.head = Backbone(), nn.Linear(8, CLASSES)
+        self.register_buffer("centre", torch.zeros(8))
+
+    def forward(self, x):
+        features = self.backbone(x)
+        output = self.head(features - self.centre)
+        if self.training:
+            self.centre.lerp_(features.mean(0), 0.3)
+        return output
+
+
+class Guarded(Backbone):
+    def forward(self, x):
+        return super().forward(x.clamp(-10, 10) if self.training else x)
+
+
+def by_the_batchs_largest():
+    return Net(lambda net, x: net.head(net.backbone(x / x.abs().max())))
+
+
+@pytest.mark.parametrize("model", [Centring, by_the_batchs_largest, lambda: Net(backbone=Guarded)])
+def test_what_a_single_step_on_usual_rows_hides(model, tmp_path):
+    clients = datasets(SIZES)
+    clients[0].tensors[0][0, 0], clients[1].tensors[0][3:9] = 9.0, 50.0
+    runs = (
+        play(tmp_path / engine, {"engine": engine, "data.test_fraction": 0}, model, clients)
+        for engine in ("auto", "loop")
+    )
+    torch.testing.assert_close(*(run.state_dict() for run in runs))
+
+
+def test_under_privacy_no_row_decides_whether_to_cache():
+    class Wary(Backbone):
+        def forward(self, x):
+            return super().forward(x / (x * (x < -5e5)).abs().max().clamp(min=1))
+
+    def is_cached(value, is_private):
+        data = client_data(SIZES)
+        data.examples.x[data.rows[0]] = value
+        federation = Federation(data, None, None, Target.numbered(CLASSES), "")
+        model = Net(backbone=Wary).to(data.examples.x.dtype)
+        return bool(plan_cache(model, federation, 0, is_private=is_private, may_read_buffers=True))
+
+    assert [is_cached(value, is_private=False) for value in (1.0, -1e6)] == [True, False]
+    assert [is_cached(value, is_private=True) for value in (1.0, -1e6)] == [True, True]

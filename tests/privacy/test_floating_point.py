@@ -15,6 +15,7 @@ from fedsim.dpsgd.norms import clip_scales, lookup, product_squared_norms, squar
 from fedsim.errors import InputError
 from fedsim.optim import PrivateOptimizer
 from fedsim.privacy.client_level import AdaptiveClientLevel, ClientLevel
+from fedsim.privacy.local_level import LocalLevel
 from fedsim.privacy.mechanism import LEAST_CLIP, Terms
 from fedsim.rounds.transforms import scaled
 from tests.support import CLASSES, CRITERION, datasets
@@ -140,3 +141,12 @@ def test_a_tiny_factor_on_a_huge_update_does_not_hide_its_norm():
     plan = ClientLevel(Terms(1e-7, 1e-5, None, 0.0, False, 0), np.ones(1), 1)
     clipped = plan.clipped(scaled(huge, torch.tensor([1e-24])))
     assert clipped.weighted_sum(torch.ones(1)).norm() == pytest.approx(1e-7, rel=1e-4)
+
+
+def test_a_clients_grid_does_not_depend_on_who_is_noised_beside_it():
+    plan = LocalLevel(Terms(0.5, 1e-5, None, 1.0, True, 0), None, np.ones(2, int))
+    plan.noise_multipliers[:] = 4.0, 1.0
+    steps = plan.release(1, [0, 1], torch.zeros(2, 4000, dtype=torch.float64)) * 2**20
+    assert steps.equal(steps.round())
+    on_the_coarser = (steps % 4 == 0).double().mean(dim=1)
+    assert on_the_coarser.tolist() == [1, pytest.approx(0.25, abs=0.05)]

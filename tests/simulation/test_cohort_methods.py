@@ -116,3 +116,25 @@ def test_a_snapshot_keeps_the_table_as_it_was_through_any_writes():
         (restored := ClientStates()).load_state_dict(snapshot.state_dict())
         assert restored.table.places.keys() == expected.keys()
         assert restored.table.get(expected)["a"].tolist() == list(expected.values())
+
+
+def test_a_subclass_cannot_pass_by_its_parents_cohort_method_in_silence(quick):
+    class Mixed(Stacked):
+        def fit(self, client):
+            return (yield from super().fit(client))
+
+    with pytest.raises(RuntimeError, match="pass by this class's fit_cohort"):
+        quick(method=Mixed())
+
+
+def test_one_clients_edit_of_its_weights_breaks_no_others_graph(quick):
+    class Editing(Method):
+        def fit(self, client):
+            trained = yield Training(client.received)
+            factor = torch.ones((), requires_grad=True)
+            loss = sum((factor * weights).sum() for weights in trained.values())
+            yield Training(client.received)
+            loss.backward()
+            return {name: weights.mul_(0.9) for name, weights in trained.items()}
+
+    assert set(quick(method=Editing()).rounds.failed) == {0}

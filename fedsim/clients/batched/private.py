@@ -67,7 +67,7 @@ class PrivateBatchedEngine(BatchedEngine):
         ]
         size = len(start)
         sources, deviations = [p.source for p in plans], [p.deviation for p in plans]
-        spacing = sources[0].spacing(max(deviations))  # a coarser grid hides no less
+        spacings = [plan.spacing for plan in plans]
         starts, corrections = stacked_starts(self.model, task, chunk), task.corrections.among(chunk)
         stores = {
             name: DenseParameter(
@@ -86,7 +86,7 @@ class PrivateBatchedEngine(BatchedEngine):
                 means = {}
                 for (name, store), piece in zip(stores.items(), pieces, strict=True):
                     total = clipped.sums[name] if name in clipped.sums else start.new_zeros(active)
-                    noised = with_noise(total.reshape(active, -1), piece, spacing)
+                    noised = with_noise(total.reshape(active, -1), piece, spacings[:active])
                     means[store] = noised.div_(divisors[:active]).view(values[name].shape)
                 optimizer_step(means, task.recipe)
 

@@ -15,7 +15,7 @@ from fedsim.clients.methods.method import (
     fits_cohorts,
     require_shapes,
 )
-from fedsim.clients.methods.routines import Routine, SideBySide, joined
+from fedsim.clients.methods.routines import Routine, SideBySide, joined, own_part
 from fedsim.clients.methods.server_side import as_buffers, initial_state, server_state_in
 from fedsim.clients.states import ClientStates
 from fedsim.clients.task import Task, batch_sizes, needs_two_rows
@@ -149,7 +149,7 @@ class MethodEngine:
                 initial=dict(self._initial),
                 received=dict(received),
                 server_state=server_state_in(task.start.buffers),
-                state={name: stack[part] for name, stack in states.items()},
+                state=own_part(states, part, is_shared=len(chunk) > self._cohort_size),
             )
 
     def _sizes(self, task: Task, chunk: list[int]) -> tuple[list[int], list[int]]:

@@ -82,6 +82,8 @@ class Method:
 
     def fit(self, client: ClientView) -> Steps:
         """Return the weights to send."""
+        if type(self).fit_cohort is not Method.fit_cohort:
+            raise TypeError("Method.fit would pass by this class's fit_cohort. Override that")
         return (yield Training(client.received))
 
     def client_state(self, model: nn.Module) -> Weights:

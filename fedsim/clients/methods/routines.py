@@ -43,6 +43,11 @@ def joined(routines: Sequence[Routine], values: Sequence[Tensor], like: Tensor) 
     return stacks[0] if len(stacks) == 1 else torch.cat(stacks)
 
 
+def own_part(stacks: Weights, part: int | slice, is_shared: bool) -> Weights:
+    """Views of one stack share autograd's version, so one client's edit would fail another."""
+    return {n: stack[part].clone() if is_shared else stack[part] for n, stack in stacks.items()}
+
+
 class SideBySide:
     def __init__(
         self,
@@ -132,7 +137,7 @@ class SideBySide:
         for routine in requests:
             part = slice(first, first + routine.stacked) if routine.stacked else first
             if not all(id in self.failures for id in routine.ids):
-                answers[routine] = {name: stack[part] for name, stack in ends.items()}
+                answers[routine] = own_part(ends, part, is_shared=len(requests) > 1)
             first += len(routine.ids)
         return answers
 
