@@ -26,6 +26,12 @@ def cloned(x: Inputs) -> Inputs:
     return each_input(Tensor.clone, x)
 
 
+def made_up(like: Tensor, generator: torch.Generator | None = None) -> Tensor:
+    """Random values in `like`'s form, for a trial that no real row may sway."""
+    values = torch.rand(like.shape, device=like.device, generator=generator)
+    return (values if like.is_floating_point() else values > 0.25).to(like.dtype)
+
+
 def pick(x: Inputs, rows: Tensor) -> Inputs:
     """`x[rows]`, for `rows` of any shape, by the quicker `index_select`."""
     return each_input(lambda t: t.index_select(0, rows.flatten()).unflatten(0, rows.shape), x)

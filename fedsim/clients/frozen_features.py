@@ -1,7 +1,6 @@
 """The output of a model's frozen prefix, computed once for each row and not at every step."""
 
 import logging
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -11,17 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import vmap
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedsim.clients.frozen_prefix import Split, split_model
 from fedsim.data.examples import Block, Examples, Indices, Resident
 from fedsim.data.federation import ClientData, Federation
 from fedsim.device_errors import raise_device_error
 from fedsim.errors import describe
-from fedsim.inputs import Inputs, cloned, each_input, input_tensors, pick
+from fedsim.inputs import Inputs, cloned, each_input, input_tensors, made_up, pick
 from fedsim.kernels import uncompiled
 from fedsim.randomness import seeded_globals, stream
 from fedsim.tensors import sent
+from fedsim.vmap.program import vmap_fallbacks
 
 logger = logging.getLogger(__name__)
 
@@ -56,9 +55,7 @@ class FeatureCache:
         prefix = self.split.prefix
         if not self.is_isolated:
             return prefix(x)
-        # vmap has no rule for the fused attention kernels, and warns of each such function.
-        with uncompiled(), sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "There is a performance drop")
+        with uncompiled(), vmap_fallbacks():
             alone = vmap(prefix)(each_input(lambda t: t.unsqueeze(1), x))
         return each_input(lambda t: t.squeeze(1), alone)
 
@@ -79,7 +76,7 @@ def plan_cache(
     try:
         with seeded_globals(stream(0, "trial"), train.device):
             # The choice holds for every client, so under privacy no client's rows may make it.
-            x = each_input(_made_up, x) if is_private else x
+            x = each_input(made_up, x) if is_private else x
             if (split := split_model(model, x, may_read_buffers)) is None:
                 return None
             cache = FeatureCache(split, is_private, like=x)
@@ -94,11 +91,6 @@ def plan_cache(
         return None
     logger.info("The model's frozen part runs once for each row, into %.1f MiB.", size / 2**20)
     return cache
-
-
-def _made_up(like: Tensor) -> Tensor:
-    values = torch.rand(like.shape, device=like.device)
-    return (values if like.is_floating_point() else values > 0.25).to(like.dtype)
 
 
 @dataclass(frozen=True)

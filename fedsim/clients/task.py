@@ -82,7 +82,6 @@ class Task:
 
 @dataclass(frozen=True)
 class Schedule:
-    client: int
     rows: Indices  # batch after batch
     batch_sizes: tuple[int, ...]
 
@@ -93,7 +92,7 @@ def draw_schedule(task: Task, client: int, rows: Indices, fold_single: bool) -> 
     total = sum(sizes)
     generator = stream(task.seed, "batches", task.round, client)
     epochs = [generator.permutation(rows) for _ in range(0, total, len(rows))]
-    return Schedule(client, np.concatenate(epochs)[:total], sizes)
+    return Schedule(np.concatenate(epochs)[:total], sizes)
 
 
 def batch_sizes(examples: int, recipe: Recipe, fold_single: bool) -> tuple[int, ...]:

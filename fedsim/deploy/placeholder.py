@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fedsim.data.examples import widen
 from fedsim.deploy.outline import Form, Outline
-from fedsim.inputs import Inputs, each_input
+from fedsim.inputs import Inputs, each_input, made_up
 
 _ROWS = 8
 
@@ -19,9 +19,7 @@ def placeholder(outline: Outline) -> "Placeholder":
         return torch.zeros(_ROWS, *form.shape, dtype=getattr(torch, form.dtype))
 
     def invented(form: Form) -> Tensor:
-        like = zeros(form)
-        values = torch.rand(like.shape, generator=source)
-        return (values if like.is_floating_point() else values > 0.25).to(like.dtype)
+        return made_up(zeros(form), source)
 
     forms, y = outline.inputs, zeros(outline.label)
     x = invented(forms) if isinstance(forms, Form) else {k: invented(forms[k]) for k in forms}

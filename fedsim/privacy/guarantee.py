@@ -47,7 +47,7 @@ def guarantee(
     }
 
 
-def rounded_up(epsilon: float) -> str:
-    """To four digits, and still an upper bound."""
-    digits = Context(prec=4, rounding=ROUND_CEILING).create_decimal(repr(float(epsilon)))
-    return f"{float(digits):g}"
+def rounded_up(epsilon: float, digits: int = 4) -> str:
+    """Up, since a smaller number would claim more privacy than there is."""
+    rounded = Context(prec=digits, rounding=ROUND_CEILING).create_decimal(repr(float(epsilon)))
+    return f"{float(rounded):g}"

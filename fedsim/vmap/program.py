@@ -66,14 +66,20 @@ def forward(
 
 
 @contextmanager
+def vmap_fallbacks() -> Iterator[None]:
+    """vmap has no rule for the fused attention kernels, and warns of each such function."""
+    with sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        yield
+
+
+@contextmanager
 def _inside_vmap(count: int) -> Iterator[int]:
     """What `torch.func.vmap` sets up. Its handling of arguments costs as much as a small step."""
     lazy_load_decompositions()
-    # vmap has no rule for the fused attention kernels, and warns of each such function.
-    with sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "There is a performance drop|RNN module weights are not")
-        with vmap_increment_nesting(count, "different") as level:
-            yield level
+    with vmap_fallbacks(), vmap_increment_nesting(count, "different") as level:
+        warnings.filterwarnings("ignore", "RNN module weights are not")  # until the block ends
+        yield level
 
 
 @contextmanager

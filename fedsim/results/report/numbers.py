@@ -1,8 +1,8 @@
 """Numbers as a reader wants them."""
 
 import math
-from decimal import ROUND_CEILING, Context
 
+from fedsim.privacy.guarantee import rounded_up
 from fedsim.results.metrics import MISSING
 
 
@@ -11,10 +11,7 @@ def number(value: float | None) -> str:
 
 
 def epsilon(value: float | None, digits: int = 4) -> str:
-    """Rounded up, since a smaller number would claim more privacy than there is."""
-    if value is None or math.isnan(value):
-        return MISSING
-    return f"{float(Context(digits, ROUND_CEILING).create_decimal(str(value))):g}"
+    return MISSING if value is None or math.isnan(value) else rounded_up(value, digits)
 
 
 def count(value: float | None, noun: str = "") -> str:
