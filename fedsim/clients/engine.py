@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
@@ -10,10 +10,12 @@ from torch import Tensor
 
 from fedsim.clients.task import Task
 from fedsim.dpsgd.norms import squared_norms
-from fedsim.learning.state import Buffers
+from fedsim.learning.state import Buffers, ModelState, Weights
 from fedsim.tensors import silenced
 
 NOT_FINITE = "its update or loss is not finite"
+
+MOST_METRICS = 100
 
 _NAMES_SHOWN = 10
 
@@ -59,11 +61,13 @@ class Updates:
     changes: list[Change]  # end to end, they cover the flat parameter tensor
     buffers: Buffers  # at the end, each [K, ...], or [1, ...] if all have the same
     losses: Tensor  # [K], the mean over all rows trained on
+    reports: Weights = field(default_factory=dict)  # a method's, shaped as `buffers` are
+    metrics: Weights = field(default_factory=dict)  # a method's, each [K]; NaN where none is given
 
     @classmethod
-    def dense(cls, clients: list[int], rows: Tensor, buffers: Buffers, losses: Tensor) -> "Updates":
-        """All with the same `buffers`."""
-        return cls(clients, [DenseChange(rows)], shared(buffers), losses)
+    def dense(cls, clients: list[int], rows: Tensor, rest: ModelState, losses: Tensor) -> "Updates":
+        """All with the buffers and the report of `rest`."""
+        return cls(clients, [DenseChange(rows)], shared(rest.buffers), losses, shared(rest.method))
 
     def of(self, index: int) -> Tensor:
         return self.rows(slice(index, index + 1))[0]
@@ -82,9 +86,6 @@ class Updates:
     def weighted_sum(self, weights: Tensor) -> Tensor:
         return torch.cat([change.weighted_sum(weights) for change in self.changes])
 
-    def buffers_of(self, index: int) -> Buffers:
-        return {name: stack[index % len(stack)] for name, stack in self.buffers.items()}
-
     def magnitudes(self) -> Tensor:
         return torch.stack([change.magnitudes() for change in self.changes]).sum(dim=0)
 
@@ -99,6 +100,15 @@ def batch_length(like: Tensor) -> int:
 
 def shared(buffers: Buffers) -> Buffers:
     return {name: buffer[None] for name, buffer in buffers.items()}
+
+
+def is_metric(name: object) -> bool:
+    """Whether a client may report a number under it. It becomes a column's."""
+    return isinstance(name, str) and name.isidentifier() and len(name) <= 64
+
+
+def row_of(stacks: Weights, index: int) -> Weights:
+    return {name: stack[index % len(stack)] for name, stack in stacks.items()}
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from flwr.app import ConfigRecord, MessageType, RecordDict
 
 import fedsim
 
-FORMAT = 1  # of the messages, their records included
+FORMAT = 2  # of the messages, their records included
 
 NAME = f"{MessageType.QUERY}.name"  # which site is this node?
 JOIN = f"{MessageType.QUERY}.join"  # will it take part, and with how many examples?

@@ -1,6 +1,7 @@
 """A round's training, dealt out by rank 0 and done by all. Tensors travel on the CPU."""
 
 import heapq
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsim.clients.engine import Failure, Updates, shared
+from fedsim.clients.engine import Failure, Updates, row_of, shared
 from fedsim.clients.task import Recipe
 from fedsim.distributed import group
 from fedsim.dpsgd.norms import squared_norms
-from fedsim.learning.state import Buffers
+from fedsim.learning.state import ModelState
 from fedsim.preparation.clients import Clients
 from fedsim.randomness import seeded_globals, stream
 from fedsim.rounds.aggregators import WeightedMean
@@ -35,14 +36,21 @@ class _Share:
     """One update that stands for each of some clients: their mean, or the only one's own."""
 
     clients: list[int]
-    update: Tensor
-    buffers: Buffers
+    update: ModelState  # whose parameters are changes, and whose other tensors are ends
     losses: list[float]
+    metrics: dict[str, list[float]]
 
     def on(self, device: torch.device) -> Updates:
-        update, buffers = self.update.to(device), {n: b.to(device) for n, b in self.buffers.items()}
-        change = _SharedChange(update, len(self.clients))
-        return Updates(self.clients, [change], shared(buffers), update.new_tensor(self.losses))
+        update = self.update.to(device)
+        new = update.parameters.new_tensor
+        return Updates(
+            self.clients,
+            [_SharedChange(update.parameters, len(self.clients))],
+            shared(update.buffers),
+            new(self.losses),
+            shared(update.method),
+            {name: new(values) for name, values in self.metrics.items()},
+        )
 
 
 @dataclass(frozen=True)
@@ -126,8 +134,9 @@ def _merged(clients: Clients, assignment: Assignment) -> Iterator[_Share | Failu
     aggregate, losses = mean.finish(), mean.losses
     yield from (Failure(*entry) for entry in aggregate.failures.items())
     if aggregate.mean:
-        buffers = aggregate.mean.state.to(_CPU).buffers
-        yield _Share(list(losses), mean.update.cpu(), buffers, list(losses.values()))
+        update = replace(aggregate.mean.state, parameters=mean.update).to(_CPU)
+        metrics = {n: [each.get(c, math.nan) for c in losses] for n, each in mean.metrics.items()}
+        yield _Share(list(losses), update, list(losses.values()), metrics)
 
 
 def _one_each(clients: Clients, assignment: Assignment) -> Iterator[_Share | Failure]:
@@ -137,8 +146,13 @@ def _one_each(clients: Clients, assignment: Assignment) -> Iterator[_Share | Fai
             continue
         for index, client in enumerate(result.clients):
             # Copied, since a view would take all of its chunk along.
-            buffers = {n: b.to(_CPU, copy=True) for n, b in result.buffers_of(index).items()}
-            yield _Share([client], result.of(index).cpu(), buffers, [float(result.losses[index])])
+            buffers, report = (
+                {name: t.to(_CPU, copy=True) for name, t in row_of(stacks, index).items()}
+                for stacks in (result.buffers, result.reports)
+            )
+            update = ModelState(result.of(index).cpu(), buffers, report)
+            metrics = {name: [float(values[index])] for name, values in result.metrics.items()}
+            yield _Share([client], update, [float(result.losses[index])], metrics)
         del result
 
 

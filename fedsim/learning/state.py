@@ -2,7 +2,7 @@
 
 import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -31,13 +31,11 @@ def set_gradients(model: nn.Module, gradient: Tensor) -> None:
 
 @dataclass(frozen=True)
 class ModelState:
-    """The trainable parameters as one flat tensor, and the buffers. Frozen parameters stay put.
-
-    `buffers` may hold more than the model's: a client method's own state travels there.
-    """
+    """The trainable parameters as one flat tensor, and the buffers. Frozen parameters stay put."""
 
     parameters: Tensor
     buffers: Buffers
+    method: Weights = field(default_factory=dict)  # a method's server state; in a reply, its report
 
     @classmethod
     def of(cls, model: nn.Module) -> "ModelState":
@@ -45,8 +43,9 @@ class ModelState:
         return cls(flatten(trainable(model).values()), buffers)
 
     def to(self, device: torch.device) -> "ModelState":
-        buffers = {name: buffer.to(device) for name, buffer in self.buffers.items()}
-        return ModelState(self.parameters.to(device), buffers)
+        return ModelState(
+            self.parameters.to(device), moved(self.buffers, device), moved(self.method, device)
+        )
 
     @torch.no_grad()
     def load_into(self, model: nn.Module) -> None:
@@ -70,9 +69,15 @@ class ModelState:
         """It waits for a device only once."""
         extremes = torch.stack(self.parameters.aminmax())
         faults = [
-            newly_non_finite(b, start.buffers[name]).any() for name, b in self.buffers.items()
+            newly_non_finite(tensor, before[name]).any()
+            for now, before in ((self.buffers, start.buffers), (self.method, start.method))
+            for name, tensor in now.items()
         ]
         return not torch.stack([~extremes.isfinite().all(), *faults]).any()
+
+
+def moved(tensors: Weights, device: torch.device) -> Weights:
+    return {name: tensor.to(device) for name, tensor in tensors.items()}
 
 
 def all_finite(tensor: Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -49,7 +49,7 @@ class NoisedSum:
     def finish(self) -> Aggregate:
         start, count = self._assignment.start, self._plan.expected_cohort
         end = start.parameters + self._plan.release(self._assignment.round, self._total)
-        mean = Reply(list(range(count)), ModelState(end, start.buffers), count, loss=None)
+        mean = Reply(list(range(count)), replace(start, parameters=end), count, loss=None)
         return Aggregate(mean, failures={})
 
 

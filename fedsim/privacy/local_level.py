@@ -43,9 +43,7 @@ class LocalLevel(PerClientMechanism):
     def _clip_and_noise(self, assignment: Assignment, results: Results) -> Results:
         for clients, rows in _every_update(assignment, results):
             released = self.release(assignment.round, clients, rows)
-            yield Updates.dense(
-                clients, released, assignment.start.buffers, rows.new_zeros(len(rows))
-            )
+            yield Updates.dense(clients, released, assignment.start, rows.new_zeros(len(rows)))
 
     def release(self, round: int, clients: list[int], updates: Tensor) -> Tensor:
         norms = squared_norms(updates).sqrt()

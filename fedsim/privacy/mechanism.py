@@ -127,7 +127,7 @@ class Mechanism(PrivacyPlan, ABC):
         return [self._withhold]
 
     def _withhold(self, assignment: Assignment, results: Results) -> Results:
-        """Neither buffers nor the loss are covered. Buffers leave as they came."""
+        """Buffers, the loss and a method's metrics are not covered. Buffers leave as they came."""
         seen = self.attendance = self.attendance or Attendance()
         trained: list[int] = []
         losses = []
@@ -138,7 +138,8 @@ class Mechanism(PrivacyPlan, ABC):
                 trained += result.clients
                 losses.append(result.losses)
                 unchanged = shared(assignment.start.buffers)
-                result = replace(result, buffers=unchanged, losses=torch.zeros_like(losses[-1]))
+                hidden = torch.zeros_like(losses[-1])
+                result = replace(result, buffers=unchanged, losses=hidden, metrics={})
             yield result
             del result
         if trained:

@@ -3,7 +3,7 @@
 identity    the settings, data and code, which a resumed run must share
 progress    the round, and what the loop carries from one to the next
 tables      the length and checksum of each CSV file that grows
-server      parameters, buffers, rounds_trained (by each client), strategy
+server      parameters, buffers, method (its state), rounds_trained (by each client), strategy
 privacy     clip, calibrated_for, noise_multipliers, steps (the ledger's); or empty
 clients     the state of `ClientStates`
 callbacks   the state of the server's `Hooks`
@@ -27,7 +27,11 @@ def save_checkpoint(path: Path, checkpoint: State) -> None:
 
 
 def load_checkpoint(path: Path) -> State:
-    return load_state(path, _from_format_1)
+    checkpoint = load_state(path, _from_format_1)
+    if "method" not in (server := checkpoint["server"]):  # it was kept among the buffers
+        server["method"] = _under("method/", server["buffers"])
+        server["buffers"] = {n: b for n, b in server["buffers"].items() if n[:7] != "method/"}
+    return checkpoint
 
 
 def stored_rules(path: Path) -> DataRules | None:

@@ -1,7 +1,7 @@
 """From clients' updates to their mean. Nothing here makes the host wait between chunks."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Protocol
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedsim.clients.engine import NOT_FINITE, Failure, Updates
 from fedsim.data.federation import Indices
-from fedsim.learning.state import Buffers, ModelState, all_finite, newly_non_finite
+from fedsim.learning.state import ModelState, Weights, all_finite, newly_non_finite
 from fedsim.rounds.records import Aggregate, Assignment, EachClient, Reply
 from fedsim.tensors import Downloads, sent, silenced
 
@@ -48,18 +48,19 @@ class WeightedMean:
         # Counts and buffers add up in float64, which MPS lacks.
         self._place = torch.device("cpu") if self.update.is_mps else self.update.device
         self._total = torch.zeros((), dtype=torch.float64, device=self._place)
-        self._buffer_sums = {name: torch.zeros_like(self._total) for name in start.buffers}
+        self._buffers = _NamedSums(start.buffers, self._place)
+        self._reports = _NamedSums(start.method, self._place)
         self._clients: list[int] = []
         self._losses: list[Tensor] = []  # NaN for a client that is left out
+        self._metrics: list[tuple[list[int], Weights]] = []
 
     def add(self, result: Updates | Failure) -> None:
         if isinstance(result, Failure):
             self.failures[result.client] = result.reason
             return
         like, is_finite = self.update, result.losses.isfinite()
-        for name, stack in result.buffers.items():
-            is_bad = newly_non_finite(stack, self.start.buffers[name])
-            is_finite &= ~is_bad.reshape(len(stack), -1).any(dim=1)
+        for is_bad in *self._buffers.faults(result.buffers), *self._reports.faults(result.reports):
+            is_finite &= ~is_bad
         own = self.starts[result.clients[0]]
         if own is not self.start.parameters:
             is_finite &= own.isfinite().all()
@@ -75,22 +76,18 @@ class WeightedMean:
             update = mean_by(weights * is_finite)
         if own is not self.start.parameters:
             update = update.add_(own - self.start.parameters).where(is_finite.any(), 0)
-        self._accumulate(update, result.buffers, weights * is_finite)
+        self._accumulate(update, result, weights * is_finite)
+        self._metrics.append((result.clients, result.metrics))
         self._clients += result.clients
         self._losses.append(result.losses.where(is_finite, math.nan))
 
-    def _accumulate(self, update: Tensor, buffers: Buffers, weights: Tensor) -> None:
+    def _accumulate(self, update: Tensor, result: Updates, weights: Tensor) -> None:
         weights = sent(weights, self._place).double()
         self._total += (total := weights.sum())
         share = (total / self._total.clamp(min=1)).to(self.update)
         self.update.mul_(1 - share).addcmul_(update, share)  # lerp could overflow on the way
-        for name, stack in buffers.items():
-            ends, start = stack.to(self._place), self.start.buffers[name].to(self._place)
-            kind = start.dtype if start.dtype in _WIDE_ENOUGH else torch.float64
-            changes = torch.where(ends == start, 0, ends.to(kind) - start.to(kind))
-            shares = (weights if len(stack) > 1 else total[None]).to(kind)
-            weighted = torch.tensordot(shares, silenced(changes, shares), dims=1)
-            self._buffer_sums[name] = self._buffer_sums[name] + weighted
+        self._buffers.add(result.buffers, weights, total)
+        self._reports.add(result.reports, weights, total)
 
     @cached_property
     def losses(self) -> dict[int, float]:
@@ -99,25 +96,60 @@ class WeightedMean:
         found = zip(self._clients, losses, strict=True)
         return {client: loss for client, loss in found if math.isfinite(loss)}
 
+    @cached_property
+    def metrics(self) -> dict[str, dict[int, float]]:
+        """Under each name, the value of each of those clients that gave one."""
+        found: dict[str, dict[int, float]] = {}
+        for clients, metrics in (each for each in self._metrics if each[1]):
+            for name, row in zip(metrics, torch.stack([*metrics.values()]).tolist(), strict=True):
+                given = (pair for pair in zip(clients, row, strict=True) if not math.isnan(pair[1]))
+                found.setdefault(name, {}).update(pair for pair in given if pair[0] in self.losses)
+        return found
+
+    def _mean_of(self, values: dict[int, float]) -> float:
+        weights = self.weights[list(values)].tolist()
+        return sum(w * v for w, v in zip(weights, values.values(), strict=True)) / sum(weights)
+
     def finish(self) -> Aggregate:
         losses, mean = self.losses, None
         if losses and (end := self._end()).is_finite(self.start):
-            weights = self.weights[list(losses)].tolist()
-            loss = sum(w * loss for w, loss in zip(weights, losses.values(), strict=True))
-            examples = sum(weights)
-            mean = Reply(
-                sorted(losses), end, examples, loss / examples if self.has_losses else None
-            )
+            examples = int(self.weights[list(losses)].sum())
+            loss = self._mean_of(losses) if self.has_losses else None
+            metrics = {name: self._mean_of(each) for name, each in self.metrics.items() if each}
+            mean = Reply(sorted(losses), end, examples, loss, metrics)
         left_out = (client for client in self._clients if not (mean and client in losses))
         failures = self.failures | dict.fromkeys(left_out, NOT_FINITE)
         return Aggregate(mean, failures)
 
     def _end(self) -> ModelState:
-        buffers = {
-            name: _shifted(self.start.buffers[name].to(self._place), total / self._total)
-            for name, total in self._buffer_sums.items()
-        }
-        return ModelState(self.start.parameters + self.update, buffers).to(self.update.device)
+        named = self._buffers.mean(self._total), self._reports.mean(self._total)
+        return ModelState(self.start.parameters + self.update, *named).to(self.update.device)
+
+
+class _NamedSums:
+    """Weighted sums of how far named tensors are from `starts`."""
+
+    def __init__(self, starts: Weights, place: torch.device) -> None:
+        self._starts, self._place = starts, place
+        self._sums = {name: torch.zeros((), dtype=torch.float64, device=place) for name in starts}
+
+    def faults(self, stacks: Weights) -> Iterator[Tensor]:
+        """For each name, whose tensor is no longer finite."""
+        for name, stack in stacks.items():
+            yield newly_non_finite(stack, self._starts[name]).reshape(len(stack), -1).any(dim=1)
+
+    def add(self, stacks: Weights, weights: Tensor, total: Tensor) -> None:
+        for name, stack in stacks.items():
+            ends, start = stack.to(self._place), self._starts[name].to(self._place)
+            kind = start.dtype if start.dtype in _WIDE_ENOUGH else torch.float64
+            changes = torch.where(ends == start, 0, ends.to(kind) - start.to(kind))
+            shares = (weights if len(stack) > 1 else total[None]).to(kind)
+            weighted = torch.tensordot(shares, silenced(changes, shares), dims=1)
+            self._sums[name] = self._sums[name] + weighted
+
+    def mean(self, total: Tensor) -> Weights:
+        starts = self._starts.items()
+        return {n: _shifted(start.to(self._place), self._sums[n] / total) for n, start in starts}
 
 
 class AllUpdates:

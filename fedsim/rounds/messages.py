@@ -1,7 +1,7 @@
 """Flower's messages, for the strategies that read them and for real sites.
 
-A strategy sees one array, the flat trainable parameters. Buffers travel to and from a site in a
-record of their own, and no strategy sees them: no server optimiser may move them.
+A strategy sees one array, the flat trainable parameters. Buffers and a method's state travel to and
+from a site in records of their own, and no strategy sees them: no server optimiser may move them.
 """
 
 import gc
@@ -24,12 +24,14 @@ from flwr.serverapp import Grid
 from flwr.supercore.task_identity import TaskIdentity
 from torch import Tensor
 
-from fedsim.learning.state import ModelState
+from fedsim.clients.engine import MOST_METRICS, is_metric
+from fedsim.learning.state import ModelState, Weights
 from fedsim.rounds.records import Assignment, Reply
 
 __all__ = ["Array", "ArrayRecord", "ConfigRecord", "Message", "MetricRecord"]  # as others name them
 
-BUFFERS = "buffers"
+BUFFERS, METHOD = "buffers", "method"
+_METRIC = "method/"
 ROUND, LR, PROXIMAL_MU = CONFIG_KEYS = "server-round", "lr", "proximal-mu"
 
 _IDENTITY = ("_task_id", "_run_id", "_node_id")
@@ -49,22 +51,28 @@ def unpack_parameters(record: ArrayRecord, like: Tensor) -> Tensor:
 
 def pack_state(state: ModelState) -> RecordDict:
     content = RecordDict({"arrays": pack_parameters(state.parameters)})
-    if state.buffers:
-        content[BUFFERS] = ArrayRecord({n: Array(b.cpu()) for n, b in state.buffers.items()})
+    for key, tensors in (BUFFERS, state.buffers), (METHOD, state.method):
+        if tensors:
+            content[key] = ArrayRecord({name: Array(t.cpu()) for name, t in tensors.items()})
     return content
 
 
 def unpack_state(content: RecordDict, like: ModelState) -> ModelState:
     """Raises ValueError unless the message holds a model that is shaped as `like` is."""
     records = dict(content.array_records)
-    packed = records.pop(BUFFERS, ArrayRecord())
-    buffers = {name: torch.from_numpy(array.numpy()) for name, array in packed.items()}
-    if {n: b.shape for n, b in buffers.items()} != {n: b.shape for n, b in like.buffers.items()}:
-        raise ValueError("its buffers are not the model's")
+
+    def named(key: str, like: Weights, fault: str) -> Weights:
+        found = {n: torch.from_numpy(a.numpy()) for n, a in records.pop(key, ArrayRecord()).items()}
+        if {n: t.shape for n, t in found.items()} != {n: t.shape for n, t in like.items()}:
+            raise ValueError(fault)
+        return {name: found[name].to(tensor) for name, tensor in like.items()}
+
+    buffers = named(BUFFERS, like.buffers, "its buffers are not the model's")
+    method = named(METHOD, like.method, "its state is not the method's")
     if len(records) != 1:
         raise ValueError(f"expected one ArrayRecord, not {len(records)}")
     parameters = unpack_parameters(next(iter(records.values())), like.parameters)
-    return ModelState(parameters, {n: buffers[n].to(b) for n, b in like.buffers.items()})
+    return ModelState(parameters, buffers, method)
 
 
 def pack_assignment(assignment: Assignment) -> RecordDict:
@@ -109,6 +117,7 @@ def pack_reply(reply: Reply) -> RecordDict:
     content["metrics"] = metrics = MetricRecord({"num-examples": reply.examples})
     if reply.loss is not None:
         metrics["train_loss"] = reply.loss
+    metrics.update({_METRIC + name: value for name, value in reply.metrics.items()})
     if len(reply.clients) > 1:
         content["merged"] = ConfigRecord({"clients": reply.clients})
     return content
@@ -119,7 +128,10 @@ def unpack_reply(content: RecordDict, sender: int, like: ModelState) -> Reply:
     examples, loss = metrics.get("num-examples"), metrics.get("train_loss")
     if not (isinstance(examples, int) and examples > 0 and isinstance(loss, float | None)):
         raise ValueError(f"num-examples is {examples!r} and train_loss is {loss!r}")
-    return Reply([sender], unpack_state(content, like), examples, loss)
+    own: Any = {n.removeprefix(_METRIC): v for n, v in metrics.items() if n.startswith(_METRIC)}
+    if len(own) > MOST_METRICS or not all(is_metric(n) and type(own[n]) is float for n in own):
+        raise ValueError("its metrics are not a method's")
+    return Reply([sender], unpack_state(content, like), examples, loss, own)
 
 
 class CohortGrid(Grid):

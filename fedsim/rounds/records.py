@@ -27,6 +27,7 @@ class Reply:
     state: ModelState
     examples: int
     loss: float | None  # none under privacy, which does not cover it
+    metrics: dict[str, float] = field(default_factory=dict)  # a method's, likewise
 
 
 @dataclass
@@ -70,3 +71,4 @@ class Outcome:
     hidden_failures: dict[int, str] | None = None  # where noise moves the model whoever fails
     clipped_share: float | None = None
     signal_to_noise: float | None = None
+    metrics: dict[str, float] = field(default_factory=dict)  # a method's

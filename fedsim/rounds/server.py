@@ -110,11 +110,13 @@ class Server:
                 setback="the strategy returned no model" if mean else missing or None,
                 diverging=not mean and NOT_FINITE in failures.values(),
             )
-        buffers = self.method.next_buffers(start.buffers, mean.state.buffers, mean.examples)
-        if not (new := ModelState(parameters, buffers)).is_finite(start):
+        kept = self.method.next_state(start.method, mean.state.method, mean.examples)
+        if not (new := ModelState(parameters, mean.state.buffers, kept)).is_finite(start):
             raise Diverged.in_round(round, "the strategy's model is not finite")
         self.load(new)
-        return Outcome(mean.clients, mean.examples, mean.loss, len(failures), moved=True)
+        return Outcome(
+            mean.clients, mean.examples, mean.loss, len(failures), moved=True, metrics=mean.metrics
+        )
 
     def _recorded(self, round: int, outcome: Outcome) -> Outcome:
         self.rounds_trained[outcome.clients] += 1
@@ -132,8 +134,7 @@ class Server:
         """Whatever a callback does to `learner`'s model then holds."""
         with seeded_globals(stream(self.seed, purpose, round), self.learner.device):
             yield
-        own = ModelState.of(self.learner.model)
-        self.state = ModelState(own.parameters, self.state.buffers | own.buffers)
+        self.state = replace(ModelState.of(self.learner.model), method=self.state.method)
 
     def state_dict(self) -> dict[str, Any]:
         """On the host, so that it can be saved even if the device fails."""
@@ -142,6 +143,7 @@ class Server:
         return {
             "parameters": state.parameters,
             "buffers": state.buffers,
+            "method": state.method,
             "rounds_trained": self.rounds_trained.astype(narrowest),
             "strategy": self.strategy.state_dict(),
         }
@@ -153,4 +155,4 @@ class Server:
     def roll_back(self, state: dict[str, Any]) -> None:
         """For a run that is ending. Its strategy, which may not be restorable, is done with."""
         self.rounds_trained[:] = state["rounds_trained"]
-        self.load(ModelState(state["parameters"], state["buffers"]))
+        self.load(ModelState(state["parameters"], state["buffers"], state["method"]))

@@ -65,8 +65,8 @@ class StrategyAdapter:
             if key not in self._unknown_keys:
                 self._unknown_keys.add(key)
                 logger.warning("Clients ignore the strategy's %r. They read lr, proximal-mu.", key)
-        found = messages.unpack_assignment(content, round, nodes, replace(start, buffers={}))
-        return replace(found, start=replace(found.start, buffers=start.buffers))
+        found = messages.unpack_assignment(content, round, nodes, ModelState(start.parameters, {}))
+        return replace(found, start=replace(start, parameters=found.start.parameters))
 
     def step(
         self, round: int, start: ModelState, mean: Reply, each: EachClient | None
@@ -86,7 +86,9 @@ class StrategyAdapter:
 
     def _message(self, reply: Reply, origin: Tensor | None) -> Message:
         end = reply.state.parameters.cpu()
-        shown = replace(reply, state=ModelState(end if origin is None else end - origin, {}))
+        shown = replace(
+            reply, state=ModelState(end if origin is None else end - origin, {}), metrics={}
+        )
         return Message(messages.pack_reply(shown), reply_to=self._sent[reply.clients[0]])
 
     def state_dict(self) -> dict[str, Any]:

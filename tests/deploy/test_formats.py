@@ -138,7 +138,7 @@ def test_the_messages_of_a_private_run(private):
         ),
         "evaluate": (model | {"buffers": [], "fedsim": in_round}, {"fedsim": []}),
     }
-    assert {protocol.facts(message.content)["protocol"] for _, message, _ in private.sent} == {1}
+    assert {protocol.facts(message.content)["protocol"] for _, message, _ in private.sent} == {2}
 
 
 def test_the_messages_of_a_plain_run(tmp_path):
@@ -168,7 +168,7 @@ def test_what_every_version_must_understand():
     assert (protocol.NAME, protocol.DECLINED) == ("query.name", 100)
 
 
-@pytest.mark.parametrize("other", [{"protocol": 2}, {"fedsim": "0.0.0"}])
+@pytest.mark.parametrize("other", [{"protocol": 1}, {"fedsim": "0.0.0"}])
 def test_a_site_declines_every_message_of_another_version(other, private, monkeypatch):
     monkeypatch.setattr("fedsim.deploy.apps.print_notices", lambda: None)
     ledger = (private.site("ash") / "ledger.jsonl").read_text()
@@ -176,7 +176,7 @@ def test_a_site_declines_every_message_of_another_version(other, private, monkey
     for message in messages:  # another version's facts may all be others
         message.content = protocol.with_facts(message.content, **protocol.versions() | other)
     errors = [private.answer("ash", message).error for message in messages]
-    reason = f"it has another version of fedsim, {fedsim.__version__} (protocol 1)"
+    reason = f"it has another version of fedsim, {fedsim.__version__} (protocol 2)"
     assert [(error.code, error.reason) for error in errors] == [(protocol.DECLINED, reason)] * 3
     assert (private.site("ash") / "ledger.jsonl").read_text() == ledger
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedsim
-from fedsim.clients.engine import Updates
+from fedsim.clients.engine import DenseChange, Updates
 from fedsim.dpsgd.noise import SecureNoise
 from fedsim.dpsgd.norms import clip_scales, lookup, product_squared_norms, squared_norms
 from fedsim.errors import InputError
@@ -137,7 +137,7 @@ def test_every_secure_release_is_such_a_sum(level, engine, tmp_path):
 
 
 def test_a_tiny_factor_on_a_huge_update_does_not_hide_its_norm():
-    huge = Updates.dense([0], torch.full((1, 100), 1e18), {}, torch.zeros(1))
+    huge = Updates([0], [DenseChange(torch.full((1, 100), 1e18))], {}, torch.zeros(1))
     plan = ClientLevel(Terms(1e-7, 1e-5, None, 0.0, False, 0), np.ones(1), 1)
     clipped = plan.clipped(scaled(huge, torch.tensor([1e-24])))
     assert clipped.weighted_sum(torch.ones(1)).norm() == pytest.approx(1e-7, rel=1e-4)

@@ -50,7 +50,7 @@ CHECKPOINT = {
     progress progress.round progress.seconds progress.train_loss progress.setbacks
     progress.noise_only progress.failures progress.has_trained progress.chunk_bytes
     tables tables.rounds.csv tables.statistics.csv
-    server server.parameters server.buffers server.rounds_trained server.strategy
+    server server.parameters server.buffers server.method server.rounds_trained server.strategy
     privacy privacy.clip privacy.calibrated_for privacy.noise_multipliers privacy.steps
     clients clients.each clients.clients clients.rows
     callbacks callbacks.is_stopping callbacks.callbacks callbacks.on_device"""

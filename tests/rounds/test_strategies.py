@@ -9,7 +9,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MessageType, Rec
 from flwr.serverapp import strategy as flower
 from torch import nn
 
-from fedsim.clients.engine import Updates
+from fedsim.clients.engine import DenseChange, Updates
 from fedsim.errors import InputError, RunError
 from fedsim.rounds import strategies
 from fedsim.rounds.messages import standalone_flower
@@ -229,7 +229,7 @@ def test_huge_updates_of_either_sign_do_not_stop_the_median():
     def extreme(updates):
         size = {0: 3e38, 1: -3e38}.get(updates.clients[0])
         rows = torch.full_like(updates.rows(), size) if size else updates.rows()
-        return Updates.dense(updates.clients, rows, {}, updates.losses)
+        return Updates(updates.clients, [DenseChange(rows)], {}, updates.losses)
 
     rig = Rig("FedMedian", engine="loop", dtype=torch.float32)
     rig.server.backend.transforms = [lambda _, each: each_chunk(extreme, each)]

@@ -16,7 +16,7 @@ from fedsim.clients.methods.method import (
     require_shapes,
 )
 from fedsim.clients.methods.routines import Routine, SideBySide, joined, own_part
-from fedsim.clients.methods.server_side import as_buffers, initial_state, server_state_in
+from fedsim.clients.methods.server_side import initial_state
 from fedsim.clients.states import ClientStates
 from fedsim.clients.task import Task, batch_sizes, needs_two_rows
 from fedsim.data.federation import ClientData
@@ -129,7 +129,7 @@ class MethodEngine:
                 optimizers=dict(optimizers),
                 initial=dict(self._initial),
                 received=dict(received),
-                server_state=server_state_in(task.start.buffers),
+                server_state=dict(task.start.method),
                 state=state,
                 losses=partial(self._losses, id),
             )
@@ -148,7 +148,7 @@ class MethodEngine:
                 optimizers=dict(optimizers),
                 initial=dict(self._initial),
                 received=dict(received),
-                server_state=server_state_in(task.start.buffers),
+                server_state=dict(task.start.method),
                 state=own_part(states, part, is_shared=len(chunk) > self._cohort_size),
             )
 
@@ -177,7 +177,7 @@ class MethodEngine:
             require_shapes("what the method returns", routine.result, self._initial, count)
             if task is None:
                 return True
-            require_shapes("client.report", view.report, server_state_in(task.start.buffers), count)
+            require_shapes("client.report", view.report, task.start.method, count)
             if count:
                 require_shapes("cohort.state", view.state, self._first_state, count)
             elif not all(type(n) is str and torch.is_tensor(t) for n, t in view.state.items()):
@@ -205,7 +205,7 @@ class MethodEngine:
             DenseChange((ends.pop(name) - start[name]).reshape(len(clients), -1))
             for name in trainable(self._layout)
         ]
-        reports = stacked([each.view.report for each in done], server_state_in(task.start.buffers))
+        reports = stacked([each.view.report for each in done], task.start.method)
         if self._fits_cohorts:
             self._keep_stacked(
                 clients, stacked([each.view.state for each in done], self._first_state)
@@ -213,7 +213,7 @@ class MethodEngine:
         else:
             for routine in done:
                 self._keep(downloads.add((routine.ids[0], routine.view.state)))
-        yield Updates(clients, [*changes], ends | as_buffers(reports), runner.losses(clients))
+        yield Updates(clients, [*changes], ends, runner.losses(clients), reports)
 
     # The server sets aside an update that is not finite, and such a state would never recover.
 

@@ -1,25 +1,15 @@
-"""A method's state at the server. It travels among the buffers, which no strategy touches."""
+"""A method's part at the server."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
 
 from fedsim.clients.methods.method import Method, require_shapes
 from fedsim.errors import InputError, RunError
-from fedsim.learning.state import Buffers, ModelState, Weights
+from fedsim.learning.state import ModelState, Weights
 from fedsim.user_code import describe_located
-
-_PREFIX = "method/"
-
-
-def as_buffers(state: Weights) -> Buffers:
-    return {_PREFIX + name: tensor.detach() for name, tensor in state.items()}
-
-
-def server_state_in(buffers: Buffers) -> Weights:
-    return {n.removeprefix(_PREFIX): t for n, t in buffers.items() if n.startswith(_PREFIX)}
 
 
 def initial_state(
@@ -42,16 +32,15 @@ class ServerSide:
 
     def first_state(self, model: nn.Module) -> ModelState:
         state = ModelState.of(model)
-        kept = as_buffers(initial_state(self.method.server_state, model, state.parameters.device))
-        return ModelState(state.parameters, state.buffers | kept)
+        kept = initial_state(self.method.server_state, model, state.parameters.device)
+        return replace(state, method=kept)
 
-    def next_buffers(self, before: Buffers, mean: Buffers, examples: int) -> Buffers:
-        """`mean` is over clients that hold `examples`."""
-        state, report = server_state_in(before), server_state_in(mean)
+    def next_state(self, state: Weights, report: Weights, examples: int) -> Weights:
+        """`report` is the mean over clients that hold `examples`."""
         try:
-            new = self.method.aggregate(dict(state), report, examples / self.examples)
+            new = self.method.aggregate(dict(state), dict(report), examples / self.examples)
             require_shapes("what it returns", new, state)
         except Exception as error:
             name = type(self.method).__name__
             raise RunError(f"{name}.aggregate failed: {describe_located(error)}") from error
-        return mean | as_buffers(new)
+        return {name: tensor.detach() for name, tensor in new.items()}

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -127,8 +127,11 @@ class RemoteBackend:
             elif reply:
                 end = reply.state.to(start.parameters.device)
                 update = (end.parameters - start.parameters)[None]
-                buffers, loss = (start.buffers, 0) if is_noised else (end.buffers, reply.loss)
-                yield Updates.dense([client], update, buffers, update.new_tensor([loss]))
+                if is_noised:  # whatever else it sent is not covered
+                    end, reply = replace(end, buffers=start.buffers), Reply([client], end, 1, 0.0)
+                updates = Updates.dense([client], update, end, update.new_tensor([reply.loss]))
+                metrics = {name: update.new_tensor([v]) for name, v in reply.metrics.items()}
+                yield replace(updates, metrics=metrics)
 
     def _too_few(self, what: str) -> str:
         return f"fewer than deploy.min_replies, {self.min_replies}, {what}"

@@ -106,8 +106,8 @@ class RemoteEvaluator:
 
 
 def _is_same(one: ModelState, other: ModelState) -> bool:
-    buffers = (torch.equal(buffer, other.buffers[name]) for name, buffer in one.buffers.items())
-    return torch.equal(one.parameters, other.parameters) and all(buffers)
+    tensors = ((s.parameters, *s.buffers.values(), *s.method.values()) for s in (one, other))
+    return all(map(torch.equal, *tensors))
 
 
 def _checked(told: Totals, like: Totals, rows: int) -> Totals:
