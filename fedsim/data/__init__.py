@@ -7,5 +7,6 @@ of fedsim sees. `preparation/data.py` picks the reader.
 | --- | --- |
 | what the engines see | federation, examples, augmentation, token_ids |
 | the readers | builtin, tables, files, torch_datasets |
+| kept between a comparison's runs | cache |
 | shared by the readers | source, checks, paths, rules |
 """

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -67,12 +68,18 @@ class Resident:
         return pick(self.x, rows), self.y.index_select(0, rows)
 
     def to(self, device: torch.device) -> "Resident":
+        if device == self.device:
+            return self  # with its digest
         return Resident(each_input(lambda t: t.to(device), self.x), self.y.to(device))
 
     def widened(self) -> "Resident":
         return Resident(each_input(widen, self.x), widen(self.y))
 
     def digest(self) -> bytes:
+        return self._digest
+
+    @cached_property
+    def _digest(self) -> bytes:
         digest = hashlib.sha256()
         for tensor in (*input_tensors(self.x), self.y):
             digest.update(f"{tuple(tensor.shape)} {tensor.dtype}".encode())

@@ -53,7 +53,9 @@ def write_app(experiment: Experiment, outline: Outline, folder: Path) -> None:
 def write_experiment(experiment: Experiment, outline: Outline, folder: Path) -> None:
     """With its schema and the user's code, and with paths to those that hold wherever it goes."""
     folder.mkdir(exist_ok=True)
-    settings = experiment.model_dump(exclude_unset=True, exclude_none=True, exclude={"compare"})
+    settings = experiment.model_dump(
+        exclude_unset=True, exclude_none=True, exclude={"arms", "compare"}
+    )
     data, homes = settings.pop("data", {}), list[Path]()
     if schema := data.get("schema"):
         shutil.copyfile(schema, folder / "schema.json")

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import tomli_w
 from pydantic import ValidationError
 
@@ -43,7 +44,7 @@ class Experiment(TopLevelSettings):
 
     def __init__(self, /, **settings: Any) -> None:
         try:
-            super().__init__(**settings)
+            super().__init__(**without_numpy(settings))
         except ValidationError as error:
             raise InputError(explain(error, type(self))) from None
 
@@ -63,6 +64,19 @@ class Experiment(TopLevelSettings):
     def to_toml(self) -> str:
         """The text of an experiment file with these settings."""
         return tomli_w.dumps(self.model_dump(exclude_none=True))
+
+
+def without_numpy(value: Any) -> Any:
+    """numpy's numbers and arrays as Python's, at any depth. A float32 of 0.1 becomes 0.1."""
+    if isinstance(value, np.generic):
+        return float(str(value)) if isinstance(value, np.floating) else value.item()
+    if isinstance(value, np.ndarray) and not value.ndim:
+        return without_numpy(value[()])
+    if type(value) in (list, np.ndarray):
+        return [without_numpy(item) for item in value]
+    if type(value) is dict:
+        return {key: without_numpy(item) for key, item in value.items()}
+    return value
 
 
 def read(path: Path) -> Settings:
@@ -133,8 +147,10 @@ def overridden(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
 
 def anchored(key: str, value: Any, base: Path) -> Any:
     """`value`, with each path in it taken as relative to `base`."""
-    if key == "compare" and isinstance(value, dict):
+    if key in ("arms", "compare") and isinstance(value, dict):
         return {arm: anchored("", overrides, base) for arm, overrides in value.items()}
+    if key.startswith(("arms.", "compare.")):  # as `--set` may name them
+        return anchored("".join(key.split(".", 2)[2:]), value, base)
     if isinstance(value, dict):
         return {k: anchored(f"{key}.{k}" if key else k, v, base) for k, v in value.items()}
     if isinstance(value, list):

@@ -12,6 +12,7 @@ from pydantic import (
     AfterValidator,
     ConfigDict,
     Field,
+    ValidationInfo,
     WithJsonSchema,
     field_validator,
     model_validator,
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 PARTITIONS = ("iid", "dirichlet", "shards", "quantity", "natural")
+
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 def _check_partition(name: str) -> str:
@@ -78,6 +81,10 @@ class DataSettings(Section, TableSettings):
     """The concentration for `dirichlet` and `quantity`. Smaller is more skewed."""
     shards_per_client: Count = 2
     """For `shards`: how many runs of rows, sorted by label, each client gets."""
+    min_examples: Count | None = None
+    """No client gets fewer training rows. One that would takes rows from those with more."""
+    seed: Seed | None = None
+    """Fixes the source's draws, the partition and the held-out rows. By default, `seed` does."""
     test_fraction: Fraction = 0.2
     """The chance that a row is held out for testing, if the source has no test set."""
     validation_fraction: Fraction = 0.0
@@ -335,7 +342,7 @@ class DeploySettings(Section):
 
 
 class TopLevelSettings(Section):
-    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    seed: Seed = 0
     """Fixes the split, the initial weights, the cohorts and the batches."""
     rounds: Count = 10
     """How many rounds to run."""
@@ -359,12 +366,14 @@ class TopLevelSettings(Section):
     """Who takes part in a round, and how their updates are combined."""
     faults: Annotated[FaultSettings | None, OR_NONE] = None
     """Clients that drop out or attack, in a simulation."""
-    privacy: PrivacySettings | None = None
+    privacy: Annotated[PrivacySettings | None, OR_NONE] = None
     """Differential privacy. Without this table there is none."""
     deploy: DeploySettings | None = None
     """For `fedsim deploy`. A simulation ignores it."""
+    arms: dict[str, dict[str, Any]] | None = None
+    """For `fedsim compare`: each arm's name, with the keys that it overrides. A run ignores it."""
     compare: dict[str, dict[str, Any]] | None = None
-    """For `fedsim compare`: under an arm's name, the keys that it overrides. A run ignores it."""
+    """For `fedsim compare`: overrides for the arms that a name reaches. A run ignores it."""
 
     @field_validator("device")
     @classmethod
@@ -373,9 +382,11 @@ class TopLevelSettings(Section):
             raise ValueError(f"{device!r} is not auto, cpu, cuda, cuda:N or mps")
         return device
 
-    @field_validator("compare", mode="before")
+    @field_validator("arms", "compare", mode="before")
     @classmethod
-    def _check_compare(cls, arms: Any) -> Any:
+    def _check_arms(cls, arms: Any, info: ValidationInfo) -> Any:
         if arms is None or (type(arms) is dict and all(type(t) is dict for t in arms.values())):
             return arms
-        raise ValueError("should hold only a table for each arm, such as [compare.plain]")
+        raise ValueError(
+            f"should hold only a table for each arm, such as [{info.field_name}.plain]"
+        )

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from fedsim.data.augmentation import augmented
 from fedsim.data.builtin import synthetic
 from fedsim.data.builtin.sources import BUILT_IN, is_idx_folder, load_source
+from fedsim.data.cache import DataCache
 from fedsim.data.checks import infer_target
 from fedsim.data.federation import Federation
 from fedsim.data.files.layouts import load_files
@@ -35,6 +37,11 @@ _PATHS = {"source", "folder", "test", "validation", "schema", "partition"}
 _TABLE_KEYS = TableSettings.model_fields.keys() - {"test", "validation"}
 # Only some sources read each of these.
 _SOURCE_KEYS = ("folder", "synthetic", "image_size", "num_classes", "classes", *sorted(_TABLE_KEYS))
+_FEDERATE_KEYS = {
+    *("alpha", "shards_per_client", "min_examples", "normalize"),
+    *("test_fraction", "validation_fraction"),
+}
+_SPLIT_KEYS = {*_FEDERATE_KEYS, "clients", "partition", "seed", "augment"}  # no reader sees these
 
 
 def load_federation(
@@ -43,40 +50,15 @@ def load_federation(
     """The federation, and the settings that its source decided."""
     # Settings that were made in Python may still hold relative paths.
     paths = anchored("data", data.model_dump(include=_PATHS, exclude_none=True), Path.cwd())
-    data, clients = data.model_copy(update=paths), data.clients or DEFAULT_CLIENTS
-    partitioner = _partitioner(data.partition, clients, seed)
-    source = load_whole_source(data, objects, seed, is_stand_in=objects.clients is not None)
-    if objects.clients is None and len(source.target.classes) == 1:
-        raise InputError(
-            f"data.source: every row is of the class {source.target.classes[0]!r}, so there is "
-            "nothing to learn. Add rows of another."
-        )
+    data, seed = data.model_copy(update=paths), seed if data.seed is None else data.seed
+    cache, rules = objects.data_cache or DataCache(), objects.data_rules
+    is_drawn = objects.clients is not None or data.source == synthetic.NAME or calls_code(data)
+    drawn_for = (seed, data.clients if data.source == synthetic.NAME else None) if is_drawn else ()
+    read = data.model_dump_json(exclude=_SPLIT_KEYS), rules, drawn_for
+    split = data.model_dump_json(), rules, seed, device, objects.hides_test
+    source = cache.get(read, partial(_source, data, objects, seed))
     partition = data.partition or ("iid" if source.num_clients is None else NATURAL)
-    public = source.public_splits
-    if partitioner is not None:
-        with seeded_globals(stream(seed, "partitioner"), torch.device("cpu")):
-            source = partitioned(source, partitioner, stream(seed, "partition"))
-    settings = {"alpha", "shards_per_client", "normalize", "test_fraction", "validation_fraction"}
-    federation = federate(
-        source,
-        clients=clients,
-        partition=partition if partitioner is None else NATURAL,
-        seed=seed,
-        device=device,
-        rules=objects.data_rules or DataRules.PLAIN,
-        **data.model_dump(include=settings),
-    )
-    federation = replace(federation, public=public)
-    if data.augment:
-        federation = augmented(federation, data.augment)
-    used = {
-        "clients": data.clients == federation.train.num_clients,
-        "alpha": partition in ("dirichlet", "quantity"),
-        "shards_per_client": partition == "shards",
-        "test_fraction": not source.test_rows,
-        "validation_fraction": not source.validation_rows,
-    }
-    _warn_of_idle(data, [key for key, is_used in used.items() if not is_used])
+    federation = cache.get(split, partial(_split, source, data, partition, objects, seed, device))
     is_synthetic = data.source == synthetic.NAME and objects.clients is None
     return federation, {
         **{f"data.{key}": path for key, path in paths.items()},
@@ -85,6 +67,55 @@ def load_federation(
         "data.partition": partition,
         **({"data.synthetic": _synthetic(data).model_dump()} if is_synthetic else {}),
     }
+
+
+def calls_code(data: DataSettings) -> bool:
+    """Whether a user's function makes some of the rows, and so may draw others for each seed."""
+    return any(split_reference(each or "") for each in (data.source, data.test, data.validation))
+
+
+def _source(data: DataSettings, objects: Objects, seed: int) -> Source:
+    source = load_whole_source(data, objects, seed, is_stand_in=objects.clients is not None)
+    if objects.clients is None and len(source.target.classes) == 1:
+        raise InputError(
+            f"data.source: every row is of the class {source.target.classes[0]!r}, so there is "
+            "nothing to learn. Add rows of another."
+        )
+    return source
+
+
+def _split(
+    source: Source,
+    data: DataSettings,
+    partition: str,
+    objects: Objects,
+    seed: int,
+    device: torch.device,
+) -> Federation:
+    clients, public = data.clients or DEFAULT_CLIENTS, source.public_splits
+    if (partitioner := _partitioner(partition, clients, seed)) is not None:
+        with seeded_globals(stream(seed, "partitioner"), torch.device("cpu")):
+            source = partitioned(source, partitioner, stream(seed, "partition"))
+    federation = federate(
+        source,
+        clients=clients,
+        partition=partition if partitioner is None else NATURAL,
+        seed=seed,
+        device=device,
+        rules=objects.data_rules or DataRules.PLAIN,
+        hides_test=objects.hides_test,
+        **data.model_dump(include=_FEDERATE_KEYS),
+    )
+    federation = replace(federation, public=public)
+    used = {
+        "clients": data.clients == federation.train.num_clients,
+        "alpha": partition in ("dirichlet", "quantity"),
+        "shards_per_client": partition == "shards",
+        "test_fraction": not source.test_rows,
+        "validation_fraction": not source.validation_rows,
+    }
+    _warn_of_idle(data, [key for key, is_used in used.items() if not is_used])
+    return augmented(federation, data.augment) if data.augment else federation
 
 
 def _warn_of_idle(data: DataSettings, keys: list[str]) -> None:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from fedsim.clients.methods import Method
+from fedsim.data.cache import DataCache
 from fedsim.data.rules import DataRules
 from fedsim.learning.batches import Criterion, Metric
 
@@ -25,4 +26,7 @@ class Objects:
     callbacks: Sequence[object] = ()
     client_callbacks: Sequence[object] = ()
     sample_weights: Sequence[Any] | None = None
-    data_rules: DataRules | None = None  # no caller's: a resumed run's, or a comparison's
+    # The rest are no caller's.
+    data_rules: DataRules | None = None  # a resumed run's, or a comparison's
+    data_cache: DataCache | None = None  # a comparison's, for these `clients` and `test` only
+    hides_test: bool = False  # from a trial of tuning

@@ -59,7 +59,7 @@ class Setup:
 
     def experiment_file(self) -> str:
         """The settings that repeat this run, even if it was extended with its noise unchanged."""
-        experiment = self.experiment.model_copy(update={"compare": None})
+        experiment = self.experiment.model_copy(update={"arms": None, "compare": None})
         privacy = experiment.privacy
         if privacy and (plan := self.privacy.calibrated_for):
             is_own = plan == {"rounds": experiment.rounds, "epsilon": privacy.epsilon}

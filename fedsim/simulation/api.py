@@ -115,9 +115,10 @@ def run_prepared(
     resume: bool,
     observers: Sequence[Callable[[Round], object]],
     verbose: bool,
+    reports: bool = True,
 ) -> Run:
     with claiming(folder, resume):
-        runner = Runner(setup, folder, resume)
+        runner = Runner(setup, folder, resume, reports)
         logger.info("%s", setup.describe())
         with progress_bar(runner.rounds_done, setup.experiment.rounds, verbose) as show:
             runner.run([show, *observers])

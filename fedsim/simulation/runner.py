@@ -45,8 +45,9 @@ class Round:
 
 
 class Runner:
-    def __init__(self, setup: Setup, folder: Path, resume: bool) -> None:
+    def __init__(self, setup: Setup, folder: Path, resume: bool, reports: bool = True) -> None:
         self._setup = setup
+        self._reports = reports
         self._server = setup.server
         self._privacy = setup.privacy
         self._folder = folder
@@ -214,8 +215,6 @@ class Runner:
         return self._setup.evaluator.score(number, self._server.state)
 
     def _conclude(self, status: str, message: str | None = None) -> None:
-        from fedsim.results.report import write_report  # matplotlib is slow to import
-
         self._journal.settle()
         # After the last checkpoint, so that a resumed run goes on as an unbroken one would.
         if self._calls_end_hooks:
@@ -224,7 +223,10 @@ class Runner:
         outputs.write_model(self._folder, self._server.learner.model)
         self._write_clients(scores.get("test"))
         self._write_summary(status, message, scores)
-        write_report(load_run(self._folder))
+        if self._reports:
+            from fedsim.results.report import write_report  # matplotlib is slow to import
+
+            write_report(load_run(self._folder))
 
     def _write_clients(self, test: Scores | None) -> None:
         setup, rounds = self._setup, self._server.rounds_trained

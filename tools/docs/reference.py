@@ -37,6 +37,7 @@ _GUIDES = {
     "faults": "[client methods](methods.md#dropouts-and-hostile-clients)",
     "privacy": "[privacy](privacy.md)",
     "deploy": "[deployment](deployment.md)",
+    "arms": "[comparing](comparing.md)",
     "compare": "[comparing](comparing.md)",
     "engine": "[engines](engines.md)",
     "kernels": "[GPUs](gpu.md#repeatable-or-fastest)",

@@ -76,6 +76,24 @@ def deal(count: int, shares: NDArray, rng: Generator) -> Indices:
     return rng.permutation(np.searchsorted(ends[:-1] / ends[-1], points, side="right"))
 
 
+def topped_up(
+    owners: Indices, labels: Indices, clients: int, least: int, rng: Generator
+) -> Indices:
+    """`owners`, with just enough rows moved that every client has `least`. There are enough.
+
+    The rows come from the others in proportion to what they can spare. They are handed out in the
+    order of their labels, so that a client that was empty holds few classes, as its peers do.
+    """
+    sizes = np.bincount(owners, minlength=clients)
+    places = shuffled_ranks(owners, rng) - (sizes.cumsum() - sizes)[owners]
+    order = rng.permutation(clients)
+    takers = np.repeat(order, (least - sizes[order]).clip(0))
+    moved = rng.choice(np.flatnonzero(places >= least), len(takers), replace=False)
+    owners = owners.copy()
+    owners[moved[np.argsort(labels[moved], kind="stable")]] = takers
+    return owners
+
+
 def rows_by_class(labels: Indices) -> dict[int, Indices]:
     order = np.argsort(labels, kind="stable")
     classes, starts = np.unique(labels[order], return_index=True)

@@ -2,7 +2,9 @@
 
 import hashlib
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -13,7 +15,13 @@ from torch import Tensor
 from fedsim.data.examples import Resident
 from fedsim.data.federation import ClientData, Federation, Indices, Runs
 from fedsim.data.partitioning.hold_out import HoldOut, held_counts
-from fedsim.data.partitioning.partitions import PARTITIONS, PartitionOptions, deal, rows_by_class
+from fedsim.data.partitioning.partitions import (
+    PARTITIONS,
+    PartitionOptions,
+    deal,
+    rows_by_class,
+    topped_up,
+)
 from fedsim.data.rules import DataRules
 from fedsim.data.source import UNASSIGNED, Source
 from fedsim.errors import InputError, suggestion
@@ -25,6 +33,7 @@ NATURAL = "natural"
 SCORED_CLIENTS = 10_000
 SCORED_CLIENTS_ON_DEMAND = 1000  # whose rows must be made again for each evaluation
 _QUANTILES = 10
+_BY_LABEL = ("dirichlet", "shards")
 
 
 def federate(
@@ -38,18 +47,25 @@ def federate(
     validation_fraction: float,
     seed: int,
     device: torch.device,
+    min_examples: int | None = None,
     normalize: bool = False,
     rules: DataRules = DataRules.PLAIN,
     may_be_empty: bool = False,
+    hides_test: bool = False,
 ) -> Federation:
-    """Divide `source` among clients. A fraction applies if it has no separate set of that kind."""
+    """Divide `source` among clients. A fraction applies if it has no separate set of that kind.
+
+    With `hides_test`, the test rows are set aside as always, and then bear on nothing.
+    """
     if source.sizes is not None:
         if partition != NATURAL or normalize:
             raise InputError(
                 f"data.{'normalize' if normalize else 'partition'}: these clients are made on "
                 "demand, so their rows are never all at hand. Remove it, or lower data.clients."
             )
-        return _federate_population(source, test_fraction, validation_fraction, seed, device)
+        federation = _federate_population(source, test_fraction, validation_fraction, seed, device)
+        _check_sizes(federation.train.sizes, min_examples, may_be_empty)
+        return replace(federation, test=None) if hides_test else federation
     if partition != NATURAL:
         options = PartitionOptions(clients, alpha, shards_per_client)
         source = replace(
@@ -61,12 +77,18 @@ def federate(
         )
     else:
         clients = len(source.client_names)
-    split = _split(source, clients, test_fraction, validation_fraction, seed, rules)
+    least = None if partition == NATURAL else min_examples
+    top_up = partial(_top_up, source, partition, clients, least, stream(seed, "min_examples"))
+    fractions = test_fraction, validation_fraction
+    split = _split(source, clients, *fractions, seed, rules, top_up, hides_test)
     if not len(split.train) and (normalize or not may_be_empty):
         raise InputError(
             "data.test_fraction: every row is held out, so none is left to train on. Lower it or "
             "data.validation_fraction, or add rows that differ."
         )
+    _check_sizes(
+        np.bincount(split.owners[split.train], minlength=clients), min_examples, may_be_empty
+    )
     if source.fit:
         source = replace(source.fit(split.train), client_names=source.client_names)
     return _place(source, split, device, normalize)
@@ -82,10 +104,47 @@ def _partition(source: Source, partition: str, options: PartitionOptions, seed: 
             f"data.clients is {options.clients:,}, but there are only {source.train_rows:,} rows "
             "to divide among them. Lower data.clients."
         )
-    if partition in ("dirichlet", "shards"):
+    if partition in _BY_LABEL:
         _require_strata(source, partition)
     strata = _strata(source)[: source.train_rows]
     return PARTITIONS[partition](strata, options, stream(seed, "partition"))
+
+
+def _top_up(
+    source: Source,
+    partition: str,
+    clients: int,
+    least: int | None,
+    rng: Generator,
+    owners: Indices,
+    rows: Indices,
+) -> None:
+    """Move some of `rows` to other `owners`, so that each client has `least` of them."""
+    if least is None:
+        return
+    if clients * least > len(rows):
+        raise InputError(
+            f"data.min_examples: {clients:,} clients with {least:,} rows each need "
+            f"{clients * least:,}, but only {len(rows):,} are there to train on. Lower it or "
+            "data.clients."
+        )
+    labels = _strata(source)[rows] if partition in _BY_LABEL else np.zeros_like(rows)
+    owners[rows] = topped_up(owners[rows], labels, clients, least, rng)
+
+
+def _check_sizes(sizes: Indices, least: int | None, may_be_empty: bool) -> None:
+    if least and (short := np.count_nonzero(sizes < least)):
+        raise InputError(
+            f"data.min_examples: {short:,} of the {len(sizes):,} clients have fewer than {least:,} "
+            "training rows, and only a built-in partition moves rows. The smallest has "
+            f"{sizes.min():,}. Lower it, or remove it."
+        )
+    if not may_be_empty and (empty := np.count_nonzero(sizes == 0)):
+        logger.warning(
+            "%s of the %s clients have no rows to train on. They still take places in a cohort, "
+            "%.1f%% of them on average. With a built-in partition, data.min_examples prevents it.",
+            *(f"{empty:,}", f"{len(sizes):,}", 100 * empty / len(sizes)),
+        )
 
 
 def _require_strata(source: Source, partition: str) -> None:
@@ -128,12 +187,17 @@ def _split(
     validation_fraction: float,
     seed: int,
     rules: DataRules,
+    top_up: Callable[[Indices, Indices], None],
+    hides_test: bool,
 ) -> _Split:
     assert source.owners is not None
     owners, ends = source.owners, np.cumsum([source.train_rows, source.validation_rows])
     train, validation, test = np.split(np.arange(len(source.examples)), ends)
     owners = np.pad(owners, (0, len(source.examples) - len(owners)), constant_values=UNASSIGNED)
     train = train[owners[train] < clients]  # a partitioner may leave rows out
+    top_up(owners, train)  # first, so that such a client gets its part of the held-out rows
+    if hides_test:  # or their labels would decide who is dealt which validation row
+        owners[test] = clients
     if len(shared := np.flatnonzero(owners == UNASSIGNED)):
         if source.client_names is not None:
             logger.info(
@@ -147,8 +211,8 @@ def _split(
         train, test = holding_out(train, test_fraction, "test_fraction")
     if not source.validation_rows:
         train, validation = holding_out(train, validation_fraction, "validation_fraction")
-    if empty := clients - len(np.unique(owners[train])):
-        logger.info("%d of the %d clients have no rows to train on.", empty, clients)
+    top_up(owners, train)
+    test = test[:0] if hides_test else test
     cap = SCORED_CLIENTS
     if clients <= cap or not any(r[0] < source.train_rows for r in (test, validation) if len(r)):
         return _Split(clients, owners, train, test, validation, None)
