@@ -19,6 +19,13 @@ def drawn(chart):
     return axes
 
 
+def read_off(panel, path):
+    """A path's rounds and values, as a reader would find them from the ticks."""
+    points = np.array([point.split(",") for point in path[1:].split()], dtype=float).T
+    ticks = (np.array(each, dtype=float).T for each in (panel.x_ticks, panel.y_ticks))
+    return [np.polyval(np.polyfit(*on, 1), at) for on, at in zip(ticks, points, strict=True)]
+
+
 def test_curves_join_the_rounds_that_were_measured():
     rounds = rounds_table(20, evaluate_every=5)
     accuracy, loss = map(drawn, curves_section(rounds).charts)
@@ -84,12 +91,15 @@ def test_bands_pair_the_percentiles_of_their_own_layer():
     statistics = statistics_table(5, ["block.0", "head"])
     grid = layers_section(statistics).grid
     assert [name for name, _ in grid.rows] == ["All layers", "block.0", "head"]
-    axes = drawn(grid.rows[1][1][grid.columns.index("Weight pseudo-gradient")])
+    panel = grid.rows[1][1][grid.columns.index("Weight pseudo-gradient")]
     expected = statistics.filter(like="model/block.0/W/grad/percentile/").to_numpy().T
-    assert_array_equal(axes.lines[0].get_ydata(), expected[3])
-    assert len(axes.collections) == 3
-    for index, band in enumerate(axes.collections):
-        assert set(band.get_paths()[0].vertices[:, 1]) == {*expected[index], *expected[6 - index]}
+    rounds, near = statistics["round"].to_numpy(), 1e-3 * np.ptp(expected)
+    assert_allclose(read_off(panel, panel.median)[0], rounds, atol=0.01)
+    assert_allclose(read_off(panel, panel.median)[1], expected[3], atol=near)
+    assert len(panel.bands) == 3
+    for index, band in enumerate(panel.bands):
+        outline = [*expected[index], *expected[6 - index][::-1]]
+        assert_allclose(read_off(panel, band)[1], outline, atol=near)
 
 
 def test_sparsity_is_a_count_and_missing_biases_get_no_panels():

@@ -1,11 +1,13 @@
-"""How a chart looks and becomes SVG, and the axes that several charts share."""
+"""How a chart looks and becomes SVG or PDF, and the axes that several charts share."""
 
 import io
 import re
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 import matplotlib.style
 import numpy as np
@@ -16,14 +18,17 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
+from fedsim.files import write_atomically
+
 BLUE, ORANGE, GREEN, GREY = "#2563a8", "#d9730d", "#1a8a6a", "#7b8794"
 LARGEST_DRAWN = 1e100  # matplotlib's own arithmetic overflows well before a float does
 LONGEST_LABEL = 18
+LOG_RATIO = 200  # past this ratio of largest to smallest, a linear axis hides the small values
 
 _STYLE = {
     "svg.fonttype": "none",  # text stays text, and the browser finds a font for any script
     "text.parse_math": False,  # "$" in a name is a dollar
-    "font.size": 9,
+    "pdf.fonttype": 42,  # publishers refuse the default, Type 3
     "font.sans-serif": ["DejaVu Sans"],
     "text.color": "#3e4c59",
     "axes.labelcolor": "#52606d",
@@ -31,6 +36,7 @@ _STYLE = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.spines.left": False,
+    "axes.titley": 1.0,  # finding its place would lay out the ticks once more
     "axes.grid": True,
     "axes.grid.axis": "y",
     "axes.axisbelow": True,
@@ -56,16 +62,32 @@ class Frame:
     right: float = 14
     top: float = 22
     bottom: float = 34
+    font_size: float = 9
+
+    @property
+    def size(self) -> str:
+        """How much of a report's row it takes."""
+        return (
+            "wide" if self.width > HALF.width else "half" if self.width > COLUMN.width else "narrow"
+        )
 
     def axes(self) -> Axes:
         figure = Figure(figsize=(self.width / 72, self.height / 72))
         x, y = self.left / self.width, self.bottom / self.height
         right, top = 1 - self.right / self.width, 1 - self.top / self.height
-        return figure.add_axes((x, y, right - x, top - y))
+        axes = figure.add_axes((x, y, right - x, top - y))
+        # At the edges, since placing them by the ticks would lay those out once more.
+        inset = 3 + self.font_size
+        axes.xaxis.set_label_coords((x + right) / 2, inset / self.height, figure.transFigure)
+        axes.yaxis.set_label_coords(inset / self.width, (y + top) / 2, figure.transFigure)
+        return axes
 
 
-HALF = Frame(384, 220)
+HALF = Frame(384, 220, left=52)
 WIDE = Frame(790, 220)
+# A paper's column and its whole page: 3.3 and 6.9 inches.
+COLUMN = Frame(240, 156, left=42, right=8, top=18, bottom=28, font_size=8)
+PAGE = replace(COLUMN, width=496)
 
 
 @dataclass(frozen=True)
@@ -77,26 +99,53 @@ class Chart:
     caption: str = ""
     frame: Frame = HALF
 
-    @property
-    def is_wide(self) -> bool:
-        return self.frame.width > HALF.width
-
     @cached_property
     def svg(self) -> Markup:
-        """An <svg> element, the same whatever matplotlib settings the user has."""
-        # The salt makes the ids of clip paths repeatable, and different from chart to chart.
-        style = _STYLE | {"svg.hashsalt": self.title}
+        """An <svg> element."""
         output = io.StringIO()
-        with matplotlib.style.context(["default", style]), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
-            axes = self.frame.axes()
-            self.draw(axes)
+        with self._styled():
             no_metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
-            FigureCanvasSVG(axes.figure.figure).print_svg(output, metadata=no_metadata)
+            FigureCanvasSVG(self._figure).print_svg(output, metadata=no_metadata)
         document = output.getvalue()
         # Every chart numbers its groups from 1, and a page may not repeat an id.
         element = re.sub(r'<g id="\w[\w.]*_\d+"', "<g", document[document.index("<svg") :])
         return Markup(element)  # matplotlib has escaped the text
+
+    def save(self, folder: Path) -> None:
+        """As SVG and as PDF, named by its title."""
+        from matplotlib.backends.backend_pdf import FigureCanvasPdf  # no run's report needs it
+
+        name, pdf = self.title.lower().replace(" ", "-"), io.BytesIO()
+        folder.mkdir(exist_ok=True)
+        write_atomically(folder / f"{name}.svg", self.svg)
+        with self._styled():
+            FigureCanvasPdf(self._figure).print_pdf(pdf, metadata={"CreationDate": None})
+        write_atomically(folder / f"{name}.pdf", pdf.getvalue())
+
+    def show(self, axes: Axes | None = None) -> Axes:
+        """On the user's axes, or in a new figure of pyplot's, which a notebook displays."""
+        if axes is None:
+            from matplotlib import pyplot
+
+            axes = pyplot.subplots(layout="constrained")[1]
+        with matplotlib.rc_context({"text.parse_math": False}):
+            self.draw(axes)
+        return axes
+
+    @cached_property
+    def _figure(self) -> Figure:
+        axes = self.frame.axes()
+        self.draw(axes)
+        return axes.figure.figure
+
+    @contextmanager
+    def _styled(self) -> Iterator[None]:
+        """The same whatever matplotlib settings the user has."""
+        # The salt makes the ids of clip paths repeatable, and different from chart to chart.
+        style = _STYLE | {"svg.hashsalt": self.title, "font.size": self.frame.font_size}
+        with matplotlib.style.context(["default", style]), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
+            yield
 
 
 def drawable(values: ArrayLike) -> np.ndarray:
@@ -165,19 +214,25 @@ def count_axis(axes: Axes, ticks: int = 4) -> None:
     axes.yaxis.set_major_formatter("{x:,.0f}")
 
 
-def log_axis(axes: Axes, smallest: float, largest: float, *, signed: bool = False) -> None:
-    """Powers of ten that span two magnitudes, mirrored below zero if `signed`."""
+def log_axis(axes: Axes, smallest: float, largest: float) -> None:
+    """Powers of ten that span two magnitudes."""
     low, high = int(np.floor(np.log10(smallest))), int(np.ceil(np.log10(largest)))
-    step = max(1, -((low - high) // (2 if signed else 5)))
+    step = max(1, -((low - high) // 5))
     ticks = 10.0 ** np.arange(low, high + step, step)
-    if signed:
-        axes.set_yscale("symlog", linthresh=ticks[0], linscale=step / 2)
-        ticks = np.concatenate([-ticks[:0:-1], [0], ticks[1:]])
-    else:
-        axes.set_yscale("log")
+    axes.set_yscale("log")
     axes.minorticks_off()
     axes.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
     axes.set_ylim(ticks[0], ticks[-1])
+
+
+def fitting_axis(axes: Axes, values: np.ndarray, percent: bool) -> bool:
+    """Whichever of the above suits `values`. Returns whether it is logarithmic."""
+    smallest, largest = np.nanmin(values), np.nanmax(values)
+    if is_logarithmic := not percent and 0 < smallest < largest / LOG_RATIO:
+        log_axis(axes, smallest, largest)
+    else:
+        (share_axis if percent else value_axis)(axes)
+    return bool(is_logarithmic)
 
 
 def legend(axes: Axes, columns: int = 4) -> None:

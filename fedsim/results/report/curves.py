@@ -14,7 +14,6 @@ from fedsim.results.report.charts import BLUE, GREEN, GREY, Chart
 from fedsim.results.report.page import Section
 
 MOST_MARKERS = 30
-LOG_RATIO = 200  # past this ratio of largest to smallest, a linear axis hides the small values
 
 
 @dataclass(frozen=True)
@@ -81,14 +80,8 @@ def draw_lines(axes: Axes, table: pd.DataFrame, lines: Sequence[Line], percent: 
         x, y = rounds[measured], series[measured]
         axes.plot(x, y, color=line.colour, ls=line.dashes, label=line.label, marker=marker, ms=3)
 
-    smallest, largest = np.nanmin(values), np.nanmax(values)
-    if percent:
-        charts.share_axis(axes)
-    elif 0 < smallest < largest / LOG_RATIO:
-        charts.log_axis(axes, smallest, largest)
+    if charts.fitting_axis(axes, values, percent):
         axes.set_title("logarithmic scale", loc="right", fontsize="medium")
-    else:
-        charts.value_axis(axes)
     charts.round_axis(axes, rounds.max())
     axes.set_xlabel("round")
     charts.legend(axes)

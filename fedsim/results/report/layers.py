@@ -1,24 +1,21 @@
 """Each layer's weights, biases and pseudo-gradient over the rounds, and its count of zeros."""
 
 import re
-from functools import partial
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
 
 from fedsim.results.report import charts
-from fedsim.results.report.charts import BLUE, GREY, ORANGE, Chart, Frame
+from fedsim.results.report.bands import Panel, panel
+from fedsim.results.report.charts import BLUE, GREY, ORANGE, Chart
 from fedsim.results.report.curves import Line, line_chart
 from fedsim.results.report.numbers import count, number
 from fedsim.results.report.page import Grid, Section, Table
 
 MOST_LAYERS = 8
 MOST_ROUNDS = 200
-LOG_GROWTH = 1000  # past this growth, a linear axis flattens the rounds before it
 ALL_LAYERS = "*"
 
-_PANEL = Frame(192, 112, left=46, right=8, top=8, bottom=18)
 _TENSORS = {
     "W/data": "Weights",
     "W/grad": "Weight pseudo-gradient",
@@ -93,34 +90,14 @@ def _grid(statistics: pd.DataFrame, layers: list[str]) -> Grid:
     )
 
 
-def _panel(statistics: pd.DataFrame, layer: str, tensor: str) -> Chart | None:
+def _panel(statistics: pd.DataFrame, layer: str, tensor: str) -> Panel | None:
     keys = [f"model/{layer}/{tensor}/percentile/{index}" for index in range(7)]
     percentiles = charts.drawable(statistics.reindex(columns=keys)).T
     if np.isnan(percentiles).all():
         return None
     colour = ORANGE if tensor.endswith("grad") else BLUE
-    rounds = statistics["round"].to_numpy()
-    draw = partial(_draw_bands, rounds=rounds, percentiles=percentiles, colour=colour)
-    return Chart(f"{_name(layer)}: {_TENSORS[tensor].lower()}", draw, frame=_PANEL)
-
-
-def _draw_bands(axes: Axes, rounds: np.ndarray, percentiles: np.ndarray, colour: str) -> None:
-    """`percentiles` is (7, rounds), from lowest to highest."""
-    if len(rounds) == 1:  # a band needs some width to be seen
-        rounds, percentiles = rounds + np.array([-0.2, 0.0]), percentiles.repeat(2, axis=1)
-    for lower, upper in zip(percentiles[:3], percentiles[:3:-1], strict=True):
-        axes.fill_between(rounds, lower, upper, color=colour, alpha=0.2, linewidth=0)
-    axes.plot(rounds, percentiles[3], color=colour, linewidth=1.1)
-
-    reach = np.nan_to_num(np.abs(percentiles)).max(axis=0)
-    reach = reach[reach > 0]
-    if len(reach) and reach.max() > LOG_GROWTH * reach[0]:
-        charts.log_axis(axes, reach[0], reach.max(), signed=True)
-        axes.text(0.02, 0.97, "logarithmic scale", va="top", size=8, transform=axes.transAxes)
-    else:
-        charts.value_axis(axes, ticks=4)
-    charts.round_axis(axes, rounds.max(), ticks=3)
-    axes.tick_params(labelsize=8)
+    title = f"{_name(layer)}: {_TENSORS[tensor].lower()}"
+    return panel(title, statistics["round"].to_numpy(), percentiles, colour)
 
 
 def _sparsity_chart(statistics: pd.DataFrame) -> Chart | None:

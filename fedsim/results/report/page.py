@@ -7,7 +7,16 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fedsim.files import write_atomically
+from fedsim.results.report.bands import Panel
 from fedsim.results.report.charts import Chart
+
+_TEMPLATES = Environment(
+    loader=PackageLoader(__package__),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
 
 
 @dataclass(frozen=True)
@@ -30,7 +39,7 @@ class Grid:
     """Small charts that are read alike and share a caption. None marks a cell with no data."""
 
     columns: Sequence[str]
-    rows: Sequence[tuple[str, Sequence[Chart | None]]]
+    rows: Sequence[tuple[str, Sequence[Panel | None]]]
     caption: str
 
 
@@ -64,14 +73,7 @@ class Section:
 def write_page(
     path: Path, title: str, status: Status, facts: Sequence[Fact], sections: Sequence[Section]
 ) -> None:
-    templates = Environment(
-        loader=PackageLoader(__package__),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    page = templates.get_template("page.html").render(
+    page = _TEMPLATES.get_template("page.html").render(
         title=title, status=status, facts=facts, sections=sections
     )
     write_atomically(path, page.encode(errors="replace"))  # a folder's name need not be UTF-8
