@@ -8,7 +8,7 @@ import sys
 import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from fedsim.errors import InputError, describe, suggestion
 
@@ -86,7 +86,28 @@ def _is_plain(value: Any) -> bool:
 
 def describe_located(error: BaseException) -> str:
     """The exception, and the last line of the user's own code that it passed through."""
-    libraries = (str(Path(__file__).parent), sys.prefix, sys.base_prefix, "<")
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    own = list(filter(_is_users, traceback.extract_tb(error.__traceback__)))
     return describe(error) + (f" ({own[-1].filename}, line {own[-1].lineno})" if own else "")
+
+
+class Raised(str):
+    """Why a client failed, on one line. It carries the traceback, from the user's own code on."""
+
+    traceback: str
+    place: str  # alike for the same error in any client
+
+    @classmethod
+    def of(cls, error: BaseException, wording: Callable[[BaseException], str] = describe) -> Self:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [at for at, frame in enumerate(frames) if _is_users(frame)] or [0, -1]
+        lines = *traceback.format_list(frames[own[0] :]), *traceback.format_exception_only(error)
+        reason = cls(wording(error))
+        reason.traceback = "Traceback (most recent call last):\n" + "".join(lines).rstrip()
+        last = frames[own[-1]] if frames else None
+        reason.place = f"{type(error).__name__} {last and (last.filename, last.lineno)}"
+        return reason
+
+
+def _is_users(frame: traceback.FrameSummary) -> bool:
+    libraries = (str(Path(__file__).parent), sys.prefix, sys.base_prefix, "<")
+    return not frame.filename.startswith(libraries)

@@ -69,7 +69,9 @@ def say_result(folder: Path) -> None:
     summary = load_run(folder).summary
     rounds = counted(summary["rounds"], "round")
     verb = "Finished" if summary["status"] == "finished" else "Spent the privacy budget on"
-    say(f"{verb} {rounds} in {summary['seconds']:.1f} s.")
+    failed, clients = summary.get("failed_clients"), counted(summary["clients"], "client")
+    but = f", but {failed:,} of {clients} failed at least once" if failed else ""
+    say(f"{verb} {rounds} in {summary['seconds']:.1f} s{but}.")
     if summary["status"] == "budget spent":
         say("To go on, raise privacy.epsilon and add --resume.")
     for split in ("validation", "test"):

@@ -11,10 +11,11 @@ from fedsim.clients.task import Task
 from fedsim.data.federation import ClientData
 from fedsim.device_errors import raise_device_error
 from fedsim.dpsgd.steps import Planner
-from fedsim.errors import RunError, describe
+from fedsim.errors import RunError
 from fedsim.learning.batches import Criterion
 from fedsim.learning.learner import Learner
 from fedsim.tensors import identical
+from fedsim.user_code import Raised
 
 
 class LoopEngine:
@@ -43,7 +44,7 @@ class LoopEngine:
             update, buffers, loss = Client(id, self._learner, self._data, self._privacy).fit(task)
         except Exception as error:
             raise_device_error(error)
-            return Failure(id, describe(error))
+            return Failure(id, Raised.of(error))
         buffers = {name: buffer[None] for name, buffer in buffers.items()}
         return Updates([id], [DenseChange(update[None])], buffers, update.new_tensor([loss]))
 

@@ -9,10 +9,25 @@ from fedsim.privacy.planning import plan_type
 def deployable(experiment: Experiment) -> Experiment:
     """The experiment as it is deployed: on the loop engine, and with noise that has no seed."""
     limits, privacy = experiment.deploy or DeploySettings(), experiment.privacy
-    weights = experiment.client.sample_weights
+    weights, sampler = experiment.client.sample_weights, experiment.server.sampler
     refusals = [
         (experiment.faults, "faults: only a simulation stages these. Remove the table."),
         (experiment.baseline, "baseline: it has no federation to deploy. Use fedsim run."),
+        (
+            experiment.server.buffer,
+            "server.buffer: buffered rounds follow a simulated clock. Remove the key, and use "
+            "deploy.round_seconds against slow sites.",
+        ),
+        (
+            sampler and sampler.name == "power-of-choice",
+            "server.sampler: power-of-choice needs the candidates' losses, and deployed sites are "
+            "not asked for them. Remove the key.",
+        ),
+        (
+            experiment.client.on_error == "stop",
+            "client.on_error: a site's error stays in its own log, and no site may end the run. "
+            "Remove the key. deploy.min_replies sets how many a round needs.",
+        ),
         (
             experiment.engine == "batched",
             'engine: a site trains one client, so there is nothing to batch. Use "auto".',

@@ -36,6 +36,7 @@ CODE_KEYS = (
     *("data.source", "data.test", "data.validation", "data.partition"),
     *("model", "model.loss", "model.metric"),
     *("client.method", "client.callbacks", "server.strategy", "server.callbacks"),
+    *("client.compression", "server.sampler"),
 )
 
 

@@ -196,6 +196,13 @@ class CallbackSettings(Named):
     """The callback. Other keys are its options."""
 
 
+class CompressionSettings(Named):
+    model_config = ConfigDict(extra="allow")
+
+    name: str
+    """The compressor. Other keys are its options."""
+
+
 class ClientSettings(Section):
     epochs: Count | None = None
     """Passes over the client's rows in a round. 1 unless `steps` is given."""
@@ -213,6 +220,10 @@ class ClientSettings(Section):
     """What a client does with the model, beyond training it and sending it back."""
     callbacks: Annotated[list[CallbackSettings] | None, OR_NONE] = None
     """Called as a client trains. Each client gets its own copy of each."""
+    compression: Annotated[CompressionSettings | None, OR_NONE] = None
+    """A smaller form in which clients send their updates."""
+    on_error: Literal["skip", "stop"] = "skip"
+    """When code raises in a client: leave that client out of the round, or end the run."""
 
     @field_validator("sample_weights")
     @classmethod
@@ -240,6 +251,13 @@ class StrategySettings(Named):
     """The Flower strategy. Other keys are its options."""
 
 
+class SamplerSettings(Named):
+    model_config = ConfigDict(extra="allow")
+
+    name: str
+    """The sampler. Other keys are its options."""
+
+
 class ServerSettings(Section):
     strategy: StrategySettings = StrategySettings()
     """How the clients' replies become the next model."""
@@ -249,6 +267,10 @@ class ServerSettings(Section):
     """How the rate of `server.optimizer` changes over the rounds."""
     clients_per_round: Count | None = None
     """The size of a cohort, by default all clients. At the client level, the expected size."""
+    sampler: Annotated[SamplerSettings | None, OR_NONE] = None
+    """Who is in a cohort. By default it is a uniform draw, or at the client level a Poisson one."""
+    buffer: Count | None = None
+    """FedBuff: step after this many updates, while `clients_per_round` clients train at once."""
     evaluate_every: Count = 10
     """Rounds between scores on the test data. The last round is always scored."""
     callbacks: Annotated[list[CallbackSettings] | None, OR_NONE] = None
@@ -262,6 +284,16 @@ class ServerSettings(Section):
             raise ValueError('schedule needs an optimizer. For FedAvg, add optimizer = "sgd"')
         return self
 
+    @property
+    def picks_uniformly(self) -> bool:
+        return self.sampler is None or self.sampler.name == "uniform"
+
+    @model_validator(mode="after")
+    def _check_buffer(self) -> Self:
+        if self.buffer and not self.picks_uniformly:
+            raise ValueError("a buffer starts idle clients at random. Remove it, or sampler")
+        return self
+
 
 class FaultSettings(Section):
     dropout: Fraction = 0.0
@@ -272,6 +304,10 @@ class FaultSettings(Section):
     """`scale` multiplies their updates. `flip` trains on class `classes - 1 - k` in place of k."""
     scale: float = -10.0
     """What the attack `scale` multiplies an update by."""
+    slowness: Annotated[float, Field(ge=0, le=10)] | None = None
+    """Starts a simulated clock. It is the deviation of the logarithm of clients' times."""
+    deadline: Positive | None = None
+    """In simulated seconds. The update of a client that takes longer is lost."""
 
     @model_validator(mode="after")
     def _check_attack(self) -> Self:
@@ -365,7 +401,7 @@ class TopLevelSettings(Section):
     server: ServerSettings = ServerSettings()
     """Who takes part in a round, and how their updates are combined."""
     faults: Annotated[FaultSettings | None, OR_NONE] = None
-    """Clients that drop out or attack, in a simulation."""
+    """Clients that drop out, attack or are slow, in a simulation."""
     privacy: Annotated[PrivacySettings | None, OR_NONE] = None
     """Differential privacy. Without this table there is none."""
     deploy: DeploySettings | None = None

@@ -14,7 +14,16 @@ from fedsim.preparation.objects import Objects
 
 logger = logging.getLogger(__name__)
 
-FEDERATING = ("server.strategy", "server.optimizer", "server.schedule", "client.method", "faults")
+FEDERATING = (
+    "server.strategy",
+    "server.optimizer",
+    "server.schedule",
+    "client.method",
+    "faults",
+    "server.sampler",
+    "server.buffer",
+    "client.compression",
+)
 
 
 def without_federation(experiment: Experiment, objects: Objects) -> tuple[Experiment, Objects]:
@@ -29,7 +38,8 @@ def without_federation(experiment: Experiment, objects: Objects) -> tuple[Experi
     replaced = {"server.strategy": {"name": "FedAvg"}, "server.callbacks": named or None}
     plain = experiment.updated(dict.fromkeys(FEDERATING) | replaced)
     logger.info(
-        "A baseline has no strategy, method or faults, and alone none keeps the best round."
+        "A baseline has no strategy, method, sampler, buffer, compression or faults, and alone "
+        "none keeps the best round."
     )
     return plain, replace(objects, strategy=None, method=None, callbacks=given)
 

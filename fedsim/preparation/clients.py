@@ -24,6 +24,7 @@ from fedsim.kernels import using_kernels
 from fedsim.learning.state import ModelState
 from fedsim.preparation import baselines
 from fedsim.preparation.combinations import check_clients
+from fedsim.preparation.compression import build_compression, make_compressor
 from fedsim.preparation.data import load_federation
 from fedsim.preparation.model import build_model, is_double, with_checked_ids
 from fedsim.preparation.naming import factory
@@ -45,6 +46,7 @@ from fedsim.privacy import restrictions
 from fedsim.privacy.plan import PrivacyPlan
 from fedsim.privacy.planning import build_plan
 from fedsim.rounds.backends import EngineBackend
+from fedsim.rounds.compression import Compression
 from fedsim.threads import limit_threads, yielding_cores
 
 Load = Callable[..., tuple[Federation, dict[str, Any]]]
@@ -60,12 +62,19 @@ class Clients:
     plan: ClientPlan
     engines: Engines
     privacy: PrivacyPlan
+    compression: Compression | None
     backend: EngineBackend
     evaluator: LocalEvaluator
     hostile: np.ndarray | None
     cohort_size: int
     choice_of_kernels: Any
     settings: dict[str, Any]  # by dotted key, with the defaults filled in
+
+    @property
+    def keep_state(self) -> bool:
+        """From one round to the next."""
+        has_residuals = self.compression and self.compression.compressor.error_feedback
+        return bool(self.plan.method or self.plan.recipe.callbacks or has_residuals)
 
     @contextmanager
     def kernels(self) -> Iterator[None]:
@@ -86,10 +95,12 @@ def _prepare(experiment: Experiment, objects: Objects, load: Load, device: torch
     # The quick checks come first, so that a slip does not wait for the data.
     plan, seed = plan_clients(experiment, objects), experiment.seed
     make_model = factory(objects.model, experiment.model.name, "model", models.BUILT_IN)
+    compressor, compression_table = make_compressor(experiment)
 
     federation, settings = load(experiment.data, objects, seed, device)
     cohort_size = at_once = _cohort_size(experiment, federation.train.num_clients)
     settings = settings | plan.settings | {"server.clients_per_round": cohort_size}
+    settings["client.compression"] = compression_table
     if device.type != "cuda" and not experiment.chunk_megabytes:  # a card's share is no setting
         settings["chunk_megabytes"] = default_chunk_megabytes(device)
     if experiment.baseline == "pooled":
@@ -121,7 +132,11 @@ def _prepare(experiment: Experiment, objects: Objects, load: Load, device: torch
         experiment, plan, both, train, objective.criterion, at_once, privacy.dp_sgd, cache
     )
     dropout = experiment.faults.dropout if experiment.faults else 0.0
-    transforms = [*attack, *privacy.transforms()]
+    transforms, compression = privacy.transforms(), None
+    if compressor:
+        compression = build_compression(experiment, compressor, start.parameters, plan.states)
+        # After a client's own noise it is post-processing. After a clip alone it could undo that.
+        transforms.insert(len(transforms) if privacy.clients_add_noise else 0, compression)
     return Clients(
         federation=federation,
         objective=objective,
@@ -131,8 +146,9 @@ def _prepare(experiment: Experiment, objects: Objects, load: Load, device: torch
         plan=plan,
         engines=engines,
         privacy=privacy,
+        compression=compression,
         backend=EngineBackend(
-            engines.engine, plan.recipe, sizes, seed, transforms, dropout, privacy.secure
+            engines.engine, plan.recipe, sizes, seed, attack + transforms, dropout, privacy.secure
         ),
         evaluator=LocalEvaluator(
             model,

@@ -17,11 +17,16 @@ from fedsim.preparation.clients import Clients, Load, prepare_clients
 from fedsim.preparation.combinations import check_server_callbacks
 from fedsim.preparation.objects import Objects
 from fedsim.preparation.round_hooks import RoundHooks
+from fedsim.preparation.sampler import build_sampler, make_sampler
 from fedsim.preparation.strategy import build_strategy, strategy_factory
+from fedsim.preparation.timing import build_clock
 from fedsim.privacy.plan import PrivacyPlan
 from fedsim.privacy.planning import plan_budget
-from fedsim.privacy.restrictions import old_faults
+from fedsim.privacy.restrictions import old_faults, refuse_schedule
+from fedsim.rounds.clock import Clock
+from fedsim.rounds.fedbuff import AsynchronousSchedule, Buffer
 from fedsim.rounds.server import Server
+from fedsim.rounds.traffic import MeteredBackend, state_bytes
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,8 @@ class Setup:
     federation: Federation
     clients: Clients
     server: Server
+    meter: MeteredBackend  # the server's backend, around the one that trains
+    clock: Clock | None
     privacy: PrivacyPlan
     evaluator: Evaluator
     hooks: RoundHooks
@@ -73,9 +80,11 @@ class Setup:
         optimizer = self.experiment.server.optimizer
         strategy = self.server.strategy.name
         strategy = f"{optimizer.name} at the server" if optimizer else strategy
+        buffer = self.experiment.server.buffer
+        pace = f"at once, with a buffer of {buffer:,}" if buffer else "a round"
         return (
             f"{counted(train.num_clients, 'client')} with {counted(len(train.rows), 'row')}, "
-            f"{self.experiment.server.clients_per_round:,} a round; "
+            f"{self.experiment.server.clients_per_round:,} {pace}; "
             f"{learner.model_dim:,} parameters{some}; {strategy}; "
             f"{self.engine_name} engine on {learner.device}."
         )
@@ -96,20 +105,21 @@ def prepare(
     # These need no data, so that a slip does not wait for it.
     make_strategy = strategy_factory(experiment, objects)
     callbacks, callback_tables = make_callbacks("server", experiment.server, objects.callbacks)
+    own_sampler, sampler_table = make_sampler(experiment)
+    refuse_schedule(experiment)
 
     clients = prepare_clients(experiment, objects, load)
     federation, privacy = clients.federation, clients.privacy
     check_server_callbacks(callbacks, clients.plan.method, clients.model)
     strategy, settings = build_strategy(experiment, objects, make_strategy, clients, is_resumed)
-    if not is_resumed:
-        plan_budget(privacy, experiment)
+    meter = _metered(experiment, clients)
     server = Server(
         learner=Learner(
             clients.model, clients.objective.criterion, None, federation.train.device, None
         ),
         state=clients.start,
         sampler=privacy.sampler,
-        backend=clients.backend,
+        backend=meter,
         strategy=strategy,
         privacy=privacy,
         method=clients.method,
@@ -117,15 +127,48 @@ def prepare(
         seed=experiment.seed,
         names=federation.client_names,
     )
+    if clock := build_clock(experiment, clients):
+        clients.backend.clock = server.parts["clock"] = clock
+    if isinstance(clock, AsynchronousSchedule):
+        server.sampler = privacy.sampler = clock
+        privacy.buffer = Buffer(clock, clients.start.parameters, has_losses=not privacy.is_private)
+        server.parts["buffer"] = privacy.buffer.in_flight
+        clients.backend.dropout = 0.0  # the schedule has drawn them
+    if own_sampler is not None:
+        seconds = clock.durations if clock else None
+        sampler = build_sampler(own_sampler, clients, server, meter, seconds)
+        server.sampler = privacy.sampler = server.parts["sampler"] = sampler
+    if not is_resumed:
+        plan_budget(privacy, experiment)
     # Scores of clients' own models depend on their rows, whatever the test set.
     public = frozenset() if clients.engines.personal else federation.public
     hooks = RoundHooks(callbacks, server, public if privacy.is_private else None)
     hooks.check(_measured_columns(clients))
 
-    filled = experiment.updated(clients.settings | settings | {"server.callbacks": callback_tables})
+    settings |= {"server.callbacks": callback_tables, "server.sampler": sampler_table}
+    filled = experiment.updated(clients.settings | settings)
     return Setup(
-        asked, filled, federation, clients, server, privacy, clients.evaluator, hooks, rules
+        asked,
+        filled,
+        federation,
+        clients,
+        server,
+        meter,
+        clock,
+        privacy,
+        clients.evaluator,
+        hooks,
+        rules,
     )
+
+
+def _metered(experiment: Experiment, clients: Clients) -> MeteredBackend:
+    down = up = state_bytes(clients.start)
+    if clients.compression:
+        up += clients.compression.message_bytes - clients.start.parameters.nbytes
+    privacy, is_buffered = clients.privacy, bool(experiment.server.buffer)
+    expected = clients.cohort_size if privacy.has_secret_cohorts else None
+    return MeteredBackend(clients.backend, privacy.weights, down, up, expected, is_buffered)
 
 
 def _measured_columns(clients: Clients) -> list[str]:

@@ -46,7 +46,10 @@ def build_strategy(
 
     with seeded_globals(stream(experiment.seed, "strategy"), next(model.parameters()).device):
         strategy, options = strategies.build_strategy(
-            make, server.strategy.options, clients.cohort_size, clients.plan.recipe.optimizer.lr
+            make,
+            server.strategy.options,
+            server.buffer or clients.cohort_size,
+            clients.plan.recipe.optimizer.lr,
         )
     if experiment.privacy:
         refuse_strategy(experiment.privacy.level, strategy, is_resumed)

@@ -4,6 +4,7 @@ Each level is one object that owns its sampling, sensitivity, noise and accounti
 accounted is what ran.
 """
 
+import copy
 import logging
 import math
 from abc import ABC, abstractmethod
@@ -148,17 +149,18 @@ class Mechanism(PrivacyPlan, ABC):
     def observed(self, outcome: Outcome) -> Outcome:
         if (seen := self.attendance) is None:
             return outcome
-        clients = sorted(seen.losses)
+        clients = sorted(seen.losses.keys() - outcome.failures.keys())
         sizes = dict(zip(clients, self.sizes[clients].tolist(), strict=True))
         finite = [client for client in clients if math.isfinite(seen.losses[client])]
         total = sum(sizes[client] for client in finite)
         failures = seen.failures | dict.fromkeys(sizes.keys() - finite, NOT_FINITE)
+        used = outcome.clients if self.buffer else clients  # else those that trained just now
         return replace(
             outcome,
-            clients=clients,
-            examples=sum(sizes.values()),
+            clients=used,
+            examples=int(self.sizes[used].sum()),
             train_loss=sum(sizes[c] * seen.losses[c] for c in finite) / total if total else None,
-            failed=len(seen.failures),
+            failures=outcome.failures | seen.failures,
             hidden_failures=None if self.clips_examples else failures,
             clipped_share=self.statistics.clipped_share,
             signal_to_noise=self.statistics.signal_to_noise,
@@ -265,8 +267,9 @@ class PerClientMechanism(Mechanism):
 
     def turns(self, rounds: range) -> np.ndarray:
         turns = np.zeros(len(self.rates), dtype=np.int64)
+        sampler = copy.deepcopy(self.sampler)  # which may have a state
         for round in rounds:
-            turns[self.sampler.draw(round).clients] += 1
+            turns[sampler.draw(round).clients] += 1
         return turns
 
     def charge(self, round: int, clients: list[int]) -> set[int]:

@@ -10,6 +10,7 @@ from fedsim.data.federation import Indices
 from fedsim.dpsgd.steps import Planner
 from fedsim.learning.state import ModelState
 from fedsim.rounds.aggregators import Aggregator, AllUpdates, WeightedMean
+from fedsim.rounds.fedbuff import Buffer
 from fedsim.rounds.records import Assignment, Outcome
 from fedsim.rounds.samplers import Sampler
 from fedsim.rounds.transforms import Transform
@@ -27,6 +28,7 @@ class PrivacyPlan:
     def __init__(self, sampler: Sampler, weights: Indices) -> None:
         self.sampler = sampler
         self.weights = weights  # of each client in the mean
+        self.buffer: Buffer | None = None  # in place of that mean
         self.dp_sgd: Planner | None = None
         self.secure = False
         self.clip: float | None = None
@@ -48,6 +50,8 @@ class PrivacyPlan:
     def aggregator(
         self, start: ModelState, assignments: Sequence[Assignment], needs_only_mean: bool
     ) -> Aggregator:
+        if self.buffer:
+            return self.buffer.for_round(assignments[0].round, start, needs_only_mean)
         mean = WeightedMean(start, assignments, self.weights, has_losses=not self.is_private)
         return mean if needs_only_mean else AllUpdates(mean)
 

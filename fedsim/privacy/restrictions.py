@@ -123,6 +123,41 @@ def refuse_clients(
         )
 
 
+def refuse_schedule(experiment: Experiment) -> None:
+    """Of who trains and when. What a user's sampler may read is settled where it is built."""
+    server, faults, plan = experiment.server, experiment.faults, plan_type(experiment)
+    if not (privacy := experiment.privacy):
+        return
+    if experiment.client.on_error == "stop" and not may_stop_on_error(experiment):
+        raise InputError(
+            f"client.on_error: at the {privacy.level} level, one client's data must not decide "
+            "whether the run goes on. Remove the key, or look for the error without [privacy]."
+        )
+    if server.sampler and server.sampler.name == "power-of-choice":
+        raise InputError(
+            "server.sampler: power-of-choice reads clients' losses, which epsilon does not cover. "
+            "Remove the key."
+        )
+    if not plan.has_secret_cohorts:
+        return
+    if server.buffer or not server.picks_uniformly:
+        raise InputError(
+            f"server.{'buffer' if server.buffer else 'sampler'}: client-level privacy needs a "
+            "secret Poisson cohort, in which no client changes who else counts. Remove the key, "
+            'or use level = "sample" or "local".'
+        )
+    if privacy.secure and faults and faults.deadline and faults.slowness:
+        raise InputError(
+            "faults.deadline: speeds are dealt out by clients' numbers, so one client's absence "
+            "would change who else is late. Remove it, or privacy.secure."
+        )
+
+
+def may_stop_on_error(experiment: Experiment) -> bool:
+    """At the sample level, a row that raises counts as zero, so none can fail its client."""
+    return not experiment.privacy or plan_type(experiment).clips_examples
+
+
 def refuse_model(
     experiment: Experiment, model: nn.Module, criterion: Criterion, data: ClientData
 ) -> None:

@@ -11,13 +11,17 @@ from fedsim.clients.faults import draw_present
 from fedsim.clients.task import Recipe, Task
 from fedsim.data.federation import Indices
 from fedsim.randomness import seeded_globals, stream
+from fedsim.rounds.clock import Clock
 from fedsim.rounds.records import Assignment
 from fedsim.rounds.transforms import Transform
 
 
 class Backend(Protocol):
-    ranks: int  # how many processes add up a round, which decides its rounding
     dropped: int  # from the last round
+
+    @property
+    def ranks(self) -> int:
+        """How many processes add up a round, which decides its rounding."""
 
     def present(self, round: int, clients: list[int]) -> list[int]:
         """Those of `clients` that turn up. Nobody has trained yet."""
@@ -37,11 +41,14 @@ class EngineBackend:
     # Dropout masks are dealt out in order, and shuffles and dropouts by a client's number. So one
     # more row or client changes everyone else's, which is harmless only while they are secret.
     secure: bool = False
+    clock: Clock | None = None
     ranks: int = 1
     dropped: int = 0
 
     def present(self, round: int, clients: list[int]) -> list[int]:
         present = draw_present(self._seed(), self.dropout, round, clients)
+        if self.clock:
+            present = sorted(self.clock.in_time(round, clients).intersection(present))
         self.dropped = len(clients) - len(present)
         return present
 

@@ -6,7 +6,7 @@ from a site in records of their own, and no strategy sees them: no server optimi
 
 import gc
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -30,7 +30,7 @@ from fedsim.rounds.records import Assignment, Reply
 
 __all__ = ["Array", "ArrayRecord", "ConfigRecord", "Message", "MetricRecord"]  # as others name them
 
-BUFFERS, METHOD = "buffers", "method"
+BUFFERS, METHOD, COMPRESSED = "buffers", "method", "compressed"
 _METRIC = "method/"
 ROUND, LR, PROXIMAL_MU = CONFIG_KEYS = "server-round", "lr", "proximal-mu"
 
@@ -132,6 +132,25 @@ def unpack_reply(content: RecordDict, sender: int, like: ModelState) -> Reply:
     if len(own) > MOST_METRICS or not all(is_metric(n) and type(own[n]) is float for n in own):
         raise ValueError("its metrics are not a method's")
     return Reply([sender], unpack_state(content, like), examples, loss, own)
+
+
+def compressed(reply: RecordDict, raw: Weights) -> RecordDict:
+    """With the bytes of a compressed update in place of the parameters."""
+    rest = {key: record for key, record in reply.items() if key != "arrays"}
+    return RecordDict({**rest, COMPRESSED: ArrayRecord({n: Array(t) for n, t in raw.items()})})
+
+
+def decompressed(
+    reply: RecordDict, start: Tensor, decode: Callable[[Weights], Tensor]
+) -> RecordDict:
+    packed = reply.array_records.get(COMPRESSED, ArrayRecord())
+    update = decode({name: torch.from_numpy(array.numpy()) for name, array in packed.items()})
+    rest = {key: record for key, record in reply.items() if key != COMPRESSED}
+    return RecordDict({**rest, COMPRESSED: pack_parameters(start.cpu() + update)})
+
+
+def blank_message(node: int) -> Message:
+    return Message(RecordDict(), node, MessageType.TRAIN)
 
 
 class CohortGrid(Grid):

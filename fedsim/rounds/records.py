@@ -63,7 +63,7 @@ class Outcome:
     clients: list[int] = field(default_factory=list)  # whose updates were used
     examples: int = 0
     train_loss: float | None = None
-    failed: int = 0
+    failures: dict[int, str] = field(default_factory=dict)  # the reason for each client
     dropped: int = 0
     moved: bool = False  # whether there is a new model
     setback: str | None = None  # why not, though clients tried
@@ -72,3 +72,7 @@ class Outcome:
     clipped_share: float | None = None
     signal_to_noise: float | None = None
     metrics: dict[str, float] = field(default_factory=dict)  # a method's
+
+    @property
+    def failed(self) -> int:
+        return len(self.failures)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -52,6 +52,12 @@ class Privacy(Protocol):
     def observed(self, outcome: Outcome) -> Outcome: ...
 
 
+class Stateful(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
 class Diverged(RunError):
     """The model, or every update to it, stopped being finite."""
 
@@ -74,6 +80,9 @@ class Server:
     rounds_trained: np.ndarray  # by each client
     seed: int
     names: Sequence[str] | None = None  # else, clients go by their numbers
+    parts: dict[str, Stateful] = field(
+        default_factory=dict
+    )  # a sampler, clock or buffer with state
 
     def run_round(self, round: int) -> Outcome:
         start, strategy, privacy = self.state, self.strategy, self.privacy
@@ -106,7 +115,7 @@ class Server:
         if mean is None or parameters is None:
             self.load(start)
             return Outcome(
-                failed=len(failures),
+                failures=failures,
                 setback="the strategy returned no model" if mean else missing or None,
                 diverging=not mean and NOT_FINITE in failures.values(),
             )
@@ -115,7 +124,7 @@ class Server:
             raise Diverged.in_round(round, "the strategy's model is not finite")
         self.load(new)
         return Outcome(
-            mean.clients, mean.examples, mean.loss, len(failures), moved=True, metrics=mean.metrics
+            mean.clients, mean.examples, mean.loss, failures, moved=True, metrics=mean.metrics
         )
 
     def _recorded(self, round: int, outcome: Outcome) -> Outcome:
@@ -146,10 +155,13 @@ class Server:
             "method": state.method,
             "rounds_trained": self.rounds_trained.astype(narrowest),
             "strategy": self.strategy.state_dict(),
+            **{name: part.state_dict() for name, part in self.parts.items()},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.strategy.load_state_dict(state["strategy"])
+        for name, part in self.parts.items():
+            part.load_state_dict(state[name])
         self.roll_back(state)
 
     def roll_back(self, state: dict[str, Any]) -> None:

@@ -58,6 +58,10 @@ def needs_centring(strategy: Strategy) -> bool:
     return type(strategy) in _BY_DISTANCE
 
 
+def fewest_nodes(strategy: Strategy) -> int:
+    return max(getattr(strategy, name, 1) for name in _MINIMUMS)
+
+
 def build_strategy(
     factory: Callable[..., Any], options: dict[str, Any], cohort_size: int, client_lr: float
 ) -> tuple[Strategy, dict[str, Any]]:
@@ -110,7 +114,7 @@ def _check_cohort(strategy: Strategy, cohort_size: int) -> None:
         if cohort_size < need:
             raise InputError(
                 f"{KEY}: {type(strategy).__name__} needs {need} clients in a round ({name}), but "
-                f"server.clients_per_round is {cohort_size}."
+                f"server.clients_per_round, or server.buffer, is {cohort_size}."
             )
     if hostile and isinstance(strategy, flower.MultiKrum) and cohort_size < 2 * hostile + 3:
         logger.warning(

@@ -43,8 +43,12 @@ class StrategyAdapter:
         self._shortcut = find_shortcut(self.flower)  # anew, since a callback may set its options
         if self._shortcut:
             return assign_to_all(round, start, cohort, getattr(self.flower, "proximal_mu", 0.0))
+        if not (nodes := cohort.nodes):
+            return []
         with self._blaming(round):
-            arrays, nodes = messages.pack_parameters(start.parameters), cohort.nodes
+            if len(nodes) < (least := strategies.fewest_nodes(self.flower)):
+                raise ValueError(f"it would wait for {least} nodes, and the round has {len(nodes)}")
+            arrays = messages.pack_parameters(start.parameters)
             config, grid = ConfigRecord({messages.ROUND: round}), messages.CohortGrid(nodes)
             sent = list(self.flower.configure_train(round, arrays, config, grid))
             self._sent = {message.metadata.dst_node_id: message for message in sent}
@@ -89,7 +93,9 @@ class StrategyAdapter:
         shown = replace(
             reply, state=ModelState(end if origin is None else end - origin, {}), metrics={}
         )
-        return Message(messages.pack_reply(shown), reply_to=self._sent[reply.clients[0]])
+        node = reply.clients[0]  # a buffered update answers a message of an earlier round
+        asked = self._sent.get(node) or messages.blank_message(node)
+        return Message(messages.pack_reply(shown), reply_to=asked)
 
     def state_dict(self) -> dict[str, Any]:
         return SavedStrategy.of(self.flower).state_dict()

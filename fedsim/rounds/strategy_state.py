@@ -1,7 +1,8 @@
 """A strategy's memory as JSON and tensors, so that a checkpoint needs no pickle.
 
 A strategy with `state_dict` and `load_state_dict` says itself what to keep. Of any other, we keep
-the attributes. Restoring starts from a newly made strategy, which supplies whatever is code.
+the attributes. So too of a sampler. Restoring starts from a newly made strategy, which supplies
+whatever is code.
 """
 
 import enum
@@ -61,9 +62,9 @@ class SavedStrategy:
     unsaved: list[str] = field(default_factory=list)  # attributes of types that we cannot keep
 
     @classmethod
-    def of(cls, strategy: object) -> "SavedStrategy":
+    def of(cls, strategy: object, name: str = "strategy") -> "SavedStrategy":
         saved = cls()
-        saved.tree = saved._encode(strategy, "strategy", ())
+        saved.tree = saved._encode(strategy, name, ())
         return saved
 
     @classmethod
@@ -73,10 +74,10 @@ class SavedStrategy:
     def state_dict(self) -> dict[str, Any]:
         return {"tree": self.tree, "tensors": self.tensors, "unsaved": self.unsaved}
 
-    def restore(self, strategy: object) -> None:
+    def restore(self, strategy: object, name: str = "strategy") -> None:
         if self.unsaved:
             raise CannotRestore(", ".join(self.unsaved))
-        self._decode(self.tree, strategy, "strategy")
+        self._decode(self.tree, strategy, name)
 
     def _encode(self, value: Any, where: str, parents: tuple[int, ...]) -> Node:
         def inner(item: Any, suffix: str = "") -> Node:
@@ -105,7 +106,7 @@ class SavedStrategy:
             return ["generator", inner(_GENERATORS[kind][0](value))]
         if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
             return ["state_dict", inner(value.state_dict())]
-        if isinstance(value, Strategy):
+        if isinstance(value, Strategy) or (not parents and hasattr(value, "__dict__")):
             return ["attributes", {name: inner(v, f".{name}") for name, v in vars(value).items()}]
         self.unsaved.append(f"{where} (a {kind.__name__})")
         return None

@@ -25,7 +25,13 @@ CHUNK = "chunk size in MiB"
 
 _MAY_RISE = ("rounds", "privacy.epsilon")
 _MAY_CHANGE = ("device", "chunk_megabytes", "kernels")  # they are part of the arithmetic
-_NOT_IDENTITY: Any = {"arms": True, "compare": True, "deploy": True, "privacy": {"calibrated_for"}}
+_NOT_IDENTITY: Any = {
+    "arms": True,
+    "compare": True,
+    "deploy": True,
+    "client": {"on_error"},
+    "privacy": {"calibrated_for"},
+}
 
 
 def identify(setup: Setup) -> dict[str, Any]:

@@ -8,9 +8,11 @@ import logging
 import math
 import time
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from fedsim.errors import InputError
 from fedsim.preparation.setup import Setup
@@ -27,7 +29,7 @@ SECONDS_BETWEEN_SAVES = 1.0
 
 _TABLES = ("rounds.csv", "statistics.csv")
 _LEDGER = "ledger.jsonl"
-_CURE = "Give the strategy state_dict() and load_state_dict()."
+_CURE = "Give its class state_dict() and load_state_dict()."
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class Progress:
     failures: str = ""  # who failed in the last of those, and why
     has_trained: bool = False  # whether any client ever got through a round
     chunk_bytes: int | None = None  # which shrinks if memory runs out, and decides the rounding
+    failed_clients: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # ever
+    first_failure: str = ""  # when, who and why
 
 
 class Journal:
@@ -51,8 +55,7 @@ class Journal:
         self._next_save = -math.inf
         # With secure noise, a lost round would be paid for twice. And sites keep their own state
         # for only one round back.
-        client = setup.experiment.client
-        has_remote_state = setup.deployment and (client.method or client.callbacks)
+        has_remote_state = setup.deployment and setup.clients.keep_state
         self._saves_every_round = bool(setup.privacy.secure or has_remote_state)
         self._has_warned = False
         if (folder / CHECKPOINT).exists():
@@ -107,7 +110,10 @@ class Journal:
         """Nothing in it changes as the run goes on."""
         setup, chunk_bytes = self._setup, self._batched.chunk_bytes if self._batched else None
         server = setup.server.state_dict()
-        if (unsaved := ", ".join(server["strategy"]["unsaved"])) and not self._has_warned:
+        unsaved = ", ".join(
+            server["strategy"]["unsaved"] + server.get("sampler", {}).get("unsaved", [])
+        )
+        if unsaved and not self._has_warned:
             self._has_warned = True
             logger.warning("This run cannot resume, as %s cannot be saved. %s", unsaved, _CURE)
         return {

@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fedsim.clients.engine import NOT_FINITE, describe_failures
 from fedsim.device_errors import is_device_error
 from fedsim.errors import RunError, describe
@@ -17,12 +19,14 @@ from fedsim.files import write_atomically
 from fedsim.learning.learner import Learner
 from fedsim.learning.statistics import gradient_norm, round_statistics
 from fedsim.preparation.setup import Setup
+from fedsim.privacy.restrictions import may_stop_on_error
 from fedsim.results import outputs
 from fedsim.results.folder import how_to_resume
 from fedsim.results.run import COMPLETE, load_run
 from fedsim.rounds.messages import standalone_flower
 from fedsim.rounds.records import Outcome
 from fedsim.rounds.server import Diverged
+from fedsim.simulation.failures import Tracebacks
 from fedsim.simulation.journal import Journal, Progress
 from fedsim.simulation.summary import split_metrics, summarise
 from fedsim.storage import save_tensors
@@ -53,6 +57,11 @@ class Runner:
         self._folder = folder
         self._journal = Journal(setup, folder, resume)
         self._clock = 0.0
+        stops, may_stop = (
+            setup.experiment.client.on_error == "stop",
+            may_stop_on_error(setup.experiment),
+        )
+        self._tracebacks = Tracebacks(stops, may_stop, setup.server.names)
         self._final_scores: dict[str, Scores] | None = None
         # Unless an error cuts the run short: a hook may have raised it.
         self._calls_end_hooks = True
@@ -144,6 +153,7 @@ class Runner:
         objective, clip = self._setup.clients.objective, privacy.clip
         self._setup.hooks.begin_round(number)
         outcome = self._server.run_round(number)
+        self._tracebacks.show(number, outcome.failures)
         setbacks = self._count_setbacks(number, outcome, before.setbacks)
         statistics = round_statistics(learner.model, self._measures_frozen)
         is_last = number == experiment.rounds or self._privacy.is_spent
@@ -171,13 +181,14 @@ class Runner:
             "clip": clip,
             "clipped_share": outcome.clipped_share,
             "signal_to_noise": outcome.signal_to_noise,
+            **self._costs(outcome),
         }
         # From one row to the next, so that writing rows and checkpoints is counted too.
         started, self._clock = self._clock, time.perf_counter()
         seconds = metrics["seconds"] = self._clock - started
         self._setup.hooks.end_round(metrics, statistics)
         progress = replace(
-            self._noting_failures(before, outcome),
+            self._noting_noise_only(self._noting_failures(before, number, outcome), outcome),
             round=number,
             seconds=before.seconds + seconds,
             train_loss=outcome.train_loss,
@@ -187,6 +198,11 @@ class Runner:
         if is_last and self._setup.hooks.is_empty:  # a callback may still change the model
             self._final_scores = scores
         return Round(number, metrics, statistics, learner)
+
+    def _costs(self, outcome: Outcome) -> dict[str, Any]:
+        setup, traffic = self._setup, self._setup.meter.take_columns(outcome)
+        time = setup.clock.columns() if setup.clock else {"simulated_seconds": None}
+        return (dict.fromkeys(traffic) if setup.experiment.baseline else traffic) | time
 
     def _count_setbacks(self, number: int, outcome: Outcome, before: int) -> int:
         if outcome.setback is None:
@@ -200,7 +216,17 @@ class Runner:
         logger.warning("Round %d leaves the model as it was.", number)
         return count
 
-    def _noting_failures(self, before: Progress, outcome: Outcome) -> Progress:
+    def _noting_failures(self, before: Progress, number: int, outcome: Outcome) -> Progress:
+        if not (failures := outcome.failures):
+            return before
+        who = describe_failures(dict([min(failures.items())]), self._server.names)
+        return replace(
+            before,
+            failed_clients=np.union1d(before.failed_clients, list(failures)),
+            first_failure=before.first_failure or f"round {number}, {who}",
+        )
+
+    def _noting_noise_only(self, before: Progress, outcome: Outcome) -> Progress:
         """Where a round is noised and charged whoever fails, the server sees no setback. Nor may
         failures change the rounds or the model: they decide only the status.
         """

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from fedsim.clients.methods.personalization import LocalLayers
+from fedsim.errors import counted
 from fedsim.evaluation.objective import Objective
 from fedsim.evaluation.scores import Scores
 from fedsim.learning.state import trainable
@@ -21,9 +22,10 @@ def summarise(
     test = scores.get("test")
     facts = {
         "status": status,
-        "message": message,
+        "message": " ".join(filter(None, [message, failure_notice(setup, progress)])) or None,
         "rounds": progress.round,
         "clients": federation.train.num_clients,
+        "failed_clients": len(progress.failed_clients),
         "train_examples": len(federation.train.rows),
         "test_examples": len(federation.test.rows) if federation.test else 0,
         "scored_clients": federation.scored_clients,
@@ -49,6 +51,13 @@ def summarise(
         facts["train_examples"] = facts["train_examples"] if deployment.knows_sizes else None
         facts["deployed"] = deployment.run
     return facts
+
+
+def failure_notice(setup: Setup, progress: Progress) -> str | None:
+    if not (failed := len(progress.failed_clients)):
+        return None
+    clients = counted(setup.federation.train.num_clients, "client")
+    return f"{failed:,} of {clients} failed at least once, first in {progress.first_failure}."
 
 
 def _tied(model: nn.Module) -> dict[str, str]:

@@ -22,7 +22,8 @@ from fedsim.callbacks import EarlyStopping
 from fedsim.storage import load_state
 
 SUMMARY = {
-    1: """format status message rounds clients train_examples test_examples scored_clients
+    1: """format status message rounds clients failed_clients train_examples test_examples
+    scored_clients
     is_personal has_local_layers kept_round input_shape target target.kind target.outputs
     target.classes target.shift target.scale parameters trainable_parameters tied engine device
     train_loss test_loss test_accuracy test_auc test_f1 validation_loss validation_accuracy
@@ -35,7 +36,8 @@ RUN_FILES = {
     1: {
         "rounds.csv": """round clients train_loss test_loss test_accuracy test_auc test_f1 epsilon
         seconds examples failed dropped pseudo_gradient_norm validation_loss validation_accuracy
-        validation_auc validation_f1 clip clipped_share signal_to_noise""",
+        validation_auc validation_f1 clip clipped_share signal_to_noise bytes_up bytes_down
+        simulated_seconds""",
         "clients.csv": """client examples rounds test_examples test_loss test_accuracy test_auc
         test_f1 epsilon hostile""",
         "classes.csv": "client class/0 class/1 class/2",
@@ -49,6 +51,7 @@ CHECKPOINT = {
     2: """identity identity.settings identity.contents identity.arithmetic identity.data_rules
     progress progress.round progress.seconds progress.train_loss progress.setbacks
     progress.noise_only progress.failures progress.has_trained progress.chunk_bytes
+    progress.failed_clients progress.first_failure
     tables tables.rounds.csv tables.statistics.csv
     server server.parameters server.buffers server.method server.rounds_trained server.strategy
     privacy privacy.clip privacy.calibrated_for privacy.noise_multipliers privacy.steps

@@ -14,7 +14,7 @@ from fedsim.experiment.loader import CODE_KEYS, PATH_KEYS
 from fedsim.experiment.sections import OR_NONE, Named, table_of
 from fedsim.experiment.settings import PARTITIONS
 from fedsim.optim import AdamConfig, LambConfig, SGDConfig
-from fedsim.rounds import strategies
+from fedsim.rounds import adaptive_samplers, compressors, strategies
 from tools.docs.values import describe, literal
 
 _HEAD = """\
@@ -35,6 +35,8 @@ _GUIDES = {
     "client": "[training](training.md) and [client methods](methods.md)",
     "server": "[strategies](strategies.md) and [training](training.md)",
     "faults": "[client methods](methods.md#dropouts-and-hostile-clients)",
+    "faults.slowness": "[simulated time](time.md)",
+    "server.buffer": "[FedBuff](time.md#fedbuff)",
     "privacy": "[privacy](privacy.md)",
     "deploy": "[deployment](deployment.md)",
     "arms": "[comparing](comparing.md)",
@@ -48,7 +50,9 @@ _CHOICES: dict[str, Iterable[str]] = {"data.source": sources.BUILT_IN, "data.par
 _LISTS = {
     "model.name": "Models",
     "client.method.name": "Client methods",
+    "client.compression.name": "Compressors",
     "server.strategy.name": "Strategies",
+    "server.sampler.name": "Samplers",
     "client.callbacks": "Callbacks",
     "server.callbacks": "Callbacks",
 }
@@ -118,6 +122,14 @@ def _named_things() -> dict[str, tuple[str, Mapping[str, Options]]]:
         "Client methods": (
             "For `client.method`. [Client methods](methods.md) explains them.",
             {name: _options(kind) for name, kind in methods.BUILT_IN.items()},
+        ),
+        "Compressors": (
+            "For `client.compression`. [Communication](communication.md) explains them.",
+            {name: _options(kind) for name, kind in compressors.BUILT_IN.items()},
+        ),
+        "Samplers": (
+            "For `server.sampler`. [Samplers](samplers.md) explains them.",
+            {name: _options(kind) for name, kind in adaptive_samplers.BUILT_IN.items()},
         ),
         "Strategies": (
             "For `server.strategy`, with Flower's defaults. See [strategies](strategies.md).",

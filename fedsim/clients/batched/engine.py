@@ -15,10 +15,10 @@ from fedsim.clients.task import Recipe, Task, batch_sizes, needs_two_rows
 from fedsim.data.examples import Resident
 from fedsim.data.federation import ClientData
 from fedsim.device_errors import is_out_of_memory, raise_device_error
-from fedsim.errors import describe
 from fedsim.learning.batches import Criterion
 from fedsim.randomness import seeded_torch, stream
 from fedsim.tensors import sent
+from fedsim.user_code import Raised
 from fedsim.vmap.inspection import Trace
 
 logger = logging.getLogger(__name__)
@@ -103,7 +103,7 @@ class BatchedEngine:
         try:
             updates = self._train_chunk(task, chunk)
         except Exception as error:
-            reason = describe(error)
+            reason = Raised.of(error)
             if not is_out_of_memory(error):
                 raise_device_error(error)
             elif len(chunk) == 1:

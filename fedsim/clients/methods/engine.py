@@ -20,11 +20,11 @@ from fedsim.clients.methods.server_side import initial_state
 from fedsim.clients.states import ClientStates
 from fedsim.clients.task import Task, batch_sizes, needs_two_rows
 from fedsim.data.federation import ClientData
-from fedsim.errors import describe
 from fedsim.learning.batches import Criterion, example_losses
 from fedsim.learning.optimizers import by_parameter
 from fedsim.learning.state import ModelState, Weights, trainable
 from fedsim.tensors import Downloads, sent
+from fedsim.user_code import Raised
 from fedsim.vmap.program import reparametrized
 
 _OWNER = "method"
@@ -183,7 +183,7 @@ class MethodEngine:
             elif not all(type(n) is str and torch.is_tensor(t) for n, t in view.state.items()):
                 raise TypeError("client.state may hold only named tensors")
         except (TypeError, ValueError) as error:
-            failures |= dict.fromkeys(routine.ids, describe(error))
+            failures |= dict.fromkeys(routine.ids, Raised.of(error))
             return False
         return True
 

@@ -15,7 +15,7 @@ from fedsim.data.federation import ClientData
 from fedsim.device_errors import raise_device_error
 from fedsim.learning.state import ModelState, Weights, trainable
 from fedsim.tensors import sent
-from fedsim.user_code import describe_located
+from fedsim.user_code import Raised, describe_located
 
 
 class Routine:
@@ -84,7 +84,7 @@ class SideBySide:
                     routine.result = end.value
                 except Exception as error:
                     raise_device_error(error)
-                    self.failures |= dict.fromkeys(routine.ids, describe_located(error))
+                    self.failures |= dict.fromkeys(routine.ids, Raised.of(error, describe_located))
             for requests in alike.values():
                 answers |= self._train(requests)
 

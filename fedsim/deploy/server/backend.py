@@ -17,6 +17,7 @@ from fedsim.deploy.server.roster import Roster
 from fedsim.learning.state import ModelState
 from fedsim.privacy.plan import PrivacyPlan
 from fedsim.rounds import messages
+from fedsim.rounds.compression import Compression
 from fedsim.rounds.records import Assignment, Reply
 
 logger = logging.getLogger(__name__)
@@ -43,6 +44,7 @@ class RemoteBackend:
     sizes: Indices
     privacy: PrivacyPlan
     min_replies: int
+    compression: Compression | None
     ranks: int = 1
     dropped: int = 0
     _left_out: dict[int, str] = field(default_factory=dict)  # of this round, before it was charged
@@ -80,6 +82,7 @@ class RemoteBackend:
     def _ask(self, assignments: Sequence[Assignment]) -> dict[int, Reply | str]:
         round, like = assignments[0].round, assignments[0].start.to(_CPU)
         contents: dict[int, RecordDict] = {}
+        starts = {client: each.start.parameters for each in assignments for client in each.clients}
         for each in assignments:
             holders = (client for client in each.clients if self.sizes[client])
             contents |= dict.fromkeys(holders, messages.pack_assignment(each))
@@ -90,6 +93,8 @@ class RemoteBackend:
             return self.sites.addressed(client, round, contents[client], **noise)
 
         def check(client: int, content: RecordDict) -> Answer:
+            if self.compression:
+                content = messages.decompressed(content, starts[client], self.compression.decode)
             reply = messages.unpack_reply(content, client, like)
             if fault := self._fault_in(reply, like):
                 return fault

@@ -29,6 +29,7 @@ from fedsim.privacy.planning import plan_type
 from fedsim.results.checkpoint import stored_rules
 from fedsim.results.folder import CHECKPOINT, claiming
 from fedsim.results.metrics import main_metric
+from fedsim.rounds.adaptive_samplers import AdaptiveSampler
 from fedsim.simulation.identity import model_digest
 from fedsim.simulation.runner import Round, Runner
 
@@ -52,9 +53,12 @@ def coordinate(app: Path, grid: Grid, folder: Path, resume: bool) -> None:
             experiment, objects, bool(before), partial(load_placeholders, outline, roster.sizes)
         )
         sites = Sites(messenger, roster, setup.server.rounds_trained)
-        setup.server.backend = RemoteBackend(
-            sites, setup.federation.train.sizes, setup.privacy, experiment.deploy.min_replies
+        sizes, least = setup.federation.train.sizes, experiment.deploy.min_replies
+        setup.meter.backend = RemoteBackend(
+            sites, sizes, setup.privacy, least, setup.clients.compression
         )
+        if isinstance(sampler := setup.server.sampler, AdaptiveSampler):
+            sampler.facts.withheld["losses"] = "deployed sites are not asked for their losses."
         setup = replace(
             setup,
             federation=as_known(setup.federation, app),

@@ -27,13 +27,14 @@ from fedsim.errors import RunError
 from fedsim.experiment import Experiment
 from fedsim.experiment.loader import anchored
 from fedsim.experiment.settings import DataSettings, ServerSettings
+from fedsim.learning.state import Weights
 from fedsim.preparation.clients import prepare_clients
 from fedsim.preparation.objects import Objects
 from fedsim.preparation.setup import rules_for
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.planning import plan_type
 from fedsim.results import outputs
-from fedsim.rounds.messages import pack_reply, unpack_assignment, unpack_state
+from fedsim.rounds.messages import compressed, pack_reply, unpack_assignment, unpack_state
 from fedsim.simulation.identity import model_digest
 
 logger = logging.getLogger(__name__)
@@ -82,9 +83,9 @@ class Site:
         experiment = experiment.model_copy(
             update=own if plan.clients_add_noise else own | {"privacy": None}
         )
-        self._is_stateful = bool(experiment.client.method or experiment.client.callbacks)
         with quietly():  # the notices came as the site joined
             self._clients = prepare_clients(experiment, Objects(data_rules=rules), load)
+        self._is_stateful = self._clients.keep_state
         self.kernels = self._clients.kernels
         if asked.get("examples") not in (None, self._sizes().get("train")):
             raise Refusal("its number of examples has changed since the run began")
@@ -102,6 +103,9 @@ class Site:
         if callbacks := self._clients.plan.recipe.callbacks:
             callbacks.folder = self._home
         policy.pay(self._folder, self._release(), self._asked.get("planned", 0))
+        outbox: list[Weights] = []
+        if clients.compression:
+            clients.compression.outbox = outbox
         aggregator = clients.privacy.aggregator(assignment.start, [assignment], True)
         for result in clients.backend.train([assignment]):
             aggregator.add(result)
@@ -113,7 +117,8 @@ class Site:
         if self._is_stateful:
             kept_state.save(self._home, turn + 1, self._clients.plan.states)
         logger.info("Trained in round %d.", round)
-        return pack_reply(aggregate.mean) if aggregate.mean else RecordDict()
+        reply = pack_reply(aggregate.mean) if aggregate.mean else RecordDict()
+        return compressed(reply, *outbox) if outbox else reply
 
     def evaluate(self, content: RecordDict) -> RecordDict:
         """The site keeps the model. Its scores leave only if it adds no noise of its own."""

@@ -1,4 +1,4 @@
-"""What a site's client method and callbacks keep from one round to the next.
+"""What a site's client method, callbacks and compression keep from one round to the next.
 
 `turn` counts the site's updates that the server has used. The server states it, and the site goes
 on from that turn's state, so a round that was lost leaves no trace.
