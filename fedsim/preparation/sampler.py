@@ -1,5 +1,6 @@
 """From `server.sampler` to who trains, and what the sampler may know of the clients."""
 
+import copy
 import logging
 from dataclasses import replace
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from fedsim.clients.methods.personalization import LocalLayers
 from fedsim.device_errors import raise_device_error
-from fedsim.errors import InputError
+from fedsim.errors import InputError, describe
 from fedsim.experiment import Experiment
 from fedsim.learning.state import ModelState
 from fedsim.preparation.clients import Clients
@@ -45,6 +46,13 @@ def build_sampler(
 
     withheld = {} if seconds is not None else {"seconds": "there is no clock. Set faults.slowness."}
     if clients.privacy.is_private:
+        try:
+            copy.deepcopy(own)
+        except Exception as error:
+            raise InputError(
+                f"{KEY}: a copy must draw the rounds ahead, to calibrate the noise, and copying "
+                f"raised {describe(error)}."
+            ) from error
         hidden = ["losses", "trained", *["examples"] * (not clients.privacy.clips_examples)]
         reason = "that depends on clients' rows, and epsilon does not cover it. Use pool.picked."
         withheld |= dict.fromkeys(hidden, reason)

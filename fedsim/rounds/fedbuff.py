@@ -83,6 +83,11 @@ class AsynchronousSchedule:
     def in_time(self, round: int, clients: list[int]) -> set[int]:
         return {client for client in clients if not self._started[client]}
 
+    def awaited(self, round: int) -> dict[int, int]:
+        """The first round of each client that arrives in this round, or later."""
+        later = {client: first for _, client, first, _ in self._ends}
+        return later | {client: round - staleness for client, staleness in self.staleness.items()}
+
     def columns(self) -> dict[str, Any]:
         staleness = np.mean(list(self.staleness.values())).item() if self.staleness else None
         return {"simulated_seconds": self.now, "staleness": staleness}
@@ -109,7 +114,9 @@ class InFlight:
         self._held: dict[int, tuple[int, int]] = {}  # each client's first round, and its row
         self._free: list[int] = []
 
-    def begin_round(self) -> None:
+    def begin_round(self, awaited: dict[int, int]) -> None:
+        """Any others arrived in a round that the strategy skipped."""
+        self._held = {c: held for c, held in self._held.items() if awaited.get(c) == held[0]}
         self._free = sorted(set(range(self._rows)) - {row for _, row in self._held.values()})
 
     def put(self, round: int, updates: Updates) -> None:
@@ -132,9 +139,9 @@ class InFlight:
             self._tables[key] = values.new_full(shape, blank, device=self._place)
         self._tables[key].index_copy_(0, index, values.to(self._place))
 
-    def holds(self, client: int, round: int) -> bool:
+    def holds(self, client: int) -> bool:
         """Not if the client failed, or had no budget left."""
-        return client in self._held and self._held[client][0] == round
+        return client in self._held
 
     def take(self, clients: list[int], factors: list[float]) -> Updates:
         index, like = sent([self._held.pop(c)[1] for c in clients], self._place), self._like
@@ -165,7 +172,7 @@ class Buffer:
     def for_round(self, round: int, start: ModelState, needs_only_mean: bool) -> Self:
         self._round, self._start, self._needs_only_mean = round, start, needs_only_mean
         self._failures: list[Failure] = []
-        self.in_flight.begin_round()
+        self.in_flight.begin_round(self._schedule.awaited(round))
         return self
 
     def add(self, result: Updates | Failure) -> None:
@@ -177,7 +184,7 @@ class Buffer:
     def finish(self) -> Aggregate:
         round, start, in_flight = self._round, self._start, self.in_flight
         staleness, weights = self._schedule.staleness, self._schedule.weights
-        arrived = [c for c in sorted(staleness) if in_flight.holds(c, round - staleness[c])]
+        arrived = [c for c in sorted(staleness) if in_flight.holds(c)]
         equal = np.broadcast_to(1, len(weights))
         mean = WeightedMean(start, [Assignment(round, arrived, start)], equal, self._has_losses)
         aggregator = mean if self._needs_only_mean else AllUpdates(mean)

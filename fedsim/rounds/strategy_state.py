@@ -155,5 +155,5 @@ class SavedStrategy:
         elif kind == "attributes":
             for name, value in content.items():
                 current = getattr(made, name, None)
-                setattr(made, name, self._decode(value, current, f"{where}.{name}"))
+                vars(made)[name] = self._decode(value, current, f"{where}.{name}")  # even if frozen
         return made

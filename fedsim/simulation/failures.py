@@ -24,7 +24,9 @@ class Tracebacks:
                 continue
             who = describe_failures({client: reason}, self._names)
             if self._stops:
-                raise RunError(f"Round {round} stops at {who}.\n{reason.traceback}")
+                error = RunError(f"Round {round} stops at {who}.")
+                error.add_note(reason.traceback)
+                raise error
             if len(self._shown) < _MOST_TRACEBACKS:
                 self._shown.add(reason.place)
                 logger.warning("The first such error:\n%s%s", reason.traceback, self._offer)

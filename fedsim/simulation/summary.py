@@ -57,7 +57,9 @@ def failure_notice(setup: Setup, progress: Progress) -> str | None:
     if not (failed := len(progress.failed_clients)):
         return None
     clients = counted(setup.federation.train.num_clients, "client")
-    return f"{failed:,} of {clients} failed at least once, first in {progress.first_failure}."
+    # An error may quote a row, and its round would place the client in a secret cohort.
+    first = "" if setup.privacy.is_private else f", first in {progress.first_failure}"
+    return f"{failed:,} of {clients} failed at least once{first}."
 
 
 def _tied(model: nn.Module) -> dict[str, str]:

@@ -21,7 +21,8 @@ CASES = {
         "server.clients_per_round": 2,
     },
     **{
-        each: TOP_K | CLIPPED | private(each, noise_multiplier=0.0) for each in ("sample", "client")
+        each: TOP_K | CLIPPED | private(each, noise_multiplier=0.0)
+        for each in ("sample", "client", "local")
     },
 }
 

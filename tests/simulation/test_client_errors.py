@@ -73,3 +73,4 @@ def test_a_models_error_is_shown_from_its_own_line(quick, more, caplog):
     assert run.summary["failed_clients"] == 1 and caplog.text.count("Traceback") == 1
     assert 'raise ValueError("seven rows")' in caplog.text
     assert ("client.on_error" in caplog.text) == ("privacy" not in more)
+    assert ("seven rows" in run.summary["message"]) == ("privacy" not in more)

@@ -16,6 +16,7 @@ from torch.utils.data import TensorDataset
 from fedsim.errors import InputError, RunError
 from fedsim.learning.flat import flatten
 from fedsim.randomness import stream
+from fedsim.results.report.costs import costs_section
 from fedsim.rounds.samplers import UniformSampler
 from fedsim.storage import load_state
 from tests.rounds.rig import with_batch_norm
@@ -30,6 +31,7 @@ QUANTIZE = {"client.compression": {"name": "quantize", "bits": 2}}
 BUFFER = {"server.clients_per_round": 4, "server.buffer": 2, "faults.slowness": 1.0}
 DEADLINE = {"server.clients_per_round": 4, "faults": {"slowness": 1.0, "deadline": 1.5}}
 CHOICE = {"server.clients_per_round": 2, "server.sampler": "power-of-choice"}
+READS = {"name": f"{CODE}:Reading"}
 ROTATING = {"server.sampler": f"{CODE}:Rotating"}
 
 
@@ -190,6 +192,14 @@ def test_a_sampler_reads_the_pool(quick, what, turns):
     assert run.clients.rounds.tolist() == turns
 
 
+def test_a_sampler_can_take_the_fastest_if_there_is_a_clock(quick):
+    settings = {"server.sampler": READS | {"what": "seconds"}, "server.clients_per_round": 1}
+    run = quick(settings | {"faults.slowness": 1.0}, out="timed")
+    assert run.rounds.simulated_seconds.max() == pytest.approx(6 * durations(5).min())
+    with pytest.raises(InputError, match="there is no clock"):
+        quick(settings)
+
+
 @pytest.mark.parametrize("strategy", ["FedAvg", "FedAdam"])
 def test_an_empty_cohort_leaves_the_model_alone(quick, strategy):
     sampler = {"name": f"{CODE}:Fixed", "clients": []}
@@ -315,9 +325,29 @@ def test_a_buffered_update_that_is_not_finite_is_set_aside_when_it_arrives(quick
     assert run.rounds.failed.any() and (run.rounds.clients + run.rounds.failed == 2).all()
 
 
+def test_a_strategy_may_skip_a_buffered_round(quick):
+    class Skipping(FedAvg):
+        def configure_train(self, round, *rest):
+            return super().configure_train(round, *rest) if round % 2 else []
+
+    rounds = quick(BUFFER | {"rounds": 30}, strategy=Skipping, clients=datasets([4] * 30)).rounds
+    assert rounds.clients[::2].any() and not rounds.clients[1::2].any()
+
+
+def test_the_report_plots_the_score_against_bytes_and_time(quick):
+    run = quick(BUFFER | TOP_K | {"server.evaluate_every": 2})
+    section = costs_section(run.rounds)
+    scored = run.rounds.test_accuracy.notna()
+    costs = 2 * 16 * 8 * run.rounds["round"], run.rounds.simulated_seconds
+    for chart, cost in zip(section.charts, costs, strict=True):
+        chart.draw(axes := chart.frame.axes())
+        expected = np.column_stack([cost, run.rounds.test_accuracy])[scored]
+        np.testing.assert_array_equal(axes.lines[0].get_xydata(), expected)
+    assert section.notes[0].startswith("Clients sent 1.5 kB,")
+
+
 # Refusals
 
-READS = {"name": f"{CODE}:Reading"}
 SECURE = private("client", secure=True) | {"data.num_classes": CLASSES}
 REFUSED = [
     ({"client.compression": "topk"}, "Did you mean 'top-k'"),
@@ -329,7 +359,6 @@ REFUSED = [
     ({"server.sampler": f"{CODE}:Half"}, "Half has no method draw"),
     ({"server.sampler": {"name": "uniform", "candidates": 3}}, "no such option"),
     (CHOICE | {"server.sampler.candidates": 6}, "from the 2 clients in a round to the 5"),
-    ({"server.sampler": READS | {"what": "seconds"}}, "there is no clock"),
     ({"faults.deadline": 0.5}, "no client can meet 0.5 s"),
     ({"server.buffer": 6}, "6 is more than the 5 clients"),
     (CHOICE | {"server.buffer": 2}, "a buffer starts idle clients at random"),

@@ -5,6 +5,7 @@ from pathlib import Path
 from fedsim.results.metrics import main_metric
 from fedsim.results.report.classes import class_accuracy_section, classes_section
 from fedsim.results.report.clients import spread_section
+from fedsim.results.report.costs import costs_section
 from fedsim.results.report.curves import curves_section
 from fedsim.results.report.layers import layers_section
 from fedsim.results.report.overview import headline, setup_section, status
@@ -20,9 +21,11 @@ def write_report(run: Run) -> Path:
     path = run.path / "report.html"
     has_classes = run.summary["target"].get("kind") == "class"
     spread = spread_section(run.clients, main_metric(run.summary), is_binomial=has_classes)
+    costs = costs_section(run.rounds)
     sections = [
         uncovered(run, curves_section(run.rounds), "training loss or scores on clients' own rows"),
         privacy_section(run),
+        costs and uncovered(run, costs, "scores on clients' own rows, or who replied"),
         uncovered(run, classes_section(run.classes), "these counts") if has_classes else None,
         class_accuracy_section(run.summary.get("class_accuracy")),
         uncovered(run, spread, "the scores of single clients"),
