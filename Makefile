@@ -19,7 +19,7 @@ extras: $(READY)
 	$(BIN)/pip install --quiet --editable ".[flower-datasets,lora,tensorboard,tuning]"
 
 demo: $(READY)
-	$(BIN)/fedsim compare experiments/digits.toml --epsilon 1,3,8 --seeds 3
+	$(BIN)/fedsim compare experiments/digits.toml --epsilon 1,3,8 --seeds 3 --no-run-reports
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 -m "not deployment and not ranks and not slow and not wheel"

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fedsim import callbacks, extend, models, monitor, optim
-    from fedsim.comparison import compare
+    from fedsim.comparison import compare, load_comparison
     from fedsim.experiment import Experiment
     from fedsim.learning.learner import Learner
     from fedsim.results.run import load_run
     from fedsim.simulation import simulate
+    from fedsim.simulation.datasets import load_data
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,6 +23,8 @@ __all__ = [
     "callbacks",
     "compare",
     "extend",
+    "load_comparison",
+    "load_data",
     "load_run",
     "models",
     "monitor",
@@ -38,6 +41,8 @@ _HOMES = {
     "Experiment": "fedsim.experiment",
     "Learner": "fedsim.learning.learner",
     "compare": "fedsim.comparison",
+    "load_comparison": "fedsim.comparison",
+    "load_data": "fedsim.simulation.datasets",
     "load_run": "fedsim.results.run",
     "simulate": "fedsim.simulation",
 }

@@ -17,7 +17,7 @@ import torch
 
 from fedsim.preparation.clients import find_device
 
-from . import cliffs, memory, overheads, peers, population, privacy, ranks, shares, waits
+from . import cliffs, memory, overheads, peers, population, privacy, ranks, shares, sweep, waits
 from .common import Options
 
 
@@ -36,6 +36,7 @@ PARTS = {
     "tiny": overheads.tiny_clients,
     "long": overheads.long_run,
     "start": overheads.start,
+    "sweep": sweep.compare,
     "company": overheads.company,
     "shares": shares.split,
     "waits": waits.profile_all,

@@ -6,12 +6,13 @@ from typing import Annotated
 import typer
 
 import fedsim
-from fedsim.cli import audit, compare, deploy, init, predict, privacy, report, run
+from fedsim.cli import audit, compare, data, deploy, init, predict, privacy, report, run
 from fedsim.errors import InputError, RunError
 from fedsim.terminal import console, printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(init.init)
+app.command()(data.data)
 app.command()(run.run)
 app.command()(compare.compare)
 app.command()(privacy.privacy)

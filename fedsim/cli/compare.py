@@ -1,6 +1,6 @@
 """`fedsim compare`."""
 
-from collections.abc import Sequence
+import re
 from typing import Annotated, Any
 
 import typer
@@ -21,6 +21,28 @@ Baselines = Annotated[
     typer.Option(metavar="pooled,alone", help="Also train on all rows at once, or at each client."),
 ]
 Seeds = Annotated[int, typer.Option(metavar="N", help="How many times each arm runs.")]
+Tune = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="KEY=A,B|KEY=LOW..HIGH",
+        help="Give each arm the value that does best on validation data. May be repeated.",
+    ),
+]
+Trials = Annotated[
+    int | None,
+    typer.Option(metavar="N", help="Settings tried per arm. By default all, or 20 for a range."),
+]
+Reference = Annotated[
+    str | None, typer.Option(metavar="ARM", help="The arm that the others are measured against.")
+]
+Target = Annotated[
+    float | None,
+    typer.Option(metavar="ACCURACY", help="Count the rounds and bytes to it, as in --target 0.8."),
+]
+Jobs = Annotated[int, typer.Option(metavar="N", help="How many runs train at once.")]
+NoRunReports = Annotated[
+    bool, typer.Option("--no-run-reports", help="Write the comparison's report, but no run's.")
+]
 
 
 def compare(
@@ -29,55 +51,65 @@ def compare(
     vary: Vary = None,
     baselines: Baselines = None,
     seeds: Seeds = 3,
+    tune: Tune = None,
+    trials: Trials = None,
+    reference: Reference = None,
+    target: Target = None,
+    jobs: Jobs = 1,
+    no_run_reports: NoRunReports = False,
     assignments: Assignments = None,
     out: Out = None,
     resume: Resume = False,
 ) -> None:
-    """Run an experiment without privacy, with clipping alone and at each epsilon; or vary a key."""
-    from fedsim.comparison import api, summary
+    """Run an experiment in several arms: its own, at each epsilon, or with a key varied."""
+    from fedsim.comparison import api
     from fedsim.comparison.arms import placeholder_budget
     from fedsim.comparison.plan import output_folder
-    from fedsim.comparison.results import load_comparison
     from fedsim.experiment.loader import parse_assignments
 
     epsilons = _values("--epsilon", ",".join(epsilon)) if epsilon else None
     beside = _values("--baselines", ",".join(baselines)) if baselines else None
-    variations, assignments = _variations(vary or []), assignments or []
+    variations = {k: _values(f"--vary {k}", text) for k, text in _by_key("--vary", vary).items()}
+    space = {
+        key: text if re.fullmatch(r"[^,/]*\.\.[^,/]*", text) else _values(f"--tune {key}", text)
+        for key, text in _by_key("--tune", tune).items()
+    }
+    assignments = assignments or []
     budget = placeholder_budget(file, parse_assignments(assignments), epsilons)
     with working_on(file, [*assignments, *(f"{k}={v}" for k, v in budget.items())]) as experiment:
         folder = output_folder(out, file.stem, resume)
-        api.compare(
+        comparison = api.compare(
             experiment,
             epsilons=epsilons,
             vary=variations,
             baselines=beside,
             seeds=seeds,
+            tune=space,
+            trials=trials,
+            reference=reference,
+            target=target,
+            jobs=jobs,
+            run_reports=not no_run_reports,
             out=folder,
             resume=resume,
         )
-        comparison = load_comparison(folder)
 
-    table = summary.results_table(comparison)
-    say(_aligned([table.columns, *table.rows]) + "\n")
-    for note in (*summary.reading_notes(comparison), *summary.privacy_notes(comparison)):
-        say(note)
-    say(f"Report: {folder / 'report.html'}")
+    say(f"{comparison}\nReport: {folder / 'report.html'}")
     # That an arm diverges is a finding, so long as some other arm has a result.
-    states = {run.summary["status"] for run in comparison.all_runs()}
-    if "failed" in states or not comparison.table["seeds"].any():
+    if comparison._results.unended or not comparison.table["seeds"].any():
         raise typer.Exit(1)
 
 
-def _variations(options: list[str]) -> dict[str, list[Any]]:
-    variations = {}
-    for option in options:
+def _by_key(flag: str, options: list[str] | None) -> dict[str, str]:
+    texts = {}
+    for option in options or ():
         key, equals, text = (part.strip() for part in option.partition("="))
         if not (key and equals):
-            raise InputError(f"--vary {option}: write KEY=A,B, as in --vary data.alpha=0.1,1.")
-        if key in variations:
-            raise InputError(f"--vary {key} is given twice. List all its values once.")
-        variations[key] = _values(f"--vary {key}", text)
-    return variations
+            raise InputError(f"{flag} {option}: write KEY=A,B, as in {flag} client.epochs=1,5.")
+        if key in texts:
+            raise InputError(f"{flag} {key} is given twice. List all its values once.")
+        texts[key] = text
+    return texts
 
 
 def _values(option: str, text: str) -> list[Any]:
@@ -97,11 +129,3 @@ def _values(option: str, text: str) -> list[Any]:
     if pending:
         raise InputError(f"{option}: {candidate} is not a valid TOML value. Are its quotes there?")
     return values
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> str:
-    """The first column flush left, and the others flush right."""
-    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join(
-        "   ".join([name.ljust(first), *map(str.rjust, cells, others)]) for name, *cells in rows
-    )

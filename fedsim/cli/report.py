@@ -28,9 +28,9 @@ def _writer(folder: Path) -> Callable[[], Path]:
     """Reads the folder now, so that a wrong one is refused before any is written."""
     if (folder.expanduser() / "comparison.json").exists():
         from fedsim.comparison.report import write_outputs
-        from fedsim.comparison.results import load_comparison
+        from fedsim.comparison.results import load_results
 
-        return partial(write_outputs, load_comparison(folder))
+        return partial(write_outputs, load_results(folder))
 
     from fedsim.results.report import write_report
     from fedsim.results.run import load_run

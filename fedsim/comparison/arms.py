@@ -5,10 +5,12 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from fedsim.errors import InputError, suggestion
 from fedsim.experiment import Experiment, loader
@@ -20,7 +22,10 @@ BASELINES = POOLED, ALONE = "pooled", "alone"
 _PRIVATE = "private"  # in [compare], every arm that clips, with noise or without
 _BUDGET = ("privacy.epsilon", "privacy.noise_multiplier")
 _UNUSED = {PLAIN: ("privacy",), **dict.fromkeys(BASELINES, ("privacy", *FEDERATING))}
-_RESERVED = {"seed": "Every arm runs the same seeds: see --seeds.", "compare": "Remove it."}
+_RESERVED = {
+    "seed": "Every arm runs the same seeds: see --seeds.",
+    **dict.fromkeys(["arms", "compare"], "Remove it."),
+}
 
 
 @dataclass(frozen=True)
@@ -29,34 +34,56 @@ class Arm:
 
     treatment: str  # empty where privacy is left as the experiment has it
     variant: Settings
+    named: str = ""  # its table in [arms], if it has one
+    overrides: Settings = field(default_factory=dict)  # that table's, by dotted key
 
     @property
     def labels(self) -> list[str]:
         return [f"{key}={spelt(value)}" for key, value in self.variant.items()]
 
     @property
-    def name(self) -> str:
-        return ", ".join(filter(None, [self.treatment, *self.labels]))
+    def parts(self) -> list[str]:
+        return list(filter(None, [self.treatment, self.named, *self.labels]))
 
-    def reference(self, arms: Sequence["Arm"]) -> "Arm":
-        """What this arm is measured against: its plain arm, or else the first of `arms`."""
-        plain = (arm for arm in arms if arm.treatment == PLAIN)
-        if self.treatment in BASELINES:
-            return next(
-                (a for a in plain if Arm(self.treatment, a.variant).trimmed() == self), arms[0]
+    @property
+    def name(self) -> str:
+        return ", ".join(self.parts)
+
+    def reference(self, arms: Sequence["Arm"], asked: str | None = None) -> "Arm":
+        """What this arm is measured against: the most alike of those that `asked` names."""
+        asked = asked or default_reference(arms)
+        known = dict.fromkeys(name for arm in arms for name in (arm.name, *arm.parts))
+        if asked not in known:
+            raise InputError(
+                f"reference: there is no arm {asked!r}. {suggestion(str(asked), known)}"
             )
-        own = Arm(PLAIN, self.variant).trimmed()
-        return own if own in plain else arms[0]
+        named = (arm for arm in arms if asked in (arm.name, *arm.parts))
+        return min(named, key=lambda arm: len({*arm.parts} ^ {*self.parts}))
+
+    def uses(self, key: str) -> bool:
+        return not any(covers(unused, key) for unused in _UNUSED.get(self.treatment, ()))
 
     def trimmed(self) -> "Arm":
-        """Without the varied keys that its treatment has no use for, so that it runs only once."""
-        unused = _UNUSED.get(self.treatment, ())
-        used = {k: v for k, v in self.variant.items() if not any(_covers(u, k) for u in unused)}
-        return Arm(self.treatment, used)
+        """Without what its treatment has no use for, so that it runs only once."""
+        variant = {key: value for key, value in self.variant.items() if self.uses(key)}
+        overrides = {key: value for key, value in self.overrides.items() if self.uses(key)}
+        is_named = overrides or not (self.overrides or self.treatment in BASELINES)
+        return Arm(self.treatment, variant, self.named if is_named else "", overrides)
+
+
+def default_reference(arms: Sequence[Arm]) -> str:
+    first = arms[0]
+    return PLAIN if first.treatment == PLAIN else first.named or first.name
 
 
 def spelt(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def short_keys(keys: Iterable[str]) -> dict[str, str]:
+    """The last word of each, where that is enough to tell it from the others."""
+    ends = {key: key.removesuffix(".name").rpartition(".")[2] for key in keys}
+    return {key: end if [*ends.values()].count(end) == 1 else key for key, end in ends.items()}
 
 
 def design(
@@ -64,21 +91,25 @@ def design(
     epsilons: Iterable[float] | None,
     vary: Mapping[str, Iterable[Any]],
     baselines: Iterable[str] | None = None,
+    is_tuned: bool = False,
 ) -> list[tuple[Arm, Experiment]]:
-    """Every treatment of every variant, and then the baselines."""
+    """Every treatment of every named arm and variant, and then the baselines."""
+    named = {name: dict(leaves(table)) for name, table in (experiment.arms or {}).items()}
+    if any(not name.strip() for name in named):
+        raise InputError("arms: one has no name.")
     beside = _baselines(experiment, baselines)
-    treatments = _treatments(experiment, epsilons, bool(vary), bool(beside))
+    treatments = _treatments(experiment, epsilons, bool(vary or named), bool(beside) or is_tuned)
     fixed = [*(() if "" in treatments else _BUDGET), *["baseline"] * bool(beside)]
     for key in vary:
-        _check_free(f"vary {key}", key, fixed)
+        check_free(f"vary {key}", key, fixed)
     variants = list(_variants(vary))
-    arms = [
-        Arm(treatment, variant).trimmed()
-        for group in (treatments, beside)
-        for variant in variants
-        for treatment in group
-    ]
-    arms = list({arm.name: arm for arm in arms}.values())
+    by_name: dict[str, Arm] = {}
+    for group, variant, name in itertools.product((treatments, beside), variants, named or [""]):
+        for treatment in group:
+            arm = Arm(treatment, variant, name, named.get(name, {})).trimmed()
+            if by_name.setdefault(arm.name, arm).parts != arm.parts or name in beside:
+                raise InputError(f"arms: two would be called {name or arm.name!r}. Rename one.")
+    arms = list(by_name.values())
     treatments |= beside
 
     tables = experiment.compare or {}
@@ -91,10 +122,15 @@ def design(
     designed = []
     for arm in arms:
         overrides = {k: loader.anchored(k, v, Path.cwd()) for k, v in arm.variant.items()}
-        for name in selectors[arm.name]:
+        broad, *narrow = selectors[arm.name]
+        overrides |= _overrides(arm, broad, tables.get(broad, {}), fixed)
+        for key, value in arm.overrides.items():
+            check_free(f"arms.{arm.named}.{key}", key, [*_stated(arm), *fixed])
+            overrides[key] = value
+        for name in narrow:
             overrides |= _overrides(arm, name, tables.get(name, {}), fixed)
         try:
-            overrides |= {**treatments[arm.treatment], "compare": None}
+            overrides |= {**treatments[arm.treatment], "arms": None, "compare": None}
             designed.append((arm, experiment.updated(overrides)))
         except InputError as error:
             raise InputError(f"arm {arm.name}: {error}") from None
@@ -112,7 +148,7 @@ def placeholder_budget(file: Path, overrides: Settings, epsilons: Any) -> Settin
 def _baselines(experiment: Experiment, given: Iterable[str] | None) -> dict[str, Settings]:
     if given is None:
         return {}
-    names = _distinct("baselines", given)
+    names = distinct("baselines", given)
     for name in names:
         if name not in BASELINES:
             raise InputError(f"baselines: there is no {name!r}. {suggestion(str(name), BASELINES)}")
@@ -122,15 +158,20 @@ def _baselines(experiment: Experiment, given: Iterable[str] | None) -> dict[str,
 
 
 def _treatments(
-    experiment: Experiment, epsilons: Iterable[float] | None, is_varied: bool, has_baselines: bool
+    experiment: Experiment, epsilons: Iterable[float] | None, is_varied: bool, may_be_one: bool
 ) -> dict[str, Settings]:
     """Each one's name and overrides."""
     if epsilons is None and is_varied:
         return {"": {}}
-    if (privacy := experiment.privacy) is None:
-        if epsilons is None and has_baselines:
+    has_levels = any("privacy.level" in dict(leaves(t)) for t in (experiment.arms or {}).values())
+    if (privacy := experiment.privacy) is None and not has_levels:
+        if epsilons is None and may_be_one:
             return {FEDERATED: {}}
-        needs = "use --vary or --baselines, or add one" if epsilons is None else "add one"
+        needs = (
+            "use --vary or --baselines, name some [arms], or add one"
+            if epsilons is None
+            else "add one"
+        )
         raise InputError(
             "there is no [privacy] table to say what an epsilon should protect. To compare, "
             f"{needs}, or pass --set privacy.level=sample (or client, or local) with --epsilon."
@@ -138,6 +179,7 @@ def _treatments(
     treatments = {PLAIN: {"privacy": None}, CLIPPING: _budget(noise_multiplier=0.0)}
     if epsilons is not None:
         return treatments | {f"epsilon-{_exact(e)}": _budget(e) for e in _checked(epsilons)}
+    assert privacy is not None
     if privacy.epsilon is not None:
         return treatments | {f"epsilon-{_exact(privacy.epsilon)}": {}}
     if privacy.noise_multiplier:
@@ -155,7 +197,7 @@ def _exact(number: float) -> str:
 
 
 def _checked(epsilons: Iterable[float]) -> list[float]:
-    values = _distinct("epsilons", epsilons)
+    values = distinct("epsilons", epsilons)
     for value in values:
         if (
             isinstance(value, bool)
@@ -167,16 +209,15 @@ def _checked(epsilons: Iterable[float]) -> list[float]:
 
 
 def _variants(vary: Mapping[str, Iterable[Any]]) -> Iterator[Settings]:
-    choices = [_distinct(f"vary {key}", values) for key, values in vary.items()]
+    choices = [distinct(f"vary {key}", values) for key, values in vary.items()]
     for values in itertools.product(*choices):
         yield dict(zip(vary, values, strict=True))
 
 
-def _distinct(what: str, given: Any) -> list[Any]:
+def distinct(what: str, given: Any) -> list[Any]:
     is_list = isinstance(given, Iterable) and not isinstance(given, str | Mapping)
-    values = (
-        list(given.tolist() if is_list and hasattr(given, "tolist") else given) if is_list else []
-    )
+    listed = given.tolist() if isinstance(given, Tensor) else given
+    values = loader.without_numpy(list(listed)) if is_list else []
     if not values:
         raise InputError(f"{what}: should be a list of one value or more, not {given!r}.")
     spellings = Counter(_exact(v) if type(v) is float else spelt(v) for v in values)
@@ -187,43 +228,47 @@ def _distinct(what: str, given: Any) -> list[Any]:
 
 def _selectors(arm: Arm, experiment: Experiment) -> list[str]:
     """The names in [compare] that reach this arm. The narrowest is last, and wins."""
-    settings = loader.overridden(experiment.model_dump(), arm.variant)
-    is_private = arm.treatment not in _UNUSED and settings.get("privacy") is not None
-    names = [_PRIVATE if is_private else PLAIN, *arm.labels, arm.treatment, arm.name]
+    settings = loader.overridden(experiment.model_dump(), arm.variant | arm.overrides)
+    is_private = arm.treatment not in _UNUSED and settings.get("privacy") not in (None, "none")
+    names = [_PRIVATE if is_private else PLAIN, arm.named, *arm.labels, arm.treatment, arm.name]
     return list(dict.fromkeys(filter(None, names)))
 
 
 def _overrides(arm: Arm, selector: str, table: Settings, fixed: list[str]) -> Settings:
-    overrides = dict(_leaves(table))
-    named = [*arm.variant, *(f"{key}.name" for key in arm.variant)]
+    overrides = dict(leaves(table))
     for key in overrides:
         where = f"compare.{selector}.{key}"
-        _check_free(where, key, [*named, *fixed])
+        check_free(where, key, [*_stated(arm), *fixed])
         is_own = selector in (PLAIN, arm.treatment, arm.name)
-        if arm.treatment in (*_UNUSED, FEDERATED) and is_own and _covers("privacy", key):
+        if arm.treatment in (*_UNUSED, FEDERATED) and is_own and covers("privacy", key):
             raise InputError(
                 f"{where}: the {arm.treatment} arm has no privacy. Move it to [compare.private]."
             )
     return overrides
 
 
-def _leaves(table: Settings, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _stated(arm: Arm) -> list[str]:
+    """The keys whose values its name states."""
+    return [*arm.variant, *(f"{key}.name" for key in arm.variant)]
+
+
+def leaves(table: Settings, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Tables merge key by key. A quoted, dotted key replaces what it names, as `--set` does."""
     for key, value in table.items():
         if isinstance(value, dict) and value and "." not in key:
-            yield from _leaves(value, f"{prefix}{key}.")
+            yield from leaves(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value
 
 
-def _check_free(where: str, key: str, taken: Iterable[str]) -> None:
+def check_free(where: str, key: str, taken: Iterable[str]) -> None:
     """An arm's name must stay true of what it runs."""
     if cure := _RESERVED.get(key.partition(".")[0]):
         raise InputError(f"{where}: this cannot differ between arms. {cure}")
     for other in taken:
-        if _covers(key, other):
+        if covers(key, other):
             raise InputError(f"{where}: the arm's name already fixes {other}. Remove one of them.")
 
 
-def _covers(key: str, other: str) -> bool:
+def covers(key: str, other: str) -> bool:
     return f"{other}.".startswith(f"{key}.")

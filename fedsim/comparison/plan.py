@@ -6,15 +6,17 @@ Making the plan tries every arm and seed, so bad input ends here.
 import copy
 import functools
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from fedsim.comparison.arms import Arm
+from fedsim.comparison.arms import Arm, default_reference
+from fedsim.comparison.search import Space, Trial
 from fedsim.data.rules import DataRules
 from fedsim.errors import InputError, describe, refuse_newer
 from fedsim.experiment import Experiment
@@ -26,10 +28,17 @@ from fedsim.rounds.strategy_adapter import copy_strategy
 from fedsim.simulation.identity import changed_contents, changed_settings, identify
 from fedsim.tensors import raw_bytes
 
-FORMAT = 1
+FORMAT = 2
 PLAN = Path("comparison.json")
 
 _LONGEST_FOLDER = 80
+_MOST_READY = 2**22  # parameters, rows and clients, of all the runs that wait prepared
+_OWN_FILES = (
+    "figures",
+    "report.html",
+    "tuning.csv",
+    *(f"comparison.{e}" for e in ("csv", "json", "tex")),
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,24 @@ class PlannedArm:
     unshared: list[str]  # what it does not share with that arm. Nothing, if they are paired
     settings: dict[str, Any]  # by dotted key, for the first seed
     contents: list[dict[str, Any]]  # for each seed, digests of the data and the code
+    named: str = ""  # its table in [arms]
+    # Tuning tries `budget` settings from `space`. It leaves `settings` and `contents` as they are.
+    space: Space = field(default_factory=dict)
+    budget: int = 0
+    trials: list[Trial] = field(default_factory=list)
+    winner: int | None = None
+
+    @property
+    def tuned(self) -> dict[str, Any]:
+        return {} if self.winner is None else self.trials[self.winner].settings
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether its settings are known."""
+        return self.winner is not None or not self.budget
+
+    def trial_folder(self, number: int) -> Path:
+        return Path(self.folder, f"trial-{number}")
 
     def run_folder(self, seed: int) -> Path:
         return Path(self.folder, f"seed-{seed}")
@@ -54,22 +81,42 @@ class Plan:
     seeds: list[int]
     arms: list[PlannedArm]
     data_rules: DataRules | None = None
+    reference: str | None = None  # an arm's name, or a part that several have
+    target: float | None = None
+    is_regression: bool = False
+    trial_seed: int | None = None
 
 
-def make_plan(design: Sequence[tuple[Arm, Experiment]], seeds: range, objects: Objects) -> Plan:
+def make_plan(
+    design: Sequence[tuple[Arm, Experiment]],
+    seeds: Sequence[int],
+    objects: Objects,
+    reference: str | None = None,
+    target: float | None = None,
+    ready: dict[tuple[str, int], Setup] | None = None,
+) -> Plan:
+    """It leaves small runs in `ready`, by arm and seed, so that they are not prepared twice."""
     arms = [arm for arm, _ in design]
-    trials = {
-        arm.name: [_try(arm, experiment, seed, objects) for seed in seeds]
-        for arm, experiment in design
-    }
-    if len({trial["is_regression"] for own in trials.values() for trial in own}) > 1:
+    tried: dict[str, list[dict[str, Any]]] = {arm.name: [] for arm in arms}
+    for seed, (arm, experiment) in itertools.product(seeds, design):  # a split at a time
+        setup = _try(arm, experiment, seed, objects)
+        is_regression = setup.federation.target.kind == "number"
+        facts = {"shared": _what_pairs(setup), "is_regression": is_regression}
+        tried[arm.name].append(identify(setup) | facts)
+        if ready is not None:
+            ready[arm.name, seed] = setup
+            _keep_small(ready, objects)
+        del setup  # before the next is made
+    if len(kinds := {each["is_regression"] for own in tried.values() for each in own}) > 1:
         raise InputError("some arms predict numbers and others classes. Compare each kind apart.")
+    if target is not None and target > 1 and kinds == {False}:
+        raise InputError(f"target: an accuracy is from 0 to 1, such as 0.8, and not {target:g}.")
     planned: list[PlannedArm] = []
     for arm in arms:
-        own, reference = trials[arm.name], arm.reference(arms).name
+        own, other = tried[arm.name], arm.reference(arms, reference).name
         unshared = [
             what
-            for ours, theirs in zip(own, trials[reference], strict=True)
+            for ours, theirs in zip(own, tried[other], strict=True)
             for what, digest in ours["shared"].items()
             if digest != theirs["shared"][what]
         ]
@@ -77,15 +124,23 @@ def make_plan(design: Sequence[tuple[Arm, Experiment]], seeds: range, objects: O
             PlannedArm(
                 name=arm.name,
                 treatment=arm.treatment,
+                named=arm.named,
                 variant=json.loads(json.dumps(arm.variant, default=str)),
-                folder=_folder(arm.name, [earlier.folder for earlier in planned]),
-                reference=reference,
+                folder=_folder(arm.name, [*_OWN_FILES, *(earlier.folder for earlier in planned)]),
+                reference=other,
                 unshared=list(dict.fromkeys(unshared)),
                 settings=own[0]["settings"],
-                contents=[trial["contents"] for trial in own],
+                contents=[each["contents"] for each in own],
             )
         )
-    return Plan(list(seeds), planned, objects.data_rules)
+    return Plan(
+        list(seeds),
+        planned,
+        objects.data_rules,
+        reference or default_reference(arms),
+        target,
+        kinds.pop(),
+    )
 
 
 def _changes(old: Plan, new: Plan, experiments: Mapping[str, Experiment]) -> list[str]:
@@ -97,9 +152,15 @@ def _changes(old: Plan, new: Plan, experiments: Mapping[str, Experiment]) -> lis
         return [f"seeds was {len(old.seeds)} and is now {len(new.seeds)}"]
     settings, contents = [], []
     for name in was:
+        if was[name].space != now[name].space:
+            settings.append(f"tune was {was[name].space} and is now {now[name].space}")
+        elif was[name].budget != now[name].budget:
+            settings.append(f"trials was {was[name].budget} and is now {now[name].budget}")
         settings += changed_settings(was[name].settings, now[name].settings, experiments[name])
         for before, after in zip(was[name].contents, now[name].contents, strict=False):
             contents += changed_contents(before, after)
+    if not settings and new.seeds[: len(old.seeds)] != old.seeds:
+        return [f"the seeds were {old.seeds} and are now {new.seeds}"]
     # Other settings would explain other contents, so those are named only on their own.
     return list(dict.fromkeys(settings or contents))
 
@@ -124,16 +185,31 @@ def for_one_run(objects: Objects) -> Objects:
         ) from error
 
 
-def _try(arm: Arm, experiment: Experiment, seed: int, objects: Objects) -> dict[str, Any]:
-    """Only digests are kept, so that one copy of the data is in memory at a time."""
+def prepared(what: str, experiment: Experiment, objects: Objects) -> Setup:
     try:
-        setup = prepare(experiment.updated({"seed": seed}), for_one_run(objects))
-        if setup.federation.test is None:
-            raise InputError("there are no test rows to compare on. Raise data.test_fraction.")
+        return prepare(experiment, for_one_run(objects))
     except InputError as error:
-        raise InputError(f"arm {arm.name}, seed {seed}: {error}") from error
-    is_regression = setup.federation.target.kind == "number"
-    return identify(setup) | {"shared": _what_pairs(setup), "is_regression": is_regression}
+        raise InputError(f"{what}: {error}") from error
+
+
+def _try(arm: Arm, experiment: Experiment, seed: int, objects: Objects) -> Setup:
+    what = f"arm {arm.name}, seed {seed}"
+    setup = prepared(what, experiment.updated({"seed": seed}), objects)
+    if setup.federation.test is None:
+        raise InputError(f"{what}: there are no test rows to compare on. Raise data.test_fraction.")
+    return setup
+
+
+def _keep_small(ready: dict[tuple[str, int], Setup], objects: Objects) -> None:
+    """Preparing is a share worth saving only of a run that takes little memory."""
+    size = 0
+    for key, setup in list(ready.items()):
+        train, cache = setup.federation.train, objects.data_cache
+        own = setup.server.learner.model_dim + len(train.rows) + train.num_clients
+        if size + own > _MOST_READY or not (cache and cache.holds(setup.federation)):
+            del ready[key]
+        else:
+            size += own
 
 
 def _what_pairs(setup: Setup) -> dict[str, Any]:
@@ -151,7 +227,7 @@ def _what_pairs(setup: Setup) -> dict[str, Any]:
 
 def _folder(name: str, taken: list[str]) -> str:
     """One that any file system accepts and, whatever the case, can tell from those `taken`."""
-    stem = re.sub(r"[^A-Za-z0-9.=-]+", "_", name)[:_LONGEST_FOLDER].strip("._")
+    stem = re.sub(r"[^A-Za-z0-9.=-]+", "_", name)[:_LONGEST_FOLDER].strip("._") or "arm"
     folder, number = stem, 1
     while folder.lower() in map(str.lower, taken):
         number += 1
@@ -170,23 +246,37 @@ def check_usable(folder: Path, resume: bool) -> None:
 @contextmanager
 def claiming(
     folder: Path, plan: Plan, experiments: Mapping[str, Experiment], resume: bool
-) -> Iterator[None]:
-    """`experiments` has each arm's, as it was asked for."""
+) -> Iterator[Plan]:
+    """Gives the plan, with any trials so far. `experiments` has each arm's, as it was asked for."""
     with folders.claiming(folder, resume, "comparison", PLAN):
-        if (folder / PLAN).exists() and (changed := _changes(read_plan(folder), plan, experiments)):
-            raise InputError(
-                f"{folder} cannot resume: {'; '.join(changed)}. Only the number of seeds may "
-                "change, upwards. Put it back, or choose another --out."
-            )
-        text = json.dumps({"format": FORMAT, **asdict(plan)}, indent=2)
-        write_atomically(folder / PLAN, text + "\n")
-        yield
+        if (folder / PLAN).exists():
+            if changed := _changes(old := read_plan(folder), plan, experiments):
+                raise InputError(
+                    f"{folder} cannot resume: {'; '.join(changed)}. Only the reference and the "
+                    "target may change, and seeds be added. Put it back, or choose another --out."
+                )
+            arms = [
+                replace(arm, folder=was.folder, trials=was.trials, winner=was.winner)
+                for was, arm in zip(old.arms, plan.arms, strict=True)
+            ]
+            plan = replace(plan, arms=arms)
+        yield write_plan(folder, plan)
+
+
+def write_plan(folder: Path, plan: Plan) -> Plan:
+    write_atomically(folder / PLAN, json.dumps({"format": FORMAT, **asdict(plan)}, indent=2) + "\n")
+    return plan
 
 
 def read_plan(folder: Path) -> Plan:
+    """Format 1 lacks the fields that have defaults."""
     file = folder / PLAN
     with reading(file):
-        saved = json.loads(file.read_bytes())
-        refuse_newer(file, saved["format"], FORMAT)
-        rules = DataRules(saved.get("data_rules") or DataRules.POSITIONAL)
-        return Plan(saved["seeds"], [PlannedArm(**arm) for arm in saved["arms"]], rules)
+        saved = {**json.loads(file.read_bytes())}
+        refuse_newer(file, saved.pop("format"), FORMAT)
+        saved["data_rules"] = DataRules(saved.get("data_rules") or DataRules.POSITIONAL)
+        saved["arms"] = [
+            PlannedArm(**arm | {"trials": [Trial(**trial) for trial in arm.get("trials", ())]})
+            for arm in saved["arms"]
+        ]
+        return Plan(**saved)

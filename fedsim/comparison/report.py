@@ -1,21 +1,24 @@
-"""What is written about a comparison: comparison.csv, report.html, and each chart as SVG."""
+"""What is written about a comparison: its tables as CSV and LaTeX, its figures, and a report."""
 
-from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from fedsim.comparison import summary
-from fedsim.comparison.arms import spelt
+from fedsim.comparison.arms import covers, spelt
 from fedsim.comparison.charts import (
     arm_label,
     by_arm_chart,
     by_class_section,
-    rounds_chart,
+    curves_chart,
+    differ_in,
     trade_off_chart,
 )
-from fedsim.comparison.results import FullComparison, complete, cost_column
+from fedsim.comparison.latex import tabular
+from fedsim.comparison.plan import PlannedArm
+from fedsim.comparison.results import Results, complete, cost_column, has_ended
 from fedsim.csv_text import as_text, csv_bytes
 from fedsim.files import write_atomically
 from fedsim.results.report.clients import MOST_LISTED
@@ -24,21 +27,33 @@ from fedsim.results.report.numbers import count, duration, epsilon, number
 from fedsim.results.report.page import Fact, Section, Status, Table, write_page
 from fedsim.results.report.privacy import DIAGNOSTIC, Measure, guarantee_table, measures
 
+_COSTS = {
+    "bytes": ("bytes", "Means over seeds. Bytes count what was sent so far, both ways."),
+    "simulated_seconds": ("simulated time", "Means over seeds, by the simulated clock."),
+}
 
-def write_outputs(comparison: FullComparison) -> Path:
+
+def write_outputs(comparison: Results) -> Path:
     """Replace any earlier ones, and return the report's path."""
-    folder, table = comparison.path, comparison.table
-    rows = (map(_cell, row) for row in table.itertuples(index=False))
-    write_atomically(folder / "comparison.csv", csv_bytes([table.columns, *rows]))
+    folder = comparison.path
+    _write_csv(folder / "comparison.csv", comparison.table)
+    if any(arm.budget for arm in comparison.plan.arms):
+        _write_csv(folder / "tuning.csv", comparison.tuning)
+    tex = tabular(summary.results_table(comparison), summary.notes(comparison))
+    write_atomically(folder / "comparison.tex", tex)
 
     sections = body(comparison)
     (folder / "figures").mkdir(exist_ok=True)
     for chart in (chart for section in sections for chart in section.charts):
-        name = chart.title.lower().replace(" ", "-")
-        write_atomically(folder / "figures" / f"{name}.svg", chart.svg)
+        chart.save(folder / "figures")
     path, title = folder / "report.html", folder.resolve().name
     write_page(path, title, status(comparison), headline(comparison), sections)
     return path
+
+
+def _write_csv(path: Path, table: pd.DataFrame) -> None:
+    rows = (map(_cell, row) for row in table.itertuples(index=False))
+    write_atomically(path, csv_bytes([table.columns, *rows]))
 
 
 def _cell(value: Any) -> Any:
@@ -47,20 +62,22 @@ def _cell(value: Any) -> Any:
     return None if pd.isna(value) else value
 
 
-def status(comparison: FullComparison) -> Status:
-    states = Counter(run.summary["status"] for run in comparison.all_runs())
-    planned = len(comparison.plan.arms) * len(comparison.plan.seeds)
-    ended = sum(run.is_complete for run in comparison.all_runs()) + states["diverged"]
-    if ended < planned:
+def status(comparison: Results) -> Status:
+    runs = comparison.all_runs()
+    ended = sum(map(has_ended, runs))
+    if left := comparison.unended:
         return Status(
-            "unfinished", f"{ended} of {planned} runs have ended. Continue with --resume."
+            "unfinished", f"{ended} of {ended + left} runs have ended. Continue with --resume."
         )
-    if states["diverged"]:
-        return Status("diverged", f"in {states['diverged']} of {planned} runs.")
-    return Status("finished", "")
+    if diverged := sum(not run.is_complete for run in runs):
+        return Status("diverged", f"in {diverged} of {ended} runs.")
+    if untuned := [arm.name for arm in comparison.plan.arms if not arm.is_ready]:
+        return Status("diverged", f"in every trial of {'; '.join(untuned)}.")
+    failed = comparison.table["failed"].sum()
+    return Status("finished", f"with {count(failed, 'client failure')}." if failed else "")
 
 
-def headline(comparison: FullComparison) -> list[Fact]:
+def headline(comparison: Results) -> list[Fact]:
     plan, runs = comparison.plan, comparison.all_runs()
     seconds = sum(run.summary.get("seconds") or 0 for run in runs)
     facts = [
@@ -74,9 +91,10 @@ def headline(comparison: FullComparison) -> list[Fact]:
     return facts
 
 
-def body(comparison: FullComparison) -> list[Section]:
+def body(comparison: Results) -> list[Section]:
     sections = [
         _results(comparison),
+        _tuning(comparison),
         _clients(comparison),
         by_class_section(comparison),
         _privacy(comparison),
@@ -85,7 +103,7 @@ def body(comparison: FullComparison) -> list[Section]:
     return [section for section in sections if section]
 
 
-def _results(comparison: FullComparison) -> Section:
+def _results(comparison: Results) -> Section:
     metric, privacy_notes = comparison.metric, summary.privacy_notes(comparison)
     test = f"test {metric.label}"
     final = trade_off_chart(comparison) or by_arm_chart(
@@ -114,16 +132,42 @@ def _results(comparison: FullComparison) -> Section:
         f"The mean {metric.label} of the tenth of clients that fare worst in each run. Clients "
         f"with few test rows fall there by chance too. {DIAGNOSTIC if privacy_notes else ''}",
     )
-    charts = [final, rounds_chart(comparison, learning), cost, worst]
+    by_cost = [
+        curves_chart(
+            comparison,
+            replace(learning, title=f"{metric.title} against {what}", caption=caption),
+            column,
+        )
+        for column, (what, caption) in _COSTS.items()
+        if differ_in(comparison, column)
+    ]
+    charts = [final, curves_chart(comparison, learning), *by_cost, cost, worst]
     return Section(
         "Results",
-        [*summary.reading_notes(comparison), *privacy_notes],
+        summary.notes(comparison),
         lead=summary.results_table(comparison),
         charts=[chart for chart in charts if chart],
     )
 
 
-def _clients(comparison: FullComparison) -> Section | None:
+def _tuning(comparison: Results) -> Section | None:
+    metric = comparison.metric
+    rows = [
+        (
+            arm.name,
+            ", ".join(f"{key}={spelt(value)}" for key, value in trial.settings.items()),
+            metric.show(trial.score),
+            "chosen" if number == arm.winner else trial.status,
+        )
+        for arm in comparison.plan.arms
+        for number, trial in enumerate(arm.trials)
+    ]
+    columns = ["Arm", "Settings", f"Validation {metric.label}", "Status"]
+    table = Table("Trials", columns, rows, folded=len(rows) > MOST_LISTED)
+    return Section("Tuning", lead=table) if rows else None
+
+
+def _clients(comparison: Results) -> Section | None:
     """Whether each of a few clients gains, which a mean over all rows does not tell."""
     metric, means = comparison.metric, {}
     if any("split" in arm.unshared for arm in comparison.plan.arms):
@@ -148,8 +192,8 @@ def _clients(comparison: FullComparison) -> Section | None:
     )
 
 
-def _privacy(comparison: FullComparison) -> Section | None:
-    charts = [rounds_chart(comparison, measure) for measure in measures(*comparison.all_runs())]
+def _privacy(comparison: Results) -> Section | None:
+    charts = [curves_chart(comparison, measure) for measure in measures(*comparison.all_runs())]
     guarantees: list[Table] = []
     for name, runs in comparison.runs.items():
         if noised := [run for run in runs.values() if run.summary.get("epsilon") is not None]:
@@ -162,14 +206,23 @@ def _privacy(comparison: FullComparison) -> Section | None:
     return Section("Privacy", [note], charts=[c for c in charts if c], tables=guarantees)
 
 
-def _settings(comparison: FullComparison) -> Section:
+def _as_run(arm: PlannedArm) -> dict[str, Any]:
+    """With what tuning chose in the place of what the experiment had."""
+    kept = {k: v for k, v in arm.settings.items() if not any(covers(key, k) for key in arm.space)}
+    return kept | arm.tuned
+
+
+def _settings(comparison: Results) -> Section:
     arms, metric = comparison.plan.arms, comparison.metric
-    keys = dict.fromkeys(key for arm in arms for key, v in arm.settings.items() if v is not None)
+    settings = {arm.name: _as_run(arm) for arm in arms}
+    keys = dict.fromkeys(
+        key for own in settings.values() for key, v in own.items() if v is not None
+    )
     differing, shared = [], []
     for key in keys:
         arms_by_value: dict[str, list[str]] = {}
         for arm in arms:
-            if (value := arm.settings.get(key)) is not None:
+            if (value := settings[arm.name].get(key)) is not None:
                 arms_by_value.setdefault(spelt(value), []).append(arm.name)
         if [len(names) for names in arms_by_value.values()] == [len(arms)]:
             shared.append((key, *arms_by_value))

@@ -2,41 +2,34 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.stats import t
+from scipy.special import stdtrit
 
 from fedsim.comparison.arms import spelt
 from fedsim.comparison.plan import Plan, PlannedArm, read_plan
-from fedsim.results.metrics import ACCURACY, LOSS, METRICS, Metric, main_metric
+from fedsim.results.metrics import ACCURACY, LOSS, METRICS, RMSE, Metric, main_metric
 from fedsim.results.run import Run, load_run
 
 CONFIDENCE = 0.95
+
+_KEYS = ["arm", "seed", "status"]
+_ALL_DIVERGED = "diverged in every trial"
 
 Runs = Mapping[str, Mapping[int, Run]]  # by arm, then by seed
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Comparison:
-    """What `fedsim.compare` returns."""
-
+class Results:
     path: Path
     table: pd.DataFrame  # a row per arm, as in comparison.csv
     runs: dict[str, dict[int, Run]]  # those that have started, by arm and then by seed
-
-    def __repr__(self) -> str:
-        return f"Comparison({str(self.path)!r}, arms={list(self.runs)})"
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class FullComparison(Comparison):
-    """With what the report and the printed table need too. None of that is public."""
-
     plan: Plan
 
     @property
@@ -44,18 +37,84 @@ class FullComparison(Comparison):
         """What the arms are judged by."""
         return main_metric(self.table)
 
+    @property
+    def unended(self) -> int:
+        """How many runs `--resume` would still try."""
+        hopeful = [arm for arm in self.plan.arms if _tuning_status(arm) != _ALL_DIVERGED]
+        return len(hopeful) * len(self.plan.seeds) - sum(map(has_ended, self.all_runs()))
+
     def all_runs(self) -> list[Run]:
         return [run for by_seed in self.runs.values() for run in by_seed.values()]
 
+    @cached_property
+    def scores(self) -> pd.DataFrame:
+        rows = []
+        for keys, run in self._keyed_runs():
+            facts = {
+                key: value if run.is_complete else None  # as in the means
+                for key, value in run.summary.items()
+                if key.startswith(("test_", "validation_")) and key != "test_examples"
+            }
+            facts |= {key: run.summary.get(key) for key in ("epsilon", "rounds", "seconds")}
+            facts |= {"failed": _failed(run), **_to_target(run, self.plan.target)}
+            rows.append(keys | {k: math.nan if v is None else v for k, v in facts.items()})
+        return pd.DataFrame(rows, columns=None if rows else _KEYS)
 
-def load_comparison(path: Path) -> FullComparison:
+    @cached_property
+    def rounds(self) -> pd.DataFrame:
+        if not (begun := [(keys, run) for keys, run in self._keyed_runs() if len(run.rounds)]):
+            return pd.DataFrame(columns=_KEYS)
+        keys = pd.DataFrame([keys for keys, run in begun for _ in range(len(run.rounds))])
+        rounds = pd.concat([run.rounds for _, run in begun], ignore_index=True)
+        sent = np.concatenate([_bytes(run) for _, run in begun])
+        return pd.concat([keys, rounds.drop(columns=_KEYS, errors="ignore")], axis=1).assign(
+            bytes=sent
+        )
+
+    @cached_property
+    def tuning(self) -> pd.DataFrame:
+        keys = dict.fromkeys(key for arm in self.plan.arms for key in arm.space)
+        rows = [
+            (
+                *(arm.name, number, *(_cell(trial.settings.get(key)) for key in keys)),
+                *(trial.score, trial.loss, trial.status, number == arm.winner),
+                *(self.plan.trial_seed, arm.trial_folder(number).as_posix()),
+            )
+            for arm in self.plan.arms
+            for number, trial in enumerate(arm.trials)
+        ]
+        scores = [f"validation_{self.metric.name}", "validation_loss"]
+        columns = ["arm", "trial", *(f"tuned/{key}" for key in keys), *scores]
+        table = pd.DataFrame(rows, columns=[*columns, "status", "chosen", "seed", "folder"])
+        return table.astype(dict.fromkeys(scores, float))
+
+    def _keyed_runs(self) -> Iterator[tuple[dict[str, Any], Run]]:
+        for arm in self.plan.arms:
+            for seed, run in self.runs[arm.name].items():
+                keys = dict(zip(_KEYS, (arm.name, seed, run.summary["status"]), strict=True))
+                yield keys | _own_settings(arm), run
+
+
+def load_results(path: Path) -> Results:
     path = path.expanduser().absolute()
     plan = read_plan(path)
     runs = {
         arm.name: {s: run for s in plan.seeds if (run := find_run(path / arm.run_folder(s)))}
         for arm in plan.arms
     }
-    return FullComparison(path, _tabulate(plan, runs), runs, plan)
+    return Results(path, _tabulate(plan, runs), runs, plan)
+
+
+def has_ended(run: Run) -> bool:
+    """One that failed is tried again."""
+    return run.is_complete or run.summary["status"] == "diverged"
+
+
+def _bytes(run: Run) -> np.ndarray:
+    """Sent both ways, up to each round. Older folders do not record any."""
+    if "bytes_up" not in run.rounds:
+        return np.full(len(run.rounds), np.nan)
+    return np.cumsum(run.rounds["bytes_up"].to_numpy() + run.rounds["bytes_down"].to_numpy())
 
 
 def find_run(folder: Path) -> Run | None:
@@ -64,6 +123,7 @@ def find_run(folder: Path) -> Run | None:
 
 def _tabulate(plan: Plan, runs: Runs) -> pd.DataFrame:
     keys = {key for by_seed in runs.values() for run in by_seed.values() for key in run.summary}
+    keys |= {RMSE.column} if plan.is_regression else set()
     metrics = [m for m in METRICS if m is ACCURACY or (m is not LOSS and m.column in keys)]
     return pd.DataFrame([_row(arm, plan, runs, metrics) for arm in plan.arms])
 
@@ -81,7 +141,7 @@ def complete(runs: Mapping[int, Run]) -> dict[int, Run]:
 def interval(values: Iterable[float]) -> tuple[float, float, float]:
     """The mean, and the ends of Student's interval for it. One value has none."""
     sample = pd.Series(list(values), dtype=float).dropna()
-    reach = t.ppf((1 + CONFIDENCE) / 2, len(sample) - 1) * sample.sem()
+    reach = stdtrit(len(sample) - 1, (1 + CONFIDENCE) / 2) * sample.sem()
     return sample.mean(), sample.mean() - reach, sample.mean() + reach
 
 
@@ -114,10 +174,57 @@ def _row(arm: PlannedArm, plan: Plan, runs: Runs, metrics: list[Metric]) -> dict
         "noise_multiplier": _numbers(facts.get("noise_multiplier") for facts in privacy).max(),
         "rounds": _numbers(run.summary["rounds"] for run in counted).mean(),
         "seeds": len(counted),
-        "status": _status(own, plan.seeds),
+        "status": _tuning_status(arm) or _status(own, plan.seeds),
         "folder": arm.folder,
-        **{f"vary/{k}": v if np.isscalar(v) else spelt(v) for k, v in arm.variant.items()},
+        "failed": sum(map(_failed, started)),
+        **_target_columns(list(counted), plan.target),
+        **_own_settings(arm),
     }
+
+
+def _own_settings(arm: PlannedArm) -> dict[str, Any]:
+    varied = {f"vary/{k}": v if np.isscalar(v) else spelt(v) for k, v in arm.variant.items()}
+    return varied | {f"tuned/{key}": _cell(arm.tuned.get(key)) for key in arm.space}
+
+
+def _cell(value: Any) -> Any:
+    return value if value is None or np.isscalar(value) else spelt(value)
+
+
+def _failed(run: Run) -> int:
+    return int(run.rounds["failed"].sum()) if "failed" in run.rounds else 0
+
+
+def _to_target(run: Run, target: float | None) -> dict[str, float]:
+    """As of the first scored round that reaches it. NaN if none does."""
+    if target is None:
+        return {}
+    metric, rounds = main_metric(run.summary), run.rounds.assign(bytes=_bytes(run))
+    scores = rounds.reindex(columns=[metric.column])[metric.column]
+    first = rounds[scores <= target if metric.is_error else scores >= target].head(1)
+    return {"rounds_to_target": first["round"].mean(), "bytes_to_target": first["bytes"].mean()}
+
+
+def _target_columns(runs: list[Run], target: float | None) -> dict[str, float]:
+    """A mean over only the seeds that got there would flatter an arm, so then there is none."""
+    if target is None:
+        return {}
+    columns = ["rounds_to_target", "bytes_to_target"]
+    each = pd.DataFrame([_to_target(run, target) for run in runs], columns=columns, dtype=float)
+    row: dict[str, float] = {"seeds_at_target": int(each["rounds_to_target"].count())}
+    for column in columns:
+        row |= _estimate(column, each[column] if each[column].notna().all() else [])
+    return row
+
+
+def _tuning_status(arm: PlannedArm) -> str | None:
+    """Why it has no settings to run with, if so."""
+    states = {trial.status for trial in arm.trials}
+    if arm.is_ready:
+        return None
+    if len(arm.trials) < arm.budget or "not started" in states:
+        return "still being tuned"
+    return _ALL_DIVERGED if states == {"diverged"} else "no trial gave a score"
 
 
 def _scores(runs: Mapping[int, Run], metric: Metric) -> pd.Series:

@@ -5,10 +5,12 @@ from collections.abc import Callable
 
 import pandas as pd
 
-from fedsim.comparison.arms import ALONE, PLAIN, POOLED
-from fedsim.comparison.results import CONFIDENCE, FullComparison, cost_column
+from fedsim.comparison.arms import ALONE, PLAIN, POOLED, short_keys, spelt
+from fedsim.comparison.plan import Plan
+from fedsim.comparison.results import CONFIDENCE, Results, cost_column
+from fedsim.comparison.search import edge
 from fedsim.results.metrics import MISSING, Metric
-from fedsim.results.report.numbers import count, epsilon
+from fedsim.results.report.numbers import byte_unit, count, epsilon
 from fedsim.results.report.page import Table
 
 _BASELINES = {
@@ -17,18 +19,20 @@ _BASELINES = {
 }
 
 
-def results_table(comparison: FullComparison) -> Table:
+def results_table(comparison: Results) -> Table:
     rows = [row for _, row in comparison.table.iterrows()]
     metric = comparison.metric
     unit, show = ", %" * metric.is_share, _number_format(metric, comparison.table[metric.column])
     cost = "Points lost" if metric.is_share else cost_title(metric)
     columns = {
         "Arm": [row["arm"] for row in rows],
+        **_tuned_columns(comparison.plan),
         "Epsilon spent": [_spent(row) for row in rows],
         metric.title + unit: [_estimate(row, metric.column, show) for row in rows],
         cost: [_cost(row, cost_column(metric), show) for row in rows],
         "Worst tenth" + unit: [_estimate(row, "worst_tenth", show) for row in rows],
-        "Status": [row["status"] for row in rows],
+        **_target_columns(comparison, rows),
+        "Status": [_status(row) for row in rows],
     }
     if comparison.table["level"].isna().all():
         del columns["Epsilon spent"]
@@ -37,16 +41,65 @@ def results_table(comparison: FullComparison) -> Table:
     return Table.of_columns("Arms", columns)
 
 
+def _tuned_columns(plan: Plan) -> dict[str, list[str]]:
+    keys = short_keys(key for arm in plan.arms for key in arm.space)
+    return {
+        f"Tuned {short}": [
+            spelt(arm.tuned[key]) if key in arm.tuned else MISSING for arm in plan.arms
+        ]
+        for key, short in keys.items()
+    }
+
+
+def _target_columns(comparison: Results, rows: list[pd.Series]) -> dict[str, list[str]]:
+    if comparison.plan.target is None:
+        return {}
+
+    def cells(column: str, unit: float, decimals: int) -> list[str]:
+        return [
+            _missed(row) or _estimate(row, column, lambda v: f"{v / unit:,.{decimals}f}")
+            for row in rows
+        ]
+
+    target = _target(comparison)
+    columns = {f"Rounds to {target}": cells("rounds_to_target", 1, 1)}
+    if (least := comparison.table["bytes_to_target"].replace(0, math.nan).min()) > 0:
+        unit, name = byte_unit(least)
+        columns[f"{name} to {target}"] = cells("bytes_to_target", unit, int(least < 100 * unit))
+    return columns
+
+
+def _target(comparison: Results) -> str:
+    target = comparison.plan.target or 0
+    return f"{100 * target:g}%" if comparison.metric.is_share else f"{target:g}"
+
+
+def _missed(row: pd.Series) -> str:
+    reached, seeds = row["seeds_at_target"], row["seeds"]
+    return "" if reached == seeds else f"{reached} of {seeds} seeds" if reached else "not reached"
+
+
+def _status(row: pd.Series) -> str:
+    return row["status"] + f"; {count(row['failed'], 'client failure')}" * bool(row["failed"])
+
+
 def cost_title(metric: Metric) -> str:
     return f"{metric.title} {'added' if metric.is_error else 'lost'}"
 
 
-def reference_name(comparison: FullComparison) -> str:
-    first = comparison.plan.arms[0]
-    return "the plain arm" if first.treatment == PLAIN else first.name
+def reference_name(comparison: Results) -> str:
+    plan = comparison.plan
+    first, references = plan.arms[0], {arm.reference for arm in plan.arms}
+    if (plan.reference or first.treatment) == PLAIN:
+        return "the plain arm"
+    return references.pop() if len(references) == 1 else f"the matching {plan.reference} arm"
 
 
-def reading_notes(comparison: FullComparison) -> list[str]:
+def notes(comparison: Results) -> list[str]:
+    return [*reading_notes(comparison), *tuning_notes(comparison), *privacy_notes(comparison)]
+
+
+def reading_notes(comparison: Results) -> list[str]:
     """What the numbers are, and where they are weaker than they look."""
     seeds, metric = len(comparison.plan.seeds), comparison.metric
     cost = f"{metric.title} is added" if metric.is_error else f"Points of {metric.label} are lost"
@@ -60,6 +113,16 @@ def reading_notes(comparison: FullComparison) -> list[str]:
     ]
     if (comparison.table["seeds"] < seeds).any():
         notes.append("Runs that diverged or did not end are left out, which can flatter an arm.")
+    if comparison.table["failed"].any():
+        notes.append(
+            "A client failure is one client's turn in one round, counted over all seeds. The round "
+            "went on without its update."
+        )
+    if comparison.plan.target is not None:
+        notes.append(
+            f"A run reaches {_target(comparison)} in the first scored round whose test "
+            f"{metric.label} is as good. Bytes count both ways."
+        )
     unpaired: dict[str, list[str]] = {}
     for arm in comparison.plan.arms:
         if arm.unshared:
@@ -70,7 +133,40 @@ def reading_notes(comparison: FullComparison) -> list[str]:
     ]
 
 
-def privacy_notes(comparison: FullComparison) -> list[str]:
+def tuning_notes(comparison: Results) -> list[str]:
+    plan = comparison.plan
+    if not (tuned := [arm for arm in plan.arms if arm.budget]):
+        return []
+    least, most = (extreme(arm.budget for arm in plan.arms) for extreme in (min, max))
+    trials = count(most, "trial") if least == most else f"{least} to {most} trials, by its keys"
+    notes = [
+        f"Each arm was tuned on validation {comparison.metric.label} with {trials}, and then ran "
+        "on fresh seeds."
+    ]
+    if len(plan.seeds) > 1 and any(arm.settings.get("data.seed") is not None for arm in tuned):
+        notes.append(
+            "All seeds share one split, so that none is tested on rows that were tuned on. The "
+            "intervals leave out the luck of that split."
+        )
+    if failed := sum(trial.status == "failed" for arm in tuned for trial in arm.trials):
+        notes.append(f"{count(failed, 'trial')} failed: see tuning.csv.")
+    return notes + edge_warnings(plan)
+
+
+def edge_warnings(plan: Plan) -> list[str]:
+    at_edge: dict[tuple[str, str], list[str]] = {}
+    for arm in plan.arms:
+        for key, value in arm.tuned.items():
+            if end := edge(arm.space[key], value):
+                at_edge.setdefault((key, end), []).append(arm.name)
+    return [
+        f"The best {key} is at the {end} edge of its range for {'; '.join(names)}. "
+        f"A {end}er one may do better."
+        for (key, end), names in at_edge.items()
+    ]
+
+
+def privacy_notes(comparison: Results) -> list[str]:
     """What may be claimed of the comparison as a whole."""
     private = [arm.settings for arm in comparison.plan.arms if "privacy.level" in arm.settings]
     if not private:
@@ -88,6 +184,11 @@ def privacy_notes(comparison: FullComparison) -> list[str]:
         )
     if len({settings["privacy.level"] for settings in private}) > 1:
         notes.append("The arms' levels protect different things, so their epsilons do not compare.")
+    if any(arm.budget and "privacy.level" in arm.settings for arm in comparison.plan.arms):
+        notes.append(
+            "The printed epsilon does not cover the tuning: every trial trained on the same "
+            "private rows, and was scored without noise."
+        )
     return [
         *notes,
         "Epsilon does not cover scores of single clients, or on rows held out from them.",

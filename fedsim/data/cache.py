@@ -25,6 +25,11 @@ class DataCache:
         self._kept[key] = found = self._kept.pop(key, None) or make()
         return found
 
+    def holds(self, federation: Federation) -> bool:
+        """Whether its examples are in memory for the cache's sake anyway."""
+        kept = (each.train.examples for each in self._kept.values() if isinstance(each, Federation))
+        return any(examples is federation.train.examples for examples in kept)
+
     def _make_room(self) -> None:
         latest = {type(each): key for key, each in self._kept.items()}.values()
         for key in [key for key in self._kept if key not in latest]:

@@ -143,6 +143,15 @@ class Federation:
             return tuple(x.shape[1:])
         return {key: tuple(tensor.shape[1:]) for key, tensor in x.items()}
 
+    def class_counts(self) -> Indices | None:
+        """[clients, classes]: the training rows, if they have classes that are known unread."""
+        train, labels = self.train, self.train.examples.labels
+        if self.target.kind != "class" or labels is None:
+            return None
+        counts = np.zeros((train.num_clients, len(self.target.classes)), dtype=np.int64)
+        np.add.at(counts, (train.owners, labels.cpu().numpy()[train.rows]), 1)
+        return counts
+
     def widened(self) -> "Federation":
         placeholder = self.train.placeholder and self.train.placeholder.widened()
         wide = replace(self, train=replace(self.train, placeholder=placeholder))

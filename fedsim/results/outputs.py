@@ -3,6 +3,7 @@
 import json
 import math
 import platform
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -18,12 +19,14 @@ from fedsim.files import write_atomically
 from fedsim.results.run import FORMAT
 from fedsim.storage import save_tensors
 
+_version = cache(version)
+
 
 def write_summary(folder: Path, facts: dict[str, Any]) -> None:
     versions = {
         "fedsim": fedsim.__version__,
         "python": platform.python_version(),
-        **{package: version(package) for package in ("torch", "flwr", "numpy")},
+        **{package: _version(package) for package in ("torch", "flwr", "numpy")},
     }
     summary = {key: _finite_or_none(value) for key, value in facts.items()}
     text = json.dumps({"format": FORMAT, **summary, "versions": versions}, indent=2)
@@ -39,13 +42,9 @@ def write_model(folder: Path, model: nn.Module) -> None:
 def write_data_files(folder: Path, federation: Federation) -> None:
     if federation.schema:
         write_atomically(folder / "schema.json", json.dumps(federation.schema, indent=2) + "\n")
-    train, labels = federation.train, federation.train.examples.labels
-    is_counted = federation.target.kind == "class" and labels is not None
-    classes = federation.target.classes if is_counted else ()
-    listed = train.num_clients if classes or federation.client_names else 0
-    counts = np.zeros((listed, len(classes)), dtype=np.int64)
-    if classes and labels is not None:
-        np.add.at(counts, (train.owners, labels.cpu().numpy()[train.rows]), 1)
+    counts, classes = federation.class_counts(), federation.target.classes
+    if counts is None:
+        counts, classes = np.zeros((len(federation.client_names or ()), 0), dtype=np.int64), ()
     # The prefix also keeps a spreadsheet from reading a class's name as a formula.
     header = ["client", *(f"class/{name}" for name in classes)]
     rows = ([_name(federation, client), *row] for client, row in enumerate(counts.tolist()))

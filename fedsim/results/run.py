@@ -14,10 +14,12 @@ from typing import TYPE_CHECKING, Any
 from fedsim.csv_text import from_text
 from fedsim.errors import InputError, refuse_newer, suggestion
 from fedsim.files import reading
-from fedsim.results.metrics import METRICS, main_metric
+from fedsim.results.display import html_table
+from fedsim.results.metrics import METRICS, main_metric, measured
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.axes import Axes
     from torch import Tensor, nn
 
 logger = logging.getLogger(__name__)
@@ -108,12 +110,38 @@ class Run:
         own, tied = load_tensors(file, f"{number}/"), self.summary.get("tied") or {}
         return state | own | {name: own[first] for name, first in tied.items() if first in own}
 
+    def plot(self, y: str | None = None, x: str = "round", ax: "Axes | None" = None) -> "Axes":
+        """One column of `rounds` against another. By default, the test accuracy or RMSE."""
+        y = y or main_metric(self.summary).column
+        for column in x, y:
+            if column not in self.rounds:
+                hint = suggestion(column, self.rounds)
+                raise InputError(f"plot: there is no column {column!r}. {hint}")
+        if (points := self.rounds.dropna(subset=[x, y])).empty:
+            raise InputError(f"plot: the run has not measured {y} along {x}.")
+        labels = {"xlabel": x.replace("_", " "), "ylabel": y.replace("_", " ")}
+        return points.plot(x=x, y=y, ax=ax, marker=".", legend=False, **labels)
+
     def __repr__(self) -> str:
         keys = ("status", "rounds", main_metric(self.summary).column)
         facts = [
             f"{key}={self.summary[key]!r}" for key in keys if self.summary.get(key) is not None
         ]
         return f"Run({str(self.path)!r}, {', '.join(facts)})"
+
+    def _repr_html_(self) -> str:
+        summary = self.summary
+        rows = [
+            (key.capitalize(), str(summary.get(key))) for key in ("status", "rounds", "clients")
+        ]
+        for split in "test", "validation":
+            scores = measured(summary, split).items()
+            rows += [(f"{split.capitalize()} {m.label}", m.show(value)) for m, value in scores]
+        guarantee = (summary.get("privacy") or {}).get("guarantee", {})
+        rows += [(key, guarantee[key]) for key in ("Guarantee", "Warning") if key in guarantee]
+        if "failed" in self.rounds and (failed := self.rounds["failed"].sum()):
+            rows.append(("Client failures", f"{failed:,.0f}"))
+        return html_table(str(self.path), [], rows, filter(None, [summary.get("message")]))
 
     def _number(self, client: str | int) -> int:
         names = self.classes["client"].tolist()
@@ -182,10 +210,10 @@ def _parse_table(content: bytes, required: list[str]) -> "pd.DataFrame":
         **({} if is_exact else {"float_precision": "round_trip"}),
     )
     # Without rows pandas guesses text. With rows, this fails on the cell that is not a number.
-    unread = [column for column in table.select_dtypes(exclude="number") if column != "client"]
+    unread = [c for c, dtype in table.dtypes.items() if c != "client" and dtype.kind not in "iuf"]
     if "client" in table:
         table["client"] = table["client"].map(from_text)
-    return table.astype(dict.fromkeys(unread, float))
+    return table.astype(dict.fromkeys(unread, float)) if unread else table
 
 
 def _checked_header(content: bytes, required: list[str]) -> list[str]:

@@ -13,7 +13,6 @@ def no_reports(monkeypatch):
         (run.path / "report.html").touch()
 
     monkeypatch.setattr("fedsim.results.report.write_report", write_report)
-    monkeypatch.setattr("fedsim.comparison.api.write_report", write_report)
     monkeypatch.setattr("fedsim.comparison.report.body", lambda comparison: [])
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedsim.comparison.plan import Plan, PlannedArm, claiming
-from fedsim.comparison.results import load_comparison
+from fedsim.comparison.results import load_results
 from tests.results.synthetic import clients_table, private_summary, rounds_table, write_run
 
 ACCURACY = {
@@ -15,7 +15,7 @@ ACCURACY = {
 SPENT = {"epsilon-1": [0.98, 0.99001, 0.97], "epsilon-8": [7.9, 7.8, 7.7]}
 
 
-def write_comparison(folder, *, seeds=3, variant=None, secure=False, summaries=None):
+def write_comparison(folder, *, seeds=3, variant=None, secure=False, summaries=None, target=None):
     """`summaries` changes the runs at some `(treatment, seed)`. None leaves the run out."""
     suffix = "".join(f", {key}={value}" for key, value in (variant or {}).items())
     private = {"privacy.level": "sample", "privacy.secure": secure}
@@ -32,13 +32,13 @@ def write_comparison(folder, *, seeds=3, variant=None, secure=False, summaries=N
         )
         for treatment in ACCURACY
     ]
-    with claiming(folder, Plan(list(range(seeds)), arms), {}, resume=False):
+    with claiming(folder, Plan(list(range(seeds)), arms, target=target), {}, resume=False):
         for arm in arms:
             (folder / arm.folder).mkdir()
             for seed in range(seeds):
                 if (changes := (summaries or {}).get((arm.treatment, seed), {})) is not None:
                     _write_run(folder / arm.run_folder(seed), arm.treatment, seed, changes)
-    return load_comparison(folder)
+    return load_results(folder)
 
 
 def _write_run(folder, treatment, seed, changes):

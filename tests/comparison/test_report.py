@@ -67,7 +67,7 @@ def test_a_browser_draws_every_chart_and_shows_names_as_text(tmp_path, open_page
     assert "not itself a private release" in page.inner_text(".notes")
     assert "One <i>example</i>." in page.inner_text("main")
     labels = page.get_by_label("Accuracy per class").locator("text").all_text_contents()
-    assert {"<b>cat", f"plain, model.tag={tag}"} <= set(labels)
+    assert {"<b>cat", "plain, tag=", tag} <= set(labels)
 
     boxes = [chart.bounding_box() for chart in page.locator(".chart svg").all()]
     assert len(boxes) == 8 and all(box["height"] > 100 for box in boxes)

@@ -12,7 +12,7 @@ import fedsim
 from fedsim.cli import main
 from fedsim.clients.methods import FineTune
 from fedsim.comparison import report, summary
-from fedsim.comparison.results import load_comparison
+from fedsim.comparison.results import load_results
 from fedsim.errors import InputError
 from fedsim.results.report import write_report
 from tests.support import datasets, small_mlp
@@ -33,7 +33,7 @@ def test_for_numbers_lower_is_better(quick):
     assert table.loc["noise-5", "rmse_added"] == pytest.approx(rmse["noise-5"] - rmse["plain"])
     assert table.loc["plain", "worst_tenth"] == pytest.approx(worst)
     assert table["test_accuracy"].isna().all()
-    comparison = load_comparison(comparison.path)
+    comparison = load_results(comparison.path)
     assert summary.results_table(comparison).columns[2:] == ["RMSE", "RMSE added", "Worst tenth"]
 
     results, by_client, *_ = DRAW_BODY(comparison)

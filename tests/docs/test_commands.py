@@ -34,7 +34,7 @@ MARKS = {
     r"^fedsim deploy local ": pytest.mark.deployment,
     r"^torchrun ": pytest.mark.ranks,
     r"^(fedsim audit \S|flwr|flower-)": pytest.mark.slow,
-    r"^fedsim compare .*--(epsilon|vary)": pytest.mark.slow,
+    r"^fedsim compare .*--(epsilon|vary|tune)": pytest.mark.slow,
     r"^fedsim (run|compare) experiments/(?!digits|penguins|lora|\S*cifar10)": pytest.mark.slow,
 }
 BRIEFLY = ("--set", "rounds=2", "--set", "client.steps=1")

@@ -84,14 +84,15 @@ SETTINGS = {
     privacy.secure=False"""
 }
 COMPARISON = {
-    1: {
-        "comparison.json": "format seeds arms data_rules",
-        "arms": "name treatment variant folder reference unshared settings contents",
+    2: {
+        "comparison.json": "format seeds arms data_rules reference target is_regression trial_seed",
+        "arms": """name treatment variant folder reference unshared settings contents named space
+        budget trials winner""",
         "comparison.csv": """arm epsilon test_accuracy test_accuracy_low test_accuracy_high
         test_auc test_auc_low test_auc_high test_f1 test_f1_low test_f1_high accuracy_lost
         accuracy_lost_low accuracy_lost_high reference paired worst_tenth worst_tenth_low
         worst_tenth_high test_loss level delta noise_multiplier rounds seeds status folder
-        vary/client.batch_size""",
+        failed vary/client.batch_size""",
     }
 }
 
@@ -217,7 +218,7 @@ def test_what_is_returned_has_only_these_public_names(comparison, run):
     def public(thing):
         return {name for name in dir(thing) if not name.startswith("_")}
 
-    assert public(comparison) == {"path", "table", "runs"}
+    assert public(comparison) == {"path", "table", "runs", "scores", "rounds", "tuning", "plot"}
     tables = {"rounds", "statistics", "clients", "classes"}
     assert public(run) == tables | {
         "path",
@@ -225,5 +226,6 @@ def test_what_is_returned_has_only_these_public_names(comparison, run):
         "settings",
         "is_complete",
         "model",
+        "plot",
         "state_dict",
     }

@@ -24,6 +24,7 @@ from fedsim.data.federation import Indices
 from fedsim.data.paths import SPLITS
 from fedsim.data.source import UNASSIGNED, Source
 from fedsim.data.torch_datasets.items import Collator, LazyRows, Survey, survey
+from fedsim.data.torch_datasets.views import ByClient, Rows
 from fedsim.errors import InputError, describe
 from fedsim.randomness import seeded_globals, stream
 from fedsim.user_code import describe_located, load_function, split_reference
@@ -79,7 +80,9 @@ def _by_client(given: Any) -> dict[str, Any] | None:
         if len(clients) < len(given):
             raise InputError("Two clients' names are the same as text. Rename one.")
         return clients
-    if type(given) in (list, tuple) and not (given and isinstance(given[0], tuple | Mapping)):
+    if type(given) in (list, tuple, ByClient) and not (
+        given and isinstance(given[0], tuple | Mapping)
+    ):
         return {str(number): dataset for number, dataset in enumerate(given)}
     return None
 
@@ -137,6 +140,8 @@ def _is_stream(dataset: Any) -> bool:
 
 def _is_plain(dataset: Any) -> bool:
     """Whether its rows are in memory already. A subclass may transform them, so it is not."""
+    if isinstance(dataset, Rows):
+        return dataset._is_resident
     if type(dataset) is Subset:
         return _is_plain(dataset.dataset)
     if type(dataset) is ConcatDataset:
@@ -145,6 +150,9 @@ def _is_plain(dataset: Any) -> bool:
 
 
 def _read_whole(dataset: Any, name: str, collator: Collator) -> Iterator[Block]:
+    if isinstance(dataset, Rows):
+        yield from [collator.accept(*dataset._read(range(len(dataset))))] if len(dataset) else []
+        return
     if type(dataset) is TensorDataset and len(dataset.tensors) == 2:
         if len(dataset):
             with naming_rows(lambda row: f"{name}, row {row}"):

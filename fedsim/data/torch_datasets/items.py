@@ -15,7 +15,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 from fedsim.data.checks import BadRow, check_inputs, checked_labels, float_type, naming_rows, refuse
 from fedsim.data.examples import SAME_DRAWS, Block, Moment, OnDemand, Resident
 from fedsim.data.federation import Indices, Target
-from fedsim.inputs import Inputs
+from fedsim.inputs import Inputs, each_input
 from fedsim.randomness import seeded_globals, stream
 from fedsim.user_code import describe_located
 
@@ -53,10 +53,10 @@ class Collator:
         columns = {key: torch.stack([x[key] for x in inputs]) for key in inputs[0]}
         return _checked(columns, torch.stack(labels))
 
-    def accept(self, x: Tensor, y: Tensor) -> Block:
+    def accept(self, x: Inputs, y: Tensor) -> Block:
         """Rows that are stacked already."""
         self._compare(x, y, row_axes=1)
-        return _checked(x.detach().cpu(), y.detach().cpu())
+        return _checked(each_input(lambda t: t.detach().cpu(), x), y.detach().cpu())
 
     def _compare(self, x: Inputs, y: Tensor, row_axes: int) -> None:
         named = {"input": x} if isinstance(x, Tensor) else {f"input {k!r}": x[k] for k in x}

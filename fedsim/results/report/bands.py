@@ -41,8 +41,8 @@ def panel(title: str, rounds: np.ndarray, percentiles: np.ndarray, colour: str) 
     last = 1.02 * max(rounds.max(), 1)
     marked = MaxNLocator(3, integer=True, steps=_STEPS).tick_values(0, last)
 
-    def across(round: np.ndarray) -> np.ndarray:
-        return _LEFT + (_RIGHT - _LEFT) * round / last
+    def across(at: np.ndarray) -> np.ndarray:
+        return _LEFT + (_RIGHT - _LEFT) * at / last
 
     def down(value: np.ndarray) -> np.ndarray:
         return _BOTTOM + (_TOP - _BOTTOM) * height(value)
@@ -53,8 +53,10 @@ def panel(title: str, rounds: np.ndarray, percentiles: np.ndarray, colour: str) 
         colour,
         bands=[_path(x, lower, upper) for lower, upper in zip(y[:3], y[:3:-1], strict=True)],
         median=_path(x, y[3]),
-        x_ticks=[(round(across(at), 2), f"{at:,.0f}") for at in np.array(marked) if at <= last],
-        y_ticks=[(round(down(value), 2), f"{value:zg}") for value in values],
+        x_ticks=[
+            (round(float(across(at)), 2), f"{at:,.0f}") for at in np.array(marked) if at <= last
+        ],
+        y_ticks=[(round(float(down(value)), 2), f"{value:zg}") for value in values],
         is_logarithmic=is_logarithmic,
     )
 

@@ -15,6 +15,8 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
+from matplotlib.patheffects import Normal
+from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
@@ -28,7 +30,6 @@ LOG_RATIO = 200  # past this ratio of largest to smallest, a linear axis hides t
 _STYLE = {
     "svg.fonttype": "none",  # text stays text, and the browser finds a font for any script
     "text.parse_math": False,  # "$" in a name is a dollar
-    "pdf.fonttype": 42,  # publishers refuse the default, Type 3
     "font.sans-serif": ["DejaVu Sans"],
     "text.color": "#3e4c59",
     "axes.labelcolor": "#52606d",
@@ -78,8 +79,8 @@ class Frame:
         axes = figure.add_axes((x, y, right - x, top - y))
         # At the edges, since placing them by the ticks would lay those out once more.
         inset = 3 + self.font_size
-        axes.xaxis.set_label_coords((x + right) / 2, inset / self.height, figure.transFigure)
-        axes.yaxis.set_label_coords(inset / self.width, (y + top) / 2, figure.transFigure)
+        axes.xaxis.set_label_coords(0.5, (inset / self.height - y) / (top - y))
+        axes.yaxis.set_label_coords((inset / self.width - x) / (right - x), 0.5)
         return axes
 
 
@@ -118,6 +119,9 @@ class Chart:
         name, pdf = self.title.lower().replace(" ", "-"), io.BytesIO()
         folder.mkdir(exist_ok=True)
         write_atomically(folder / f"{name}.svg", self.svg)
+        # As outlines: publishers refuse Type 3 fonts, and embedding another kind is slow.
+        for text in self._figure.findobj(Text):
+            text.set_path_effects([Normal()])
         with self._styled():
             FigureCanvasPdf(self._figure).print_pdf(pdf, metadata={"CreationDate": None})
         write_atomically(folder / f"{name}.pdf", pdf.getvalue())

@@ -28,3 +28,9 @@ def duration(seconds: float | None) -> str:
     if seconds < 120:
         return f"{seconds:.1f} s"
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def byte_unit(size: float) -> tuple[int, str]:
+    """The largest of which `size` is one or more."""
+    power = min(4, int(math.log10(max(size, 1))) // 3)
+    return 1000**power, ("bytes", "kB", "MB", "GB", "TB")[power]

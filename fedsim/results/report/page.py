@@ -57,6 +57,14 @@ class Table:
     ) -> "Table":
         return cls(title, list(columns), list(zip(*columns.values(), strict=True)), folded)
 
+    def aligned(self) -> str:
+        """For a terminal: the first column flush left, and the others flush right."""
+        rows = [self.columns, *self.rows]
+        first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+        return "\n".join(
+            "   ".join([name.ljust(first), *map(str.rjust, cells, others)]) for name, *cells in rows
+        )
+
 
 @dataclass(frozen=True)
 class Section:
