@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import islice, starmap
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from fedsim.clients.extra_loss import with_extra_loss
 from fedsim.clients.task import Recipe, Task, batch_sizes, draw_schedule, needs_two_rows
 from fedsim.data.examples import Moment, join_blocks
 from fedsim.data.federation import ClientData, Indices
@@ -21,10 +23,13 @@ from fedsim.dpsgd.steps import Planner
 from fedsim.errors import describe
 from fedsim.learning.learner import Learner, RawBatch
 from fedsim.learning.loops import fit_client
+from fedsim.learning.reported import numbers
 from fedsim.learning.state import Buffers, ModelState, Weights, trainable
 from fedsim.randomness import seeded_torch, stream
 
 logger = logging.getLogger(__name__)
+
+_LEARNERS_METRICS = ("train_loss", "train_seconds")
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,7 @@ class Client:
     learner: Learner
     data: ClientData
     privacy: Planner | None = None
+    metrics: dict[str, Any] = field(default_factory=dict)  # that its callbacks have reported
 
     def fit(self, task: Task) -> tuple[Tensor, Buffers, float]:
         """Train. Returns the flat update, the buffers at the end, and the mean loss on the way."""
@@ -44,16 +50,30 @@ class Client:
         start.load_into(model)
         optimizer = task.recipe.optimizer.build(model)
         correction = task.corrections.of(self.id)
-        if task.recipe.clippings or task.recipe.proximal_mu or correction:
+        if task.recipe.clippings or task.recipe.proximal_mu or task.recipe.decay or correction:
             parts = model, start.named(model), correction, task.recipe
             optimizer.register_step_pre_hook(lambda *_: _complete_gradients(*parts))
-        with seeded_torch(stream(task.seed, "model", task.round, self.id), self.learner.device):
+        source = stream(task.seed, "model", task.round, self.id)
+        with seeded_torch(source, self.learner.device), self._as_the_method_asks(task):
             if self.privacy:
                 loss = self._fit_privately(task, optimizer, self.privacy)
             else:
                 loss = self._fit_plainly(task, optimizer)
         end = ModelState.of(model)
         return end.parameters - start.parameters, end.buffers, loss
+
+    @contextmanager
+    def _as_the_method_asks(self, task: Task) -> Iterator[None]:
+        learner, criterion = self.learner, self.learner.criterion
+        with ExitStack() as stack:
+            for parameter in map(learner.model.get_parameter, task.recipe.frozen):
+                parameter.requires_grad_(False).grad = None
+                stack.callback(parameter.requires_grad_, True)
+            if task.extra_loss and criterion:
+                both = with_extra_loss(task.extra_loss, self.id, learner.model, criterion)
+                learner.criterion = stack.enter_context(both)
+                stack.callback(setattr, learner, "criterion", criterion)
+            yield
 
     def _fit_plainly(self, task: Task, optimizer: Optimizer) -> float:
         fold = needs_two_rows(self.learner.model)
@@ -67,20 +87,25 @@ class Client:
         length = len(batch_sizes(len(self.data.rows_of(self.id)), one_epoch, fold))
         epochs = (islice(loader, length) for _ in range(0, len(plan.batch_sizes), length))
         with task.recipe.callbacks.of(self.id, task.round, self.learner.model) as hooks:
-            return fit_client(self.learner, epochs, weights, hooks)
+            loss = fit_client(self.learner, epochs, weights, hooks)
+        own = hooks.context.metrics.items()
+        self.metrics.update(numbers({n: v for n, v in own if n not in _LEARNERS_METRICS}))
+        return loss
 
     def _fit_privately(self, task: Task, optimizer: Optimizer, privacy: Planner) -> float:
-        plan, start = privacy.plan(task.round, self.id, self.data.rows_of(self.id)), task.start
+        plan = privacy.plan(task.round, self.id, self.data.rows_of(self.id), task.recipe)
         self.learner.optimizer = private = PrivateOptimizer(optimizer, **asdict(plan.clipping))
         total = clipped_sum_of(private)
         total.slots, total.spacing, total.errors = plan.slots, plan.spacing, []
         unread: list[str] = []
         rows, sizes = np.concatenate(plan.batches), [len(rows) for rows in plan.batches]
         loader = (self._readable_rows(*step, unread) for step in self._steps(task, rows, sizes))
-        noise = partial(plan.noise, like=start.parameters)
+        noise = partial(plan.noise, like=task.start.parameters)
         loss, _ = self.learner.fit_epoch(loader, self.data.weights, dp_noise=noise)
         privacy.statistics.add(total.statistics)
-        privacy.statistics.noise += plan.expected_noise(len(start.parameters))
+        privacy.statistics.noise += plan.expected_noise(
+            sum(parameter.numel() for parameter in trainable(self.learner.model).values())
+        )
         for what, errors in (("rows", unread), ("microbatches", total.errors)):
             if errors:
                 logger.warning(
@@ -127,5 +152,7 @@ def _complete_gradients(
     for name, parameter in moving.items():
         if recipe.proximal_mu:
             parameter.grad = parameter.grad.add(parameter - start[name], alpha=recipe.proximal_mu)
+        if recipe.decay:
+            parameter.grad = parameter.grad.add(parameter, alpha=recipe.decay)
         if name in correction:
             parameter.grad = parameter.grad + correction[name]

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import torch
@@ -10,12 +10,11 @@ from torch import Tensor
 
 from fedsim.clients.task import Task
 from fedsim.dpsgd.norms import squared_norms
+from fedsim.kernels import float32_products, without_autocast
 from fedsim.learning.state import Buffers, ModelState, Weights
 from fedsim.tensors import silenced
 
 NOT_FINITE = "its update or loss is not finite"
-
-MOST_METRICS = 100
 
 _NAMES_SHOWN = 10
 
@@ -54,6 +53,23 @@ class DenseChange:
 
 
 @dataclass(frozen=True)
+class NoChange:
+    like: Tensor  # one client's parameter
+    clients: int
+
+    def rows(self, part: slice) -> Tensor:
+        return self.like.new_zeros(()).expand(self.clients, self.like.numel())[part]
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        return self.like.new_zeros(self.like.numel())
+
+    def magnitudes(self) -> Tensor:
+        return self.like.new_zeros(self.clients)
+
+    squared_norms = magnitudes
+
+
+@dataclass(frozen=True)
 class Updates:
     """What K clients made of a task. An update is the end minus the start."""
 
@@ -62,7 +78,7 @@ class Updates:
     buffers: Buffers  # at the end, each [K, ...], or [1, ...] if all have the same
     losses: Tensor  # [K], the mean over all rows trained on
     reports: Weights = field(default_factory=dict)  # a method's, shaped as `buffers` are
-    metrics: Weights = field(default_factory=dict)  # a method's, each [K]; NaN where none is given
+    metrics: Weights = field(default_factory=dict)  # users' own, each [K]; NaN where none is given
 
     @classmethod
     def dense(cls, clients: list[int], rows: Tensor, rest: ModelState, losses: Tensor) -> "Updates":
@@ -93,6 +109,36 @@ class Updates:
         return torch.stack([change.squared_norms() for change in self.changes]).sum(dim=0).sqrt()
 
 
+def scaled(updates: Updates, factors: Tensor) -> Updates:
+    """A factor of zero silences even a NaN."""
+    return replace(updates, changes=[_Scaled(change, factors) for change in updates.changes])
+
+
+@dataclass(frozen=True)
+class _Scaled:
+    change: Change
+    factors: Tensor
+
+    def rows(self, part: slice) -> Tensor:
+        return self.factors[part, None] * silenced(self.change.rows(part), self.factors[part])
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        # In full precision, or a clip's norms would not be those of what is summed.
+        with float32_products(), without_autocast(weights.device):
+            return self.change.weighted_sum(_times(weights, self.factors))
+
+    def magnitudes(self) -> Tensor:
+        return _times(self.factors.abs(), self.change.magnitudes())
+
+    def squared_norms(self) -> Tensor:
+        # Not by the factor's square, which may underflow beside a huge change.
+        return _times(self.factors, self.change.squared_norms().sqrt()).square()
+
+
+def _times(factors: Tensor, values: Tensor) -> Tensor:
+    return factors * silenced(values, factors)
+
+
 def batch_length(like: Tensor) -> int:
     """How many such tensors to work on at once. A CPU is best served from its cache."""
     return max(1, (2**23 if like.is_cpu else 2**29) // like.nbytes)
@@ -100,11 +146,6 @@ def batch_length(like: Tensor) -> int:
 
 def shared(buffers: Buffers) -> Buffers:
     return {name: buffer[None] for name, buffer in buffers.items()}
-
-
-def is_metric(name: object) -> bool:
-    """Whether a client may report a number under it. It becomes a column's."""
-    return isinstance(name, str) and name.isidentifier() and len(name) <= 64
 
 
 def row_of(stacks: Weights, index: int) -> Weights:

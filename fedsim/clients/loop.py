@@ -40,13 +40,16 @@ class LoopEngine:
             yield outcome
 
     def _fit(self, task: Task, id: int) -> Updates | Failure:
+        client = Client(id, self._learner, self._data, self._privacy)
         try:
-            update, buffers, loss = Client(id, self._learner, self._data, self._privacy).fit(task)
+            update, buffers, loss = client.fit(task)
         except Exception as error:
             raise_device_error(error)
             return Failure(id, Raised.of(error))
         buffers = {name: buffer[None] for name, buffer in buffers.items()}
-        return Updates([id], [DenseChange(update[None])], buffers, update.new_tensor([loss]))
+        metrics = {name: update.new_tensor([value]) for name, value in client.metrics.items()}
+        change, losses = DenseChange(update[None]), update.new_tensor([loss])
+        return Updates([id], [change], buffers, losses, metrics=metrics)
 
 
 @contextmanager

@@ -31,7 +31,7 @@ from fedsim.inputs import floats_as
 from fedsim.kernels import float32_products
 from fedsim.learning.batches import Criterion
 from fedsim.learning.flat import flatten
-from fedsim.learning.optimizers import SGDConfig
+from fedsim.learning.optimizers import SGDConfig, can_stack
 from fedsim.learning.state import ModelState, trainable
 from fedsim.randomness import seeded_globals, stream
 from fedsim.vmap.inspection import draws_random_numbers, trace, trial_copy, without_dropout
@@ -85,6 +85,8 @@ def choose_engine(
         if recipe.callbacks:
             names = ", ".join(type(each).__name__ for each in recipe.callbacks.originals)
             raise CannotBatch(f"its callbacks ({names}) run on one client at a time")
+        if not can_stack(recipe.optimizer):
+            raise CannotBatch(f"{recipe.optimizer.name} may not treat each weight by itself")
         with seeded_globals(stream(0, "trial"), data.device):
             engine = _batched(model, criterion, data, chunk_bytes, privacy)
     except CannotBatch as cause:

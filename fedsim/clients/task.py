@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import cycle, islice
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
@@ -22,7 +23,7 @@ class Recipe:
     """How a client trains: for `steps` batches if that is set, else for `epochs`.
 
     The optimiser starts afresh in every round. Before it sees a gradient, that is clipped by each
-    of `clippings`, and then gets the proximal term and any correction.
+    of `clippings`, and then gets the proximal term, the decay and any correction.
     """
 
     optimizer: OptimizerConfig
@@ -33,6 +34,11 @@ class Recipe:
     clippings: tuple[tuple[float, float], ...] = ()  # the largest norm, and its type
     rate_schedule: Callable[[int], float] | None = None  # a factor for each round
     callbacks: ClientCallbacks | None = None  # only the loop engine calls them
+    # The rest is for client methods.
+    training: int = 0  # how many came before it in the client's round
+    decay: float = 0.0  # adds decay/2 times the squared distance from zero
+    frozen: frozenset[str] = frozenset()  # parameters that take no step
+    same_batch: bool = False  # whether every step takes the first batch
 
     def with_lr(self, lr: float | None) -> "Recipe":
         """The rates of parameter groups move in step."""
@@ -70,6 +76,16 @@ class PerClient:
 
 
 @dataclass(frozen=True)
+class StackedLoss:
+    """A method's `ExtraLoss`, for the clients of a task."""
+
+    function: Callable[[Any], Tensor]
+    layer: str
+    models: list[tuple[Weights, PerClient]]  # what the clients share of each, and what they do not
+    constants: PerClient
+
+
+@dataclass(frozen=True)
 class Task:
     seed: int
     round: int
@@ -78,6 +94,7 @@ class Task:
     own: PerClient = field(default_factory=PerClient)  # values that replace the start's
     corrections: PerClient = field(default_factory=PerClient)  # added to each gradient
     weights: Tensor | None = None  # sample weights, in place of the data's
+    extra_loss: StackedLoss | None = None
 
 
 @dataclass(frozen=True)
@@ -91,13 +108,16 @@ def draw_schedule(task: Task, client: int, rows: Indices, fold_single: bool) -> 
     sizes = batch_sizes(len(rows), task.recipe, fold_single)
     total = sum(sizes)
     generator = stream(task.seed, "batches", task.round, client)
+    if task.recipe.same_batch:
+        return Schedule(np.tile(generator.permutation(rows)[: sizes[0]], len(sizes)), sizes)
     epochs = [generator.permutation(rows) for _ in range(0, total, len(rows))]
     return Schedule(np.concatenate(epochs)[:total], sizes)
 
 
 def batch_sizes(examples: int, recipe: Recipe, fold_single: bool) -> tuple[int, ...]:
     """With `fold_single`, an epoch's last batch of one row joins the batch before it."""
-    return _batch_sizes(examples, recipe.batch_size, recipe.epochs, recipe.steps, fold_single)
+    sizes = _batch_sizes(examples, recipe.batch_size, recipe.epochs, recipe.steps, fold_single)
+    return sizes[:1] * len(sizes) if recipe.same_batch else sizes
 
 
 @lru_cache(maxsize=4096)

@@ -6,7 +6,7 @@ parameter is a separate leaf in each copy, which is right for any use: tied, rec
 layer.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice, pairwise
@@ -69,12 +69,19 @@ class GhostClipping:
         }
 
     @float32_products()  # or a norm would be that of another vector than the one that is summed
-    def clip(self, values: Mapping[str, Tensor], batch: Microbatches, clip: float) -> Clipped:
-        """`values` has each client's trainable parameters, `[clients, ...]`."""
+    def clip(
+        self,
+        values: Mapping[str, Tensor],
+        batch: Microbatches,
+        clip: float,
+        frozen: Container[str] = (),
+    ) -> Clipped:
+        """`values` has each client's trainable parameters, `[clients, ...]`, `frozen` ones too."""
         sums: dict[str, Tensor] = {}
         parts = []
         for piece in self._pieces(batch):
             gradients, hooks, *seen = self._gradients(values, piece)
+            gradients = {name: each for name, each in gradients.items() if name not in frozen}
             with without_autocast(piece.y.device):
                 squares = torch.stack([each.squared_norms() for each in gradients.values()]).sum(0)
                 norms = squares.sqrt_().view(piece.weights.shape[:2])

@@ -35,16 +35,34 @@ class PrivateRound:
         return len(self.batches) * self.deviation * math.sqrt(parameters)
 
 
+class Length(Protocol):
+    """Of one of a client's trainings in a round."""
+
+    @property
+    def training(self) -> int: ...
+
+    @property
+    def epochs(self) -> int: ...
+
+    @property
+    def steps(self) -> int | None: ...
+
+
 class Planner(Protocol):
     """What a client needs of the mechanism."""
 
     @property
     def statistics(self) -> ClipStatistics: ...
 
-    def plan(self, round: int, client: int, rows: np.ndarray) -> PrivateRound: ...
+    def plan(self, round: int, client: int, rows: np.ndarray, length: Length) -> PrivateRound: ...
 
-    def expected_sizes(self, client: int) -> tuple[int, ...]:
-        """Of its batches in a round."""
+    def expected_batch(self, client: int) -> int: ...
+
+    def steps(self, client: int, length: Length) -> int:
+        """Of one training."""
+
+    def paid_steps(self, client: int) -> int:
+        """What its account is charged for a round. All its trainings together may take no more."""
 
 
 @dataclass(frozen=True)
@@ -60,11 +78,17 @@ class KeptDraws:
     def statistics(self) -> ClipStatistics:
         return self.mechanism.statistics
 
-    def expected_sizes(self, client: int) -> tuple[int, ...]:
-        return self.mechanism.expected_sizes(client)
+    def expected_batch(self, client: int) -> int:
+        return self.mechanism.expected_batch(client)
 
-    def plan(self, round: int, client: int, rows: np.ndarray) -> PrivateRound:
-        plan = self.mechanism.plan(round, client, rows)
+    def steps(self, client: int, length: Length) -> int:
+        return self.mechanism.steps(client, length)
+
+    def paid_steps(self, client: int) -> int:
+        return self.mechanism.paid_steps(client)
+
+    def plan(self, round: int, client: int, rows: np.ndarray, length: Length) -> PrivateRound:
+        plan = self.mechanism.plan(round, client, rows, length)
         first = self._first.setdefault(client, plan)
         if isinstance(first.slots, SecureNoise) and isinstance(first.source, SecureNoise):
             return replace(first, slots=first.slots.rewound(), source=first.source.rewound())

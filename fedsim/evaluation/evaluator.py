@@ -49,6 +49,7 @@ class LocalEvaluator:
     seed: int
     is_private: bool
     cache: FeatureCache | None = None
+    scores_global: bool = False  # beside the personal models, as `global_test` and so on
 
     def score(self, round: int, state: ModelState) -> dict[str, Scores]:
         scores = {}
@@ -57,6 +58,9 @@ class LocalEvaluator:
                 try:
                     with closing(self._parts(round, state, data)) as parts:
                         scores[split] = score(data, self.objective, parts)
+                    if self.scores_global:
+                        whole = self._scored_model, np.arange(len(data.rows))
+                        scores[f"global_{split}"] = score(data, self.objective, [whole])
                 except Exception as error:
                     raise_device_error(error)
                     if not self.is_private or split in self.federation.public:

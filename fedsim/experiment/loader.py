@@ -34,7 +34,7 @@ PATH_KEYS = (
 # These may be `file.py:function`, and so may their `name`.
 CODE_KEYS = (
     *("data.source", "data.test", "data.validation", "data.partition"),
-    *("model", "model.loss", "model.metric"),
+    *("model", "model.loss", "model.metric", "client.optimizer", "server.optimizer"),
     *("client.method", "client.callbacks", "server.strategy", "server.callbacks"),
     *("client.compression", "server.sampler"),
 )

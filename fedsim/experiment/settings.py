@@ -20,6 +20,7 @@ from pydantic import (
 
 from fedsim.data.tables.settings import TableSettings
 from fedsim.experiment.sections import (
+    FROM_PYTHON,
     OR_NONE,
     Count,
     Fraction,
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 PARTITIONS = ("iid", "dirichlet", "shards", "quantity", "natural")
+OPTIMIZERS = ("sgd", "adam", "lamb")
 
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
@@ -45,6 +47,19 @@ def _check_partition(name: str) -> str:
         known = ", ".join(map(repr, PARTITIONS))
         raise ValueError(f'should be {known} or "file.py:function", not {name!r}')
     return name
+
+
+def _check_optimizer(name: str) -> str:
+    if (
+        name in (*OPTIMIZERS, FROM_PYTHON)
+        or name.startswith("torch.optim.")
+        or split_reference(name)
+    ):
+        return name
+    raise ValueError(
+        f"should be 'sgd', 'adam', 'lamb', one of torch's such as 'torch.optim.AdamW', or "
+        f'"file.py:factory", not {name!r}'
+    )
 
 
 class SyntheticSettings(Section):
@@ -105,10 +120,11 @@ class ModelSettings(Named):
 class OptimizerSettings(Named):
     model_config = ConfigDict(extra="allow")
 
-    name: Literal["sgd", "adam", "lamb"] = "sgd"
-    """The optimiser. Other keys are its options."""
+    name: Annotated[Literal["sgd", "adam", "lamb"] | str, AfterValidator(_check_optimizer)] = "sgd"
+    """`sgd`, `adam` or `lamb`, of which the last two clip gradients to norm 1 by default; one of
+    torch's, such as `torch.optim.AdamW`; or `file.py:factory`. Other keys are its options."""
     lr: Positive | None = None
-    """The learning rate. By default 0.001, but for `sgd` 0.05 at clients and 1 at the server."""
+    """By default the optimiser's own rate, but for SGD 0.05 at clients and 1 at the server."""
 
     @model_validator(mode="before")
     @classmethod
@@ -121,7 +137,7 @@ class OptimizerSettings(Named):
 
     @model_validator(mode="after")
     def _check_options(self) -> Self:
-        if self.options:
+        if self.options and self.name in OPTIMIZERS:
             self.config(sgd_lr=1.0)
         return self
 

@@ -7,7 +7,7 @@ and is carried from step to step. Later steps may cover only the first few copie
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import MISSING, dataclass, field, fields, replace
 from enum import StrEnum
 from itertools import groupby
 from numbers import Real
@@ -44,7 +44,7 @@ class OptimizerConfig:
 
     def __post_init__(self) -> None:
         for each in fields(self):
-            if each.name != "params":
+            if each.name != "params" and each.default is not MISSING:
                 value = _checked(each.name, getattr(self, each.name), each.default)
                 object.__setattr__(self, each.name, value)
         if not isinstance(self.params, list | tuple):
@@ -75,6 +75,12 @@ class OptimizerConfig:
     def _optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         return ClippingOptimizer(groups, self.defaults, STEPS[self.name])
 
+    def _with(self, options: Mapping[str, Any]) -> "OptimizerConfig":
+        return from_options(self.name, options)
+
+    def _stacked_step(self) -> Step | None:
+        return STEPS[self.name]
+
 
 @dataclass(frozen=True)
 class SGDConfig(OptimizerConfig):
@@ -91,6 +97,15 @@ class SGDConfig(OptimizerConfig):
         super().__post_init__()
         if self.nesterov and (not self.momentum or self.dampening):
             raise InputError("nesterov needs a momentum above 0, and no dampening")
+
+    def effective_steps(self, steps: int) -> float:
+        """How far so many steps on a constant gradient move a weight, in steps of plain SGD."""
+        velocity, total = 1.0, 0.0
+        for _ in range(steps):
+            total += 1 + self.momentum * velocity if self.nesterov else velocity
+            if self.momentum:
+                velocity = self.momentum * velocity + 1 - self.dampening
+        return total
 
     def _optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         return torch.optim.SGD(groups, **self.defaults)
@@ -160,6 +175,16 @@ def by_parameter(config: OptimizerConfig, model: nn.Module) -> dict[str, Optimiz
     return {name: configs[places.get(p, -1)] for name, p in trainable(model).items()}
 
 
+def can_stack(config: OptimizerConfig) -> bool:
+    return config._stacked_step() is not None
+
+
+def step_of(config: OptimizerConfig) -> Step:
+    step = config._stacked_step()
+    assert step is not None
+    return step
+
+
 def scaled(config: OptimizerConfig, factor: float) -> OptimizerConfig:
     """With every rate, a group's too, multiplied by `factor`."""
     groups = [{**g, "lr": g["lr"] * factor} if "lr" in g else g for g in config.params]
@@ -168,7 +193,7 @@ def scaled(config: OptimizerConfig, factor: float) -> OptimizerConfig:
 
 def _of_groups(config: OptimizerConfig) -> list[OptimizerConfig]:
     options = ({**config.defaults, **group, "params": ()} for group in config.params)
-    return [from_options(config.name, each) for each in options]
+    return [config._with(each) for each in options]
 
 
 def _checked(key: str, value: Any, default: Any) -> Any:

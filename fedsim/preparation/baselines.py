@@ -41,7 +41,9 @@ def without_federation(experiment: Experiment, objects: Objects) -> tuple[Experi
         "A baseline has no strategy, method, sampler, buffer, compression or faults, and alone "
         "none keeps the best round."
     )
-    return plain, replace(objects, strategy=None, method=None, callbacks=given)
+    return plain, replace(
+        objects, strategy=None, server_optimizer=None, method=None, callbacks=given
+    )
 
 
 def pooled(train: ClientData, recipe: Recipe, cohort_size: int) -> tuple[ClientData, Recipe]:

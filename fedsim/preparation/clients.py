@@ -12,6 +12,7 @@ from torch import nn
 from fedsim import models
 from fedsim.clients.batched.engine import default_chunk_megabytes
 from fedsim.clients.methods.method import Method
+from fedsim.clients.methods.personalization import LocalLayers
 from fedsim.clients.methods.server_side import ServerSide
 from fedsim.data.federation import Federation
 from fedsim.data.rules import DataRules
@@ -123,7 +124,7 @@ def _prepare(experiment: Experiment, objects: Objects, load: Load, device: torch
         restrictions.refuse_learnt_encoding(experiment, federation, rules)
         restrictions.refuse_clients(experiment, plan.method, plan.recipe, model)
         restrictions.refuse_model(experiment, model, objective.criterion, federation.train)
-    privacy = build_plan(experiment, sizes, plan.recipe, cohort_size)
+    privacy = build_plan(experiment, sizes, plan.recipe, cohort_size, plan.method)
 
     cache = build_cache(experiment, objects, plan, both, federation)
     cached = replace(federation, train=cache.of(federation.train)) if cache else federation
@@ -159,6 +160,8 @@ def _prepare(experiment: Experiment, objects: Objects, load: Load, device: torch
             seed,
             privacy.is_private,
             cache if serves_trained_model(plan.method) else None,
+            # With local layers, the server's model is only part of one.
+            scores_global=bool(engines.personal) and not isinstance(plan.method, LocalLayers),
         ),
         hostile=hostile,
         cohort_size=cohort_size,

@@ -4,20 +4,24 @@ import copy
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch import nn
 
 from fedsim.clients import methods
-from fedsim.clients.methods.method import Method, is_personal
+from fedsim.clients.methods.method import Method, is_personal, layer_of
 from fedsim.clients.methods.personalization import LocalLayers
 from fedsim.data.federation import Federation
 from fedsim.errors import InputError
+from fedsim.experiment import Experiment
 from fedsim.learning.callbacks.best import KeepBest
 from fedsim.learning.callbacks.hooks import Context
 from fedsim.learning.callbacks.logs import CSVLog, StatisticsMonitor
 from fedsim.learning.callbacks.optimization import Scheduler
-from fedsim.preparation.training import ClientPlan
+from fedsim.learning.optimizers import by_parameter
+from fedsim.preparation.training import ClientPlan, assuming_sgd
+from fedsim.rounds.server import ServerStrategy
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +37,20 @@ def check_server_callbacks(
     _try_logs("server", callbacks, model)
 
 
+def check_server_update(method: Method, strategy: ServerStrategy, experiment: Experiment) -> None:
+    name = type(method).__name__
+    if experiment.server.buffer:
+        raise InputError(
+            f"server.buffer: {name}'s step at the server assumes that no update is stale. Remove "
+            "the buffer or the method."
+        )
+    if not strategy.needs_only_mean:
+        raise InputError(
+            f"server.strategy: {name} changes the clients' mean, and {strategy.name} may not use "
+            "that. Take FedAvg, another built-in strategy that averages, or server.optimizer."
+        )
+
+
 def check_clients(plan: ClientPlan, model: nn.Module, federation: Federation) -> None:
     method = plan.method
     on_clients = plan.recipe.callbacks.originals if plan.recipe.callbacks else ()
@@ -41,8 +59,17 @@ def check_clients(plan: ClientPlan, model: nn.Module, federation: Federation) ->
             "client.callbacks: FedEM's components would share each one's state. Only "
             "GradientClipping may stay. For the rate, use client.schedule."
         )
-    if isinstance(method, methods.Scaffold) and any(isinstance(c, Scheduler) for c in on_clients):
-        raise InputError("client.callbacks: SCAFFOLD must know the rate. Use client.schedule.")
+    if name := assuming_sgd(method):
+        if any(isinstance(callback, Scheduler) for callback in on_clients):
+            raise InputError(f"client.callbacks: {name} must know the rate. Use client.schedule.")
+        groups: Any = by_parameter(plan.recipe.optimizer, model).values()
+        if name == "FedNova" and len({sgd.effective_steps(2) for sgd in groups}) > 1:
+            raise InputError("client.optimizer.params: FedNova needs one momentum for all groups.")
+    if isinstance(method, methods.Moon) and method.layer:
+        try:
+            layer_of(model, method.layer)
+        except ValueError as error:
+            raise InputError(f"client.method.layer: {error}.") from None
     _try_logs("client", on_clients, model)
     if isinstance(method, LocalLayers):
         _warn_of_unowned_rows(federation)

@@ -26,6 +26,8 @@ class Objects:
     callbacks: Sequence[object] = ()
     client_callbacks: Sequence[object] = ()
     sample_weights: Sequence[Any] | None = None
+    optimizer: Callable[..., Any] | None = None
+    server_optimizer: Callable[..., Any] | None = None
     # The rest are no caller's.
     data_rules: DataRules | None = None  # a resumed run's, or a comparison's
     data_cache: DataCache | None = None  # a comparison's, for these `clients` and `test` only

@@ -6,9 +6,9 @@ from typing import Any
 
 from fedsim.learning.callbacks.best import KeepBest
 from fedsim.learning.callbacks.hooks import DEFAULT_OPTIMIZER, Context, Hooks
+from fedsim.learning.reported import numbers
 from fedsim.preparation.callbacks import check_monitors
 from fedsim.rounds.server import Server
-from fedsim.rounds.server_optimizer import ServerOptimizer
 
 # Columns of rounds.csv, apart from held-out scores, that follow from the models alone.
 _COVERED = ("round", "epsilon", "pseudo_gradient_norm", "clip")
@@ -21,9 +21,8 @@ class RoundHooks:
         self, callbacks: Sequence[object], server: Server, public_splits: frozenset[str] | None
     ) -> None:
         """`public_splits` is None without privacy."""
-        optimizers = {}
-        if isinstance(server.strategy, ServerOptimizer):
-            optimizers[DEFAULT_OPTIMIZER] = server.strategy.optimizer
+        optimizer = server.strategy.optimizer
+        optimizers = {DEFAULT_OPTIMIZER: optimizer} if optimizer else {}
         self._hooks = Hooks(callbacks, Context(server.learner.model, optimizers))
         self._server = server
         self._public_splits = public_splits
@@ -61,9 +60,13 @@ class RoundHooks:
     def begin_round(self, round: int) -> None:
         self._call("on_round_begin", round, {}, None)
 
-    def end_round(self, metrics: dict[str, Any], statistics: dict[str, float]) -> None:
+    def end_round(self, metrics: dict[str, Any], statistics: dict[str, float]) -> dict[str, float]:
+        """Returns the numbers that callbacks have added in this round."""
+        earlier = self._hooks.context.metrics
         seen = {name: value for name, value in metrics.items() if self._may_see(name)}
         self._call("on_round_end", metrics["round"], seen, dict(statistics))
+        added = earlier | self._hooks.context.metrics
+        return numbers({name: value for name, value in added.items() if name not in metrics})
 
     def end_fit(self, rounds_done: int) -> None:
         context = self._hooks.context
@@ -77,7 +80,7 @@ class RoundHooks:
 
     def _may_see(self, name: str) -> bool:
         splits = self._public_splits
-        return splits is None or name in _COVERED or name.partition("_")[0] in splits
+        return splits is None or name in _COVERED or name.partition("_")[0] in {*splits, "server"}
 
     def _call(self, hook: str, round: int, metrics: dict[str, Any], statistics: Any) -> None:
         context = self._hooks.context

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from fedsim.clients.methods.method import updates_server
 from fedsim.data.federation import Federation
 from fedsim.data.rules import DataRules
 from fedsim.errors import counted
@@ -14,7 +15,7 @@ from fedsim.learning.state import trainable
 from fedsim.preparation import baselines
 from fedsim.preparation.callbacks import make_callbacks
 from fedsim.preparation.clients import Clients, Load, prepare_clients
-from fedsim.preparation.combinations import check_server_callbacks
+from fedsim.preparation.combinations import check_server_callbacks, check_server_update
 from fedsim.preparation.objects import Objects
 from fedsim.preparation.round_hooks import RoundHooks
 from fedsim.preparation.sampler import build_sampler, make_sampler
@@ -25,7 +26,8 @@ from fedsim.privacy.planning import plan_budget
 from fedsim.privacy.restrictions import old_faults, refuse_schedule
 from fedsim.rounds.clock import Clock
 from fedsim.rounds.fedbuff import AsynchronousSchedule, Buffer
-from fedsim.rounds.server import Server
+from fedsim.rounds.server import Server, Stateful
+from fedsim.rounds.server_update import ServerUpdate
 from fedsim.rounds.traffic import MeteredBackend, state_bytes
 
 
@@ -112,6 +114,11 @@ def prepare(
     federation, privacy = clients.federation, clients.privacy
     check_server_callbacks(callbacks, clients.plan.method, clients.model)
     strategy, settings = build_strategy(experiment, objects, make_strategy, clients, is_resumed)
+    parts: dict[str, Stateful] = {}
+    if (method := clients.plan.method) and updates_server(method):
+        check_server_update(method, strategy, experiment)
+        strategy = ServerUpdate(strategy, method, clients.model, int(privacy.weights.sum()))
+        parts["server_update"] = strategy.kept
     meter = _metered(experiment, clients)
     server = Server(
         learner=Learner(
@@ -126,6 +133,7 @@ def prepare(
         rounds_trained=np.zeros(federation.train.num_clients, dtype=np.int64),
         seed=experiment.seed,
         names=federation.client_names,
+        parts=parts,
     )
     if clock := build_clock(experiment, clients):
         clients.backend.clock = server.parts["clock"] = clock
@@ -174,6 +182,7 @@ def _metered(experiment: Experiment, clients: Clients) -> MeteredBackend:
 def _measured_columns(clients: Clients) -> list[str]:
     """Those of rounds.csv that a callback might follow."""
     splits = [split for split in ("validation", "test") if getattr(clients.federation, split)]
+    splits += [f"global_{split}" for split in splits if clients.evaluator.scores_global]
     scores = [f"{split}_{metric}" for split in splits for metric in clients.objective.metrics]
     return [
         "train_loss",

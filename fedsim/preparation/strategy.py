@@ -6,10 +6,11 @@ from typing import Any
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.experiment.sections import FROM_PYTHON
-from fedsim.experiment.settings import options_of
+from fedsim.experiment.settings import OptimizerSettings, StrategySettings, options_of
 from fedsim.preparation.clients import Clients
 from fedsim.preparation.naming import factory
 from fedsim.preparation.objects import Objects
+from fedsim.preparation.optimizers import check_optimizer, optimizer_config
 from fedsim.privacy.restrictions import refuse_strategy
 from fedsim.randomness import seeded_globals, stream
 from fedsim.rounds import strategies
@@ -20,7 +21,8 @@ from fedsim.rounds.strategy_adapter import StrategyAdapter
 
 def strategy_factory(experiment: Experiment, objects: Objects) -> Callable[..., Any]:
     server = experiment.server
-    if server.optimizer and objects.strategy:
+    has_strategy = objects.strategy or server.strategy != StrategySettings()
+    if (server.optimizer or objects.server_optimizer) and has_strategy:
         raise InputError("server.optimizer takes the place of a strategy. Remove one of them.")
     return factory(objects.strategy, server.strategy.name, strategies.KEY, strategies.BUILT_IN)
 
@@ -34,13 +36,12 @@ def build_strategy(
 ) -> tuple[ServerStrategy, dict[str, Any]]:
     """The strategy, and its settings by dotted key, with the defaults filled in."""
     server, model = experiment.server, clients.model
-    if server.optimizer:
-        config = server.optimizer.config(sgd_lr=1.0)
+    if server.optimizer or objects.server_optimizer:
+        named = server.optimizer or OptimizerSettings()
+        config = optimizer_config("server", named, objects.server_optimizer)
+        check_optimizer("server", config, model)
         schedule = server.schedule and server.schedule.ending_at(experiment.rounds)
-        try:
-            optimizer = ServerOptimizer(config, model, schedule.factor_in if schedule else None)
-        except InputError as error:
-            raise InputError(f"server.optimizer.params: {error}") from None
+        optimizer = ServerOptimizer(config, model, schedule.factor_in if schedule else None)
         table = schedule and schedule.model_dump()
         return optimizer, {"server.optimizer": options_of(config), "server.schedule": table}
 

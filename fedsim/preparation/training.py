@@ -31,19 +31,18 @@ from fedsim.experiment.sections import FROM_PYTHON
 from fedsim.experiment.settings import options_of
 from fedsim.learning.batches import Criterion
 from fedsim.learning.callbacks.optimization import GradientClipping
-from fedsim.learning.optimizers import by_parameter
 from fedsim.learning.state import ModelState, copy_trainable
 from fedsim.preparation.callbacks import check_monitors, make_callbacks
 from fedsim.preparation.naming import instance
 from fedsim.preparation.objects import Objects
+from fedsim.preparation.optimizers import check_optimizer, optimizer_config
 from fedsim.randomness import seeded_globals, stream
 from fedsim.rounds.strategies import BUILT_IN as STRATEGIES
 from fedsim.rounds.transforms import Transform, scaling
 from fedsim.user_code import describe_located
 
-_SGD_LR = 0.05
 _METHOD = "client.method"
-_KEEP_BUFFERS = (LocalLayers, methods.FedPer, methods.FedBN, methods.FineTune, methods.Scaffold)
+_KEEP_BUFFERS = {LocalLayers, *methods.BUILT_IN.values()} - {methods.FedEM}
 
 
 @dataclass(frozen=True)
@@ -72,12 +71,14 @@ class Engines:
 
 def plan_clients(experiment: Experiment, objects: Objects) -> ClientPlan:
     client = experiment.client
-    optimizer = client.optimizer.config(_SGD_LR)
+    optimizer = optimizer_config("client", client.optimizer, objects.optimizer)
     schedule = client.schedule and client.schedule.ending_at(experiment.rounds)
     recipe = Recipe(optimizer, client.batch_size, client.epochs or 1, client.steps)
     callbacks, callback_tables = make_callbacks("client", client, objects.client_callbacks)
     recipe = _with_callbacks(recipe, callbacks, states := ClientStates())
     method, method_table = _method(experiment, objects)
+    if (name := assuming_sgd(method)) and optimizer.name != "sgd":
+        raise InputError(f'{_METHOD}: {name} corrects SGD steps. Use optimizer = "sgd".')
     settings = {
         "client.epochs": None if recipe.steps else recipe.epochs,
         "client.optimizer": options_of(optimizer),
@@ -116,19 +117,21 @@ def _method(experiment: Experiment, objects: Objects) -> tuple[Method | None, An
             f"the class {method.__name__}" if isinstance(method, type) else type(method).__name__
         )
         raise InputError(f"{_METHOD}: expected an instance of fedsim.extend.Method, not {found}.")
-    if isinstance(method, methods.Scaffold) and experiment.client.optimizer.name != "sgd":
-        raise InputError(f'{_METHOD}: SCAFFOLD corrects SGD steps. Use optimizer = "sgd".')
     return method, table
+
+
+def assuming_sgd(method: Method | None) -> str | None:
+    """The name of a method that works out how far SGD's steps go."""
+    return next(
+        (n for n in ("SCAFFOLD", "FedNova") if isinstance(method, methods.BUILT_IN[n])), None
+    )
 
 
 def build_models(
     plan: ClientPlan, first: nn.Module, build: Callable[[int], nn.Module], target: Target, seed: int
 ) -> Models:
     """`first` is the experiment's model, and `build(seed)` gives another."""
-    try:
-        by_parameter(plan.recipe.optimizer, first)
-    except InputError as error:
-        raise InputError(f"client.optimizer.params: {error}") from None
+    check_optimizer("client", plan.recipe.optimizer, first)
     if plan.method is None:
         return Models(first, first)
     if isinstance(plan.method, methods.FedEM) and target.kind != "class":
@@ -224,6 +227,7 @@ def build_engine(
             states,
             room,
             bool(experiment.privacy),
+            privacy,
         )
         personal = engine if is_personal(plan.method) else None
     return Engines(engine, personal, batched, megabytes)

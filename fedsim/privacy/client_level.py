@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsim.clients.engine import Failure, Updates
+from fedsim.clients.engine import Failure, Updates, scaled
 from fedsim.data.federation import Indices
 from fedsim.dpsgd.noise import NoiseSource
 from fedsim.dpsgd.norms import clip_scales
@@ -21,7 +21,7 @@ from fedsim.privacy.guarantee import ThreatModel
 from fedsim.privacy.mechanism import LEAST_CLIP, Mechanism, Terms
 from fedsim.rounds.records import Aggregate, Assignment, Reply
 from fedsim.rounds.samplers import Cohort
-from fedsim.rounds.transforms import Transform, each_chunk, scaled
+from fedsim.rounds.transforms import Transform, each_chunk
 
 
 @dataclass(frozen=True)

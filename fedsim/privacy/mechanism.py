@@ -10,7 +10,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -138,6 +138,8 @@ class Mechanism(PrivacyPlan, ABC):
             else:
                 trained += result.clients
                 losses.append(result.losses)
+                if result.metrics:
+                    _warn_of_metrics()
                 unchanged = shared(assignment.start.buffers)
                 hidden = torch.zeros_like(losses[-1])
                 result = replace(result, buffers=unchanged, losses=hidden, metrics={})
@@ -257,6 +259,11 @@ class Mechanism(PrivacyPlan, ABC):
         if self.secure:
             return SecureNoise()
         return SeededNoise(partial(stream, self.terms.seed, purpose, round, client))
+
+
+@cache
+def _warn_of_metrics() -> None:
+    logger.warning("The numbers that clients report are left out, as epsilon does not cover them.")
 
 
 class PerClientMechanism(Mechanism):

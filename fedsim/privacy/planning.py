@@ -1,7 +1,9 @@
 """From the `[privacy]` table to a plan, and its budget."""
 
 import logging
+from functools import partial
 
+from fedsim.clients.methods.method import Method, checked_total_steps
 from fedsim.clients.task import Recipe
 from fedsim.data.federation import Indices
 from fedsim.errors import InputError
@@ -24,7 +26,11 @@ def plan_type(experiment: Experiment) -> type[PrivacyPlan]:
 
 
 def build_plan(
-    experiment: Experiment, sizes: Indices, recipe: Recipe, cohort_size: int
+    experiment: Experiment,
+    sizes: Indices,
+    recipe: Recipe,
+    cohort_size: int,
+    method: Method | None = None,
 ) -> PrivacyPlan:
     sampler = UniformSampler(experiment.seed, len(sizes), cohort_size)
     if (settings := experiment.privacy) is None:
@@ -48,6 +54,7 @@ def build_plan(
             epochs=recipe.epochs,
             steps=recipe.steps,
             microbatch_size=settings.microbatch_size,
+            total_steps=partial(checked_total_steps, method or Method()),
         )
     elif settings.level == "local":
         mechanism = LocalLevel(terms, sampler, sizes)

@@ -1,5 +1,6 @@
 """What a level would not cover, and so refuses to run."""
 
+import inspect
 import logging
 from collections.abc import Collection
 
@@ -8,7 +9,7 @@ from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy import Strategy
 from torch import Tensor, nn
 
-from fedsim.clients.methods import FedBN, FedPer, Method
+from fedsim.clients.methods import FedEM, Method, Moon, PFedMe
 from fedsim.clients.task import Recipe
 from fedsim.data.federation import ClientData, Federation
 from fedsim.data.rules import DataRules
@@ -21,6 +22,7 @@ from fedsim.kernels import float32_products
 from fedsim.learning.batches import Criterion
 from fedsim.learning.flat import flatten
 from fedsim.learning.learner import Learner
+from fedsim.learning.torch_optimizers import BY_NAME, TorchConfig
 from fedsim.privacy.planning import plan_type
 from fedsim.randomness import seeded_globals, stream
 from fedsim.rounds.strategy_adapter import has_run
@@ -98,17 +100,25 @@ def refuse_clients(
     """At the other two levels a client may do what it likes, since all that it sends is clipped."""
     assert experiment.privacy is not None
     name = type(method).__name__
-    if method and method.server_state(model):
-        raise InputError(
-            f"client.method: {name} sends a second message beside the update, which privacy does "
-            "not cover. Against drift, use the strategy FedProx."
-        )
     if experiment.privacy.level != "sample":
+        if method and method.server_state(model):
+            raise InputError(
+                f"client.method: {name} sends a second message beside the update, which privacy "
+                'does not cover at this level. Use FedDyn, FedProx, or level = "sample".'
+            )
         return
-    if method and type(method) not in (FedPer, FedBN):
+    if method and (fault := _outside_noised_steps(method)):
         raise InputError(
-            f"client.method: {name} uses a client's rows outside the noised steps, which "
-            'sample-level privacy does not cover. Use FedPer, or level = "client".'
+            f"client.method: {name} {fault}, which sample-level privacy does not cover. Use "
+            'FedPer, FedRep or Ditto, or level = "client".'
+        )
+    if (
+        isinstance(optimizer := recipe.optimizer, TorchConfig)
+        and optimizer.make not in BY_NAME.values()
+    ):
+        raise InputError(
+            "client.optimizer: your own could see gradients before they are noised. Under "
+            "sample-level privacy, name one of torch's, such as torch.optim.AdamW."
         )
     if recipe.callbacks:
         raise InputError(
@@ -121,6 +131,15 @@ def refuse_clients(
             "client.sample_weights: balanced weights count a client's classes, so each example "
             "changes the others'. Under sample-level privacy, list a public weight for each class."
         )
+
+
+def _outside_noised_steps(method: Method) -> str | None:
+    """What is known beforehand. As any method runs, a `StepBudget` holds it to noised steps."""
+    if isinstance(method, PFedMe):
+        return "takes several steps on one batch"
+    if isinstance(method, FedEM | Moon) or inspect.isgeneratorfunction(method.personalize):
+        return "uses a client's rows outside the noised steps"
+    return None
 
 
 def refuse_schedule(experiment: Experiment) -> None:

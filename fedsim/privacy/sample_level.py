@@ -1,5 +1,6 @@
 """DP-SGD inside each client (Abadi et al., arXiv 1607.00133)."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from itertools import pairwise
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from fedsim.data.federation import Indices
 from fedsim.dpsgd.optimizer import Clipping
-from fedsim.dpsgd.steps import PrivateRound
+from fedsim.dpsgd.steps import Length, PrivateRound
 from fedsim.privacy.guarantee import ThreatModel
 from fedsim.privacy.mechanism import PerClientMechanism, Terms
 from fedsim.rounds.samplers import Sampler
@@ -39,23 +40,36 @@ class SampleLevel(PerClientMechanism):
         epochs: int = 1,
         steps: int | None = None,
         microbatch_size: int = 1,
+        total_steps: Callable[[int, int], int] = lambda steps, epoch: steps,
     ) -> None:
+        """`total_steps` is a client method's, which may train more than once in a round."""
         rates = np.minimum(1, batch_size / np.maximum(sizes, 1))
-        each_round = steps or epochs * np.maximum(1, np.round(sizes / batch_size))
-        steps_per_round = np.where(sizes > 0, each_round, 0).astype(np.int64)
+        self._epochs = np.maximum(1, np.round(sizes / batch_size)).astype(np.int64)  # in steps
+        distinct, places = np.unique(self._epochs, return_inverse=True)
+        totals = np.array([total_steps(steps or epochs * n, n) for n in distinct.tolist()])
+        steps_per_round = np.where(sizes > 0, totals[places], 0).astype(np.int64)
         super().__init__(terms, sampler, sizes, rates, steps_per_round)
         self.dp_sgd = self
         self.expected_batches = np.minimum(sizes, batch_size)
         self._microbatch_size = microbatch_size
 
-    def expected_sizes(self, client: int) -> tuple[int, ...]:
-        return (int(self.expected_batches[client]),) * int(self.steps_per_round[client])
+    def paid_steps(self, client: int) -> int:
+        return int(self.steps_per_round[client])
 
-    def plan(self, round: int, client: int, rows: np.ndarray) -> PrivateRound:
-        """Poisson batches, at the very rate and count that the client's account is charged."""
-        size, steps = len(rows), int(self.steps_per_round[client])
+    def expected_batch(self, client: int) -> int:
+        return int(self.expected_batches[client])
+
+    def steps(self, client: int, length: Length) -> int:
+        return length.steps or length.epochs * int(self._epochs[client])
+
+    def plan(self, round: int, client: int, rows: np.ndarray, length: Length) -> PrivateRound:
+        """Poisson batches, at the very rate that the client's account is charged."""
+        size, steps = len(rows), self.steps(client, length)
+        if steps > self.paid_steps(client):
+            raise RuntimeError(f"{steps} private steps are more than the round is charged for")
+        again = f" {length.training}" if length.training else ""  # each draws afresh
         if (rate := self.rates[client]) < 1:
-            picks = self._source("poisson batches", round, client).poisson_sample(
+            picks = self._source("poisson batches" + again, round, client).poisson_sample(
                 steps * size, rate
             )
             drawn, ends = (
@@ -65,11 +79,11 @@ class SampleLevel(PerClientMechanism):
             batches = [drawn[first:end] for first, end in pairwise(ends)]
         else:
             batches = [rows] * steps
-        clipping = _clipping(self.clip, int(self.expected_batches[client]), self._microbatch_size)
+        clipping = _clipping(self.clip, self.expected_batch(client), self._microbatch_size)
         return PrivateRound(
             batches,
             clipping,
-            self._source("slots", round, client),
-            self._source("noise", round, client),
+            self._source("slots" + again, round, client),
+            self._source("noise" + again, round, client),
             float(self.noise_multipliers[client]) * clipping.sensitivity,
         )

@@ -24,7 +24,7 @@ from flwr.serverapp import Grid
 from flwr.supercore.task_identity import TaskIdentity
 from torch import Tensor
 
-from fedsim.clients.engine import MOST_METRICS, is_metric
+from fedsim.learning.reported import check_names
 from fedsim.learning.state import ModelState, Weights
 from fedsim.rounds.records import Assignment, Reply
 
@@ -129,8 +129,9 @@ def unpack_reply(content: RecordDict, sender: int, like: ModelState) -> Reply:
     if not (isinstance(examples, int) and examples > 0 and isinstance(loss, float | None)):
         raise ValueError(f"num-examples is {examples!r} and train_loss is {loss!r}")
     own: Any = {n.removeprefix(_METRIC): v for n, v in metrics.items() if n.startswith(_METRIC)}
-    if len(own) > MOST_METRICS or not all(is_metric(n) and type(own[n]) is float for n in own):
-        raise ValueError("its metrics are not a method's")
+    check_names(own)
+    if not all(type(value) is float for value in own.values()):
+        raise ValueError("its metrics are not numbers")
     return Reply([sender], unpack_state(content, like), examples, loss, own)
 
 

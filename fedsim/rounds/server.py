@@ -27,6 +27,8 @@ logger = logging.getLogger(__name__)
 class ServerStrategy(Protocol):
     name: str
     needs_only_mean: bool
+    optimizer: Any  # torch's, if it steps with one
+    metrics: dict[str, float]  # that it has reported in this round
 
     def assign(self, round: int, start: ModelState, cohort: Cohort) -> list[Assignment]: ...
 
@@ -80,9 +82,7 @@ class Server:
     rounds_trained: np.ndarray  # by each client
     seed: int
     names: Sequence[str] | None = None  # else, clients go by their numbers
-    parts: dict[str, Stateful] = field(
-        default_factory=dict
-    )  # a sampler, clock or buffer with state
+    parts: dict[str, Stateful] = field(default_factory=dict)  # whatever else has state
 
     def run_round(self, round: int) -> Outcome:
         start, strategy, privacy = self.state, self.strategy, self.privacy

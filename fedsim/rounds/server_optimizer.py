@@ -27,6 +27,7 @@ class ServerOptimizer:
         self.optimizer = config.build(self._model)
         self._rates = [group["lr"] for group in self.optimizer.param_groups]
         self._schedule = schedule
+        self.metrics: dict[str, float] = {}
 
     def assign(self, round: int, start: ModelState, cohort: Cohort) -> list[Assignment]:
         return assign_to_all(round, start, cohort, mu=0.0)

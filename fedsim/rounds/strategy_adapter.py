@@ -10,11 +10,12 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from flwr.serverapp.strategy import Strategy
+from flwr.serverapp.strategy import FedAvgM, Strategy
 from torch import Tensor
 
 from fedsim.device_errors import raise_device_error
 from fedsim.errors import RunError
+from fedsim.learning.reported import numbers
 from fedsim.learning.state import ModelState
 from fedsim.rounds import messages, strategies
 from fedsim.rounds.messages import ConfigRecord, Message
@@ -26,10 +27,13 @@ from fedsim.user_code import describe_located
 
 logger = logging.getLogger(__name__)
 
+_CLIENTS_OWN = ("train_loss", "num-examples")
 _USED: "weakref.WeakValueDictionary[int, Strategy]" = weakref.WeakValueDictionary()
 
 
 class StrategyAdapter:
+    optimizer = None
+
     def __init__(self, strategy: Strategy) -> None:
         self.flower = strategy
         self.name = type(strategy).__name__
@@ -37,9 +41,11 @@ class StrategyAdapter:
         self._shortcut: Shortcut | None = None  # in this round
         self._sent: dict[int, Message] = {}  # in this round, by node
         self._unknown_keys: set[str] = set()
+        self.metrics: dict[str, float] = {}
 
     def assign(self, round: int, start: ModelState, cohort: Cohort) -> list[Assignment]:
         _USED[id(self.flower)] = self.flower
+        self.metrics = {}
         self._shortcut = find_shortcut(self.flower)  # anew, since a callback may set its options
         if self._shortcut:
             return assign_to_all(round, start, cohort, getattr(self.flower, "proximal_mu", 0.0))
@@ -49,6 +55,8 @@ class StrategyAdapter:
             if len(nodes) < (least := strategies.fewest_nodes(self.flower)):
                 raise ValueError(f"it would wait for {least} nodes, and the round has {len(nodes)}")
             arrays = messages.pack_parameters(start.parameters)
+            if isinstance(self.flower, FedAvgM):  # which would go on from its own copy of the model
+                self.flower.current_arrays = arrays
             config, grid = ConfigRecord({messages.ROUND: round}), messages.CohortGrid(nodes)
             sent = list(self.flower.configure_train(round, arrays, config, grid))
             self._sent = {message.metadata.dst_node_id: message for message in sent}
@@ -82,7 +90,8 @@ class StrategyAdapter:
             self._message(reply, origin) for reply in (each.take_replies() if each else [mean])
         ]
         with self._blaming(round), np.errstate(over="ignore", invalid="ignore"):
-            arrays, _ = self.flower.aggregate_train(round, replies)
+            arrays, told = self.flower.aggregate_train(round, replies)
+            self.metrics = numbers({n: v for n, v in (told or {}).items() if n not in _CLIENTS_OWN})
             if arrays is None:
                 return None
             parameters = messages.unpack_parameters(arrays, start.parameters)

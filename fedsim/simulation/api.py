@@ -9,6 +9,7 @@ from typing import Any
 
 from flwr.serverapp.strategy import Strategy
 from torch import nn
+from torch.optim import Optimizer
 from torch.utils.data import Dataset
 
 from fedsim.clients.methods import Method
@@ -40,6 +41,8 @@ def simulate(
     callbacks: Sequence[object] = (),
     client_callbacks: Sequence[object] = (),
     sample_weights: Sequence[Any] | None = None,
+    optimizer: Callable[..., Optimizer] | None = None,
+    server_optimizer: Callable[..., Optimizer] | None = None,
     out: Path | str | None = None,
     resume: bool = False,
     on_round: Callable[[Round], object] | None = None,
@@ -59,6 +62,8 @@ def simulate(
         callbacks: Callbacks for the server's rounds, after those of `server.callbacks`.
         client_callbacks: Callbacks of which each client gets its own copy.
         sample_weights: For each of `clients`, a vector with a weight for each of its rows.
+        optimizer: Makes a client's torch optimiser, in place of `client.optimizer.name`.
+        server_optimizer: The same, for `server.optimizer.name`.
         out: The run folder. By default, a new one under `runs/`.
         resume: Continue the run in `out`, or else the latest under `runs/`.
         on_round: Called after each round with its `number`, `metrics`, `statistics` and `learner`,
@@ -84,6 +89,8 @@ def simulate(
         callbacks=callbacks,
         client_callbacks=client_callbacks,
         sample_weights=sample_weights,
+        optimizer=optimizer,
+        server_optimizer=server_optimizer,
     )
 
     with showing_notices() if verbose else nullcontext():

@@ -28,7 +28,7 @@ from fedsim.rounds.records import Outcome
 from fedsim.rounds.server import Diverged
 from fedsim.simulation.failures import Tracebacks
 from fedsim.simulation.journal import Journal, Progress
-from fedsim.simulation.summary import split_metrics, summarise
+from fedsim.simulation.summary import global_metrics, split_metrics, summarise
 from fedsim.storage import save_tensors
 
 logger = logging.getLogger(__name__)
@@ -182,11 +182,15 @@ class Runner:
             "clipped_share": outcome.clipped_share,
             "signal_to_noise": outcome.signal_to_noise,
             **self._costs(outcome),
+            **global_metrics(self._setup, scores),
+            **{f"client_{name}": value for name, value in outcome.metrics.items()},
+            **{f"server_{name}": value for name, value in self._server.strategy.metrics.items()},
         }
         # From one row to the next, so that writing rows and checkpoints is counted too.
         started, self._clock = self._clock, time.perf_counter()
         seconds = metrics["seconds"] = self._clock - started
-        self._setup.hooks.end_round(metrics, statistics)
+        added = self._setup.hooks.end_round(metrics, statistics)
+        metrics |= {f"server_{name}": value for name, value in added.items()}
         progress = replace(
             self._noting_noise_only(self._noting_failures(before, number, outcome), outcome),
             round=number,

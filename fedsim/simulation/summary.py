@@ -8,6 +8,7 @@ from torch import nn
 
 from fedsim.clients.methods.personalization import LocalLayers
 from fedsim.errors import counted
+from fedsim.evaluation.evaluator import SPLITS
 from fedsim.evaluation.objective import Objective
 from fedsim.evaluation.scores import Scores
 from fedsim.learning.state import trainable
@@ -42,6 +43,7 @@ def summarise(
         "train_loss": progress.train_loss,
         **split_metrics(setup.clients.objective, scores, "test"),
         **split_metrics(setup.clients.objective, scores, "validation"),
+        **global_metrics(setup, scores),
         "class_accuracy": test.accuracy_by_class() if test else None,
         **setup.privacy.summary(status == "running", setup.void),
         "seconds": progress.seconds,
@@ -67,6 +69,13 @@ def _tied(model: nn.Module) -> dict[str, str]:
     state, first = model.state_dict(keep_vars=True), dict[int, str]()
     originals = {name: first.setdefault(id(tensor), name) for name, tensor in state.items()}
     return {name: original for name, original in originals.items() if name != original}
+
+
+def global_metrics(setup: Setup, scores: dict[str, Scores]) -> dict[str, float | None]:
+    """Of the server's model, where the other scores are of personal ones."""
+    splits = SPLITS if setup.clients.evaluator.scores_global else ()
+    each = (split_metrics(setup.clients.objective, scores, f"global_{split}") for split in splits)
+    return {name: value for metrics in each for name, value in metrics.items()}
 
 
 def split_metrics(

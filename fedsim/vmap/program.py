@@ -6,6 +6,7 @@ Rules replace chosen torch functions.
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from torch._functorch.vmap import lazy_load_decompositions, vmap_increment_nesti
 from torch.func import vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
 
 from fedsim.device_errors import raise_device_error
 from fedsim.inputs import Inputs, each_input, first_input
@@ -93,6 +95,11 @@ def _without_flattening(model: nn.Module) -> Iterator[None]:
     finally:
         for layer in layers:
             del layer["flatten_parameters"]
+
+
+def stack_of(tensor: Tensor, count: int) -> Tensor:
+    """Inside `forward`: all copies' values of a tensor, for use outside it."""
+    return _remove_batch_dim(tensor, retrieve_current_functorch_interpreter().level(), count, 0)
 
 
 def refuse_unbatched(names: Iterable[str], gradients: Iterable[Tensor | None]) -> None:
@@ -172,21 +179,30 @@ def stacked_losses(
     """
     if is_row_wise(criterion):
         return losses(predictions.flatten(0, 1), y.flatten(0, 1)).view(y.shape[:2])
-    sizes, width = sizes.clip(1), y.shape[1]
-    if (sizes == width).all():
-        return _losses_of_each(losses, predictions, y)
+    return unpadded_losses(losses, (predictions, y), (), sizes)
+
+
+def unpadded_losses(
+    losses: Callable[..., Tensor], by_row: tuple[Any, ...], others: tuple[Any, ...], sizes: Any
+) -> Tensor:
+    """`losses(*by_row, *others)` for each copy. Both may nest tensors, and the first has rows."""
+    sizes, like = sizes.clip(1), by_row[0]
+    if (sizes == (width := like.shape[1])).all():
+        return _losses_of_each(losses, (*by_row, *others))
     order, parts = np.argsort(sizes, kind="stable"), []
     distinct, counts = (each.tolist() for each in np.unique(sizes, return_counts=True))
-    for size, alike in zip(distinct, sent(order, y.device).split(counts), strict=True):
-        own = _losses_of_each(losses, predictions[alike, :size], y[alike, :size])
+    for size, alike in zip(distinct, sent(order, like.device).split(counts), strict=True):
+        rows = tree_map(itemgetter((alike, slice(size))), by_row)
+        own = _losses_of_each(losses, (*rows, *tree_map(itemgetter(alike), others)))
         parts.append(F.pad(own, (0, width - size)))
-    return torch.cat(parts)[sent(np.argsort(order), y.device)]
+    return torch.cat(parts)[sent(np.argsort(order), like.device)]
 
 
-def _losses_of_each(losses: Losses, predictions: Tensor, y: Tensor) -> Tensor:
+def _losses_of_each(losses: Callable[..., Tensor], stacks: tuple[Any, ...]) -> Tensor:
     with uncompiled():
         try:
-            return vmap(losses, randomness="different")(predictions, y)
+            return vmap(losses, randomness="different")(*stacks)
         except RuntimeError as error:  # it branches on a value, say
             raise_device_error(error)
-        return torch.stack([losses(*pair) for pair in zip(predictions, y, strict=True)])
+        copies = range(len(stacks[0]))
+        return torch.stack([losses(*tree_map(itemgetter(each), stacks)) for each in copies])

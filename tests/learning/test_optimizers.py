@@ -134,7 +134,7 @@ def test_a_configuration_shows_itself_and_cannot_change():
 
 @pytest.mark.parametrize("config", [SGDConfig(), AdamConfig(), LambConfig()])
 def test_a_configuration_promises_no_more_than_the_manual(config):
-    public = {name for name in dir(config) if name[0] != "_"} - {"DecayMode"}
+    public = {name for name in dir(config) if name[0] != "_"} - {"DecayMode", "effective_steps"}
     assert public == {"name", "defaults", "build", "params", *config.defaults}
 
 

@@ -5,9 +5,11 @@ import pytest
 import torch
 from scipy import stats
 
+from fedsim.clients.task import Recipe
 from fedsim.dpsgd.noise import SecureNoise, SeededNoise
 from fedsim.dpsgd.optimizer import PADDING, Clipping
 from fedsim.dpsgd.steps import KeptDraws
+from fedsim.optim import SGDConfig
 from fedsim.privacy.mechanism import Terms
 from fedsim.privacy.sample_level import SampleLevel
 from fedsim.randomness import torch_stream
@@ -70,7 +72,7 @@ def test_a_second_try_draws_what_the_first_did_and_the_next_round_does_not(secur
     )
 
     def draws(planner, round):
-        plan = planner.plan(round, 0, np.arange(50))
+        plan = planner.plan(round, 0, np.arange(50), Recipe(SGDConfig(), 9))
         parts = *plan.batches, plan.slots.uniform(3), plan.noise(torch.zeros(3))
         return [part.tolist() for part in parts]
 

@@ -9,7 +9,6 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from fedsim.clients.methods.scaffold import _reach
 from fedsim.clients.states import ClientStates
 from fedsim.extend import Method, Training
 from fedsim.optim import SGDConfig
@@ -88,7 +87,7 @@ def test_scaffold_knows_how_far_momentum_carries(settings):
     for _ in range(7):
         weight.grad = torch.ones_like(weight)
         optimizer.step()
-    assert _reach(SGDConfig(0.1, **settings), 7) == pytest.approx(-weight.item())
+    assert 0.1 * SGDConfig(0.1, **settings).effective_steps(7) == pytest.approx(-weight.item())
 
 
 @each_engine
@@ -259,7 +258,7 @@ def private(level):
         ({"name": "FineTune", "epoch": 2}, {}, "Did you mean 'epochs'"),
         ("FedBN", {}, "no such layer"),
         ("SCAFFOLD", {"client.optimizer": "adam"}, "corrects SGD"),
-        *(("SCAFFOLD", private(level), "FedProx") for level in ("sample", "client", "local")),
+        *(("SCAFFOLD", private(level), "FedProx") for level in ("client", "local")),
         ("FedEM", private("sample"), "outside the noised steps"),
         ("FineTune", private("sample"), "outside the noised steps"),
     ],

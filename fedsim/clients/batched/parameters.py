@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fedsim.clients.engine import Change, DenseChange
 from fedsim.clients.task import Recipe, Task
-from fedsim.learning.optimizers import STEPS, OptimizerConfig, SGDConfig
+from fedsim.learning.optimizers import OptimizerConfig, SGDConfig, step_of
 from fedsim.learning.state import Weights
 from fedsim.vmap.matmul import matmul
 from fedsim.vmap.program import Copies
@@ -46,9 +46,10 @@ class DenseParameter:
     """Clients are sorted longest first, so those still training are always the first few."""
 
     def __init__(
-        self, starts: Tensor, correction: Tensor | None, mu: float, optimizer: OptimizerConfig
+        self, starts: Tensor, correction: Tensor | None, recipe: Recipe, optimizer: OptimizerConfig
     ) -> None:
-        self._start, self._correction, self._mu = starts, correction, mu
+        self._start, self._correction = starts, correction
+        self._mu, self._decay = recipe.proximal_mu, recipe.decay
         self._optimizer, self._settings = optimizer, optimizer.defaults
         self._state: dict[str, Any] = {}
         self.values = self._start.clone(memory_format=torch.contiguous_format)
@@ -61,30 +62,31 @@ class DenseParameter:
 
     def step(self, gradient: Gradient) -> None:
         sgd = self._optimizer
-        is_plain = self._correction is None and not self._mu
-        if (
-            isinstance(gradient, Factors)
-            and is_plain
-            and isinstance(sgd, SGDConfig)
-            and not sgd.momentum
-        ):
-            inputs, gradients = gradient
-            decay = 1 - sgd.lr * sgd.weight_decay
-            self.values[: len(inputs)].baddbmm_(gradients.mT, inputs, beta=decay, alpha=-sgd.lr)
-        else:
+        if not (isinstance(gradient, Factors) and isinstance(sgd, SGDConfig) and not sgd.momentum):
             self.apply(self.completed(gradient))
+            return
+        inputs, gradients = gradient
+        values = self.values[: len(inputs)]
+        kept = 1 - sgd.lr * (sgd.weight_decay + self._mu + self._decay)
+        values.baddbmm_(gradients.mT, inputs, beta=kept, alpha=-sgd.lr)
+        if self._mu:
+            values.add_(self._start[: len(values)], alpha=sgd.lr * self._mu)
+        if self._correction is not None:
+            values.sub_(self._correction[: len(values)], alpha=sgd.lr)
 
     def completed(self, gradient: Gradient) -> Tensor:
-        """With the proximal term and the correction, as the optimiser is to see it."""
+        """With the proximal term, decay and correction, as the optimiser is to see it."""
         total = written_out(gradient)
         active = len(total)
         if self._mu:
             total = total.add(self.values[:active] - self._start[:active], alpha=self._mu)
+        if self._decay:
+            total = total.add(self.values[:active], alpha=self._decay)
         return total if self._correction is None else total + self._correction[:active]
 
     def apply(self, completed: Tensor) -> None:
         values = self.values[: len(completed)]
-        STEPS[self._optimizer.name](values, completed, self._state, self._settings)
+        step_of(self._optimizer)(values, completed, self._state, self._settings)
 
     def finish(self) -> Change:
         return DenseChange(self.values.sub_(self._start).reshape(len(self.values), -1))

@@ -9,7 +9,7 @@ import torch
 
 from fedsim.clients.batched.engine import BatchedEngine
 from fedsim.clients.batched.parameters import DenseParameter, stacked_starts
-from fedsim.clients.batched.stack import optimizer_step
+from fedsim.clients.batched.stack import changes_of, optimizer_step
 from fedsim.clients.engine import Failure, Updates
 from fedsim.clients.loop import LoopEngine
 from fedsim.clients.task import Recipe, Task
@@ -42,7 +42,7 @@ class PrivateBatchedEngine(BatchedEngine):
         return GhostClipping(self.model.train(), losses, self.criterion, self.trace)
 
     def _batch_sizes(self, recipe: Recipe, client: int, fold: bool) -> tuple[int, ...]:
-        return self.privacy.expected_sizes(client)
+        return (self.privacy.expected_batch(client),) * self.privacy.steps(client, recipe)
 
     def _client_bytes(self, recipe: Recipe, widths: Sequence[int]) -> int:
         parameters = sum(parameter.nbytes for parameter in trainable(self.model).values())
@@ -60,33 +60,36 @@ class PrivateBatchedEngine(BatchedEngine):
 
     def _train_chunk(self, task: Task, chunk: list[int]) -> Updates:
         start, own, ghost = task.start.parameters, trainable(self.model), self.ghost_clipping()
-        plans = [self._planner.plan(task.round, c, self.data.rows_of(c)) for c in chunk]
+        plans = [
+            self._planner.plan(task.round, c, self.data.rows_of(c), task.recipe) for c in chunk
+        ]
         clipping = plans[0].clipping  # but for the divisor, it is the same for all
         divisors = sent([plan.clipping.divisor for plan in plans], start.device, start.dtype)[
             :, None
         ]
-        size = len(start)
+        frozen = task.recipe.frozen
+        size = sum(p.numel() for name, p in own.items() if name not in frozen)
         sources, deviations = [p.source for p in plans], [p.deviation for p in plans]
         spacings = [plan.spacing for plan in plans]
         starts, corrections = stacked_starts(self.model, task, chunk), task.corrections.among(chunk)
         stores = {
-            name: DenseParameter(
-                starts[name], corrections.get(name), task.recipe.proximal_mu, optimizer
-            )
+            name: DenseParameter(starts[name], corrections.get(name), task.recipe, optimizer)
             for name, optimizer in by_parameter(task.recipe.optimizer, self.model).items()
+            if name not in frozen
         }
         losses, statistics = start.new_zeros(len(chunk)), ClipStatistics()
         with seeded_torch(stream(task.seed, "model", task.round, chunk[0]), start.device):
             for batch, units in _steps(task, plans, self.data):
                 active = len(batch.y)
-                values = {name: store.values[:active] for name, store in stores.items()}
-                clipped = ghost.clip(values, batch, clipping.clip)
+                values = {n: (starts[n] if n in frozen else stores[n].values)[:active] for n in own}
+                clipped = ghost.clip(values, batch, clipping.clip, frozen)
                 noise = sources[0].normal_rows(sources[:active], deviations[:active], start)
-                pieces = noise.split([parameter.numel() for parameter in own.values()], dim=1)
+                lengths = [parameter.numel() for parameter in own.values()]
+                pieces = dict(zip(own, noise.split(lengths, dim=1), strict=True))
                 means = {}
-                for (name, store), piece in zip(stores.items(), pieces, strict=True):
+                for name, store in stores.items():
                     total = clipped.sums[name] if name in clipped.sums else start.new_zeros(active)
-                    noised = with_noise(total.reshape(active, -1), piece, spacings[:active])
+                    noised = with_noise(total.reshape(active, -1), pieces[name], spacings[:active])
                     means[store] = noised.div_(divisors[:active]).view(values[name].shape)
                 optimizer_step(means, task.recipe)
 
@@ -94,18 +97,16 @@ class PrivateBatchedEngine(BatchedEngine):
                 weighted = torch.where(is_real, clipped.losses * batch.weights, 0)
                 losses[:active] += weighted.sum(dim=(1, 2)) * clipping.microbatch_size
                 over = ~(clipped.norms <= clipping.clip) & is_real.any(dim=2)
-                lengths = [total.reshape(active, -1).norm(dim=1) for total in clipped.sums.values()]
+                norms = [total.reshape(active, -1).norm(dim=1) for total in clipped.sums.values()]
                 statistics.add(
-                    ClipStatistics(units, over.sum(), torch.stack(lengths).norm(dim=0).sum())
+                    ClipStatistics(units, over.sum(), torch.stack(norms).norm(dim=0).sum())
                 )
 
         statistics.noise = sum(plan.expected_noise(size) for plan in plans)
         self.privacy.statistics.add(statistics)
         drawn = sent([sum(map(len, plan.batches)) for plan in plans], start.device, start.dtype)
         buffers = {name: starts[name] for name, _ in self.model.named_buffers()}
-        return Updates(
-            chunk, [store.finish() for store in stores.values()], buffers, losses / drawn
-        )
+        return Updates(chunk, changes_of(stores, starts, own), buffers, losses / drawn)
 
 
 def _steps(

@@ -1,7 +1,8 @@
 """A chunk's stacked copies of the model: their padded batches, and one optimiser step for all."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -22,14 +23,15 @@ from fedsim.clients.batched.parameters import (
     stacked_starts,
     written_out,
 )
-from fedsim.clients.engine import Change
+from fedsim.clients.engine import Change, NoChange
+from fedsim.clients.extra_loss import ChunkLoss, as_constants
 from fedsim.clients.memory import Scratch
 from fedsim.clients.task import Recipe, Task, batch_sizes
 from fedsim.data.federation import ClientData, Indices
 from fedsim.inputs import Inputs
 from fedsim.learning.batches import Criterion, example_losses
 from fedsim.learning.optimizers import SGDConfig, by_parameter
-from fedsim.learning.state import trainable
+from fedsim.learning.state import Weights, trainable
 from fedsim.randomness import stream
 from fedsim.tensors import sent
 from fedsim.vmap import program
@@ -85,6 +87,8 @@ def steps(task: Task, chunk: list[int], sizes: np.ndarray, data: ClientData) -> 
     dtype = task.start.parameters.dtype
     shuffled, firsts = _shuffled_rows(task, chunk, sizes.sum(axis=0), data)
     ends, slots = firsts + sizes.cumsum(axis=0), np.arange(sizes.max())
+    if task.recipe.same_batch:
+        ends = np.minimum(ends, ends[0])
     # Padding repeats the batch's last row, so it is as valid an input as the client's own data.
     rows = shuffled[np.minimum((ends - sizes)[..., None] + slots, ends[..., None] - 1)]
 
@@ -117,7 +121,12 @@ class ModelStack:
         self._stores: dict[str, DenseParameter | LinearWeight] = {}
         starts, corrections = stacked_starts(model, task, chunk), task.corrections.among(chunk)
         personal, mu = {*task.own.stacks, *corrections}, task.recipe.proximal_mu
+        frozen, self._starts = task.recipe.frozen, starts
+        self._shared = as_constants({name: starts[name][0] for name in frozen - personal})
+        self._extra = task.extra_loss and ChunkLoss(task.extra_loss, chunk, model)
         for name, optimizer in by_parameter(task.recipe.optimizer, model).items():
+            if name in frozen:
+                continue
             start = starts[name][0]
             rows = _low_rank_rows(trace, name, start, sum(widths))
             if rows and isinstance(optimizer, SGDConfig) and name not in personal:
@@ -125,7 +134,9 @@ class ModelStack:
                 self._stores[name] = low_rank.LowRankWeight(start, len(chunk), rows, table, scratch)
             else:
                 kind = DenseWeight if _is_linear(trace, name, start) else DenseParameter
-                self._stores[name] = kind(starts[name], corrections.get(name), mu, optimizer)
+                self._stores[name] = kind(
+                    starts[name], corrections.get(name), task.recipe, optimizer
+                )
         self._dense = {n: s for n, s in self._stores.items() if not isinstance(s, LinearWeight)}
         self._linear = {
             id(self._own[n]): s for n, s in self._stores.items() if isinstance(s, LinearWeight)
@@ -146,9 +157,16 @@ class ModelStack:
         clients = len(step.y)
         leaves = {n: p.values[:clients].detach().requires_grad_() for n, p in self._dense.items()}
         buffers = {name: buffer[:clients] for name, buffer in self.buffers.items()}
-        prediction = program.forward(self._model, leaves, buffers, step.x, self._rules)
-        each = partial(example_losses, criterion)
-        losses = stacked_losses(each, criterion, prediction, step.y, step.host_sizes)
+        fixed = {n: self._starts[n][:clients] for n in self._recipe.frozen - self._shared.keys()}
+
+        def forward() -> tuple[Tensor, Tensor]:
+            model, each = self._model, partial(example_losses, criterion)
+            with program.reparametrized(model, {**self._shared}) if self._shared else nullcontext():
+                output = program.forward(model, leaves | fixed, buffers, step.x, self._rules)
+            return output, stacked_losses(each, criterion, output, step.y, step.host_sizes)
+
+        extra = self._extra
+        losses = extra.add_to(forward, step.x, step.y, step.host_sizes) if extra else forward()[1]
         totals = (losses * step.weights).sum(dim=1)
 
         inputs = [*leaves.values(), *self._own.values(), self._anchor]
@@ -164,7 +182,14 @@ class ModelStack:
         return totals.detach()
 
     def finish(self) -> list[Change]:
-        return [store.finish() for store in self._stores.values()]
+        return changes_of(self._stores, self._starts, self._own)
+
+
+def changes_of(stores: Mapping[str, Any], starts: Weights, names: Iterable[str]) -> list[Change]:
+    """A frozen parameter has no store."""
+    return [
+        stores[n].finish() if n in stores else NoChange(starts[n][0], len(starts[n])) for n in names
+    ]
 
 
 def client_bytes(model: nn.Module, trace: Trace, recipe: Recipe, widths: Sequence[int]) -> int:

@@ -1,27 +1,36 @@
 """An engine that runs a client method on top of another engine."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fedsim.clients.engine import DenseChange, Engine, Failure, Updates
+from fedsim.clients.engine import Change, DenseChange, Engine, Failure, NoChange, Updates
 from fedsim.clients.loop import holding_frozen
 from fedsim.clients.methods.method import (
     ClientView,
     CohortView,
     Method,
+    Training,
     fits_cohorts,
     require_shapes,
 )
-from fedsim.clients.methods.routines import Routine, SideBySide, joined, own_part
+from fedsim.clients.methods.requests import joined
+from fedsim.clients.methods.routines import Routine, SideBySide, own_part
 from fedsim.clients.methods.server_side import initial_state
+from fedsim.clients.methods.step_budget import StepBudget, refuse
 from fedsim.clients.states import ClientStates
 from fedsim.clients.task import Task, batch_sizes, needs_two_rows
 from fedsim.data.federation import ClientData
+from fedsim.dpsgd.steps import Planner
 from fedsim.learning.batches import Criterion, example_losses
 from fedsim.learning.optimizers import by_parameter
+from fedsim.learning.reported import check_names
 from fedsim.learning.state import ModelState, Weights, trainable
 from fedsim.tensors import Downloads, sent
 from fedsim.user_code import Raised
@@ -30,6 +39,7 @@ from fedsim.vmap.program import reparametrized
 _OWNER = "method"
 _COPIES = 6  # of the model, that a method and the engine are taken to hold for a client
 _BATCH_SIZE = 500
+_NO_LOSSES = partial(refuse, "it reads the losses of a client's rows")
 _CPU = torch.device("cpu")
 
 
@@ -45,12 +55,13 @@ class MethodEngine:
         states: ClientStates,
         chunk_bytes: int,
         is_private: bool,
+        dp_sgd: Planner | None,
     ) -> None:
         """`engine` trains `model` on `data`. `server_model` is as it starts, and after that only
         its names and shapes are read.
         """
         self.name = engine.name
-        self._method, self._engine = method, engine
+        self._method, self._engine, self._dp_sgd = method, engine, dp_sgd
         self._model, self._data, self._criterion = model, data, criterion
         self._layout, self._states, self._room = server_model, states, chunk_bytes
         is_built_in = type(method).__module__.startswith(f"{__package__}.")
@@ -73,7 +84,7 @@ class MethodEngine:
                 routines = [Routine(self._method.fit_cohort, view) for view in views]
             else:
                 routines = [Routine(self._method.fit, each) for each in self._views(task, chunk)]
-            runner = self._run(task, routines)
+            runner = self._run(task, routines, in_round=True)
             done = [each for each in routines if self._is_usable(each, task, runner.failures)]
             yield from (Failure(*entry) for entry in runner.failures.items())
             if done:
@@ -88,7 +99,7 @@ class MethodEngine:
             received = task.start.named(self._layout)
             views = self._views(task, chunk, received)
             routines = [Routine(self._method.personalize, view) for view in views]
-            failures = self._run(task, routines).failures
+            failures = self._run(task, routines, in_round=False).failures
             for routine in routines:
                 if self._is_usable(routine, None, failures):
                     weights = routine.result.items()
@@ -103,10 +114,12 @@ class MethodEngine:
         for first in range(0, len(by_size), self._chunk_size):
             yield by_size[first : first + self._chunk_size]
 
-    def _run(self, task: Task, routines: list[Routine]) -> SideBySide:
-        runner = SideBySide(self._engine, self._model, self._data, task, routines)
+    def _run(self, task: Task, routines: list[Routine], in_round: bool) -> SideBySide:
+        budget = StepBudget(self._dp_sgd, is_charged=in_round) if self._dp_sgd else None
+        repeats = getattr(self._method, "_repeats_batches", False)
+        runner = SideBySide(self._engine, self._model, self._data, task, routines, budget, repeats)
         with holding_frozen("client.method", *self._exposed_models):
-            runner.run()
+            runner.run(may_return_training=in_round)
         return runner
 
     def _views(
@@ -131,7 +144,7 @@ class MethodEngine:
                 received=dict(received),
                 server_state=dict(task.start.method),
                 state=state,
-                losses=partial(self._losses, id),
+                losses=_NO_LOSSES if self._dp_sgd else partial(self._losses, id),
             )
 
     def _cohort_views(self, task: Task, chunk: list[int]) -> Iterator[CohortView]:
@@ -155,6 +168,8 @@ class MethodEngine:
     def _sizes(self, task: Task, chunk: list[int]) -> tuple[list[int], list[int]]:
         """Each client's examples, and the steps that a training takes."""
         examples, fold = self._data.sizes[chunk].tolist(), needs_two_rows(self._model)
+        if self._dp_sgd:
+            return examples, [self._dp_sgd.steps(client, task.recipe) for client in chunk]
         steps = {count: len(batch_sizes(count, task.recipe, fold)) for count in set(examples)}
         return examples, [steps[count] for count in examples]
 
@@ -174,10 +189,13 @@ class MethodEngine:
         if all(id in failures for id in routine.ids):
             return False
         try:
-            require_shapes("what the method returns", routine.result, self._initial, count)
+            is_training = task and isinstance(routine.result, Training)
+            weights = routine.result.start if is_training else routine.result
+            require_shapes("what the method returns", weights, self._initial, count)
             if task is None:
                 return True
             require_shapes("client.report", view.report, task.start.method, count)
+            view.metrics = _checked_metrics(view.metrics, len(routine.ids), task.start.parameters)
             if count:
                 require_shapes("cohort.state", view.state, self._first_state, count)
             elif not all(type(n) is str and torch.is_tensor(t) for n, t in view.state.items()):
@@ -189,31 +207,60 @@ class MethodEngine:
 
     def _finish(
         self, task: Task, done: list[Routine], runner: SideBySide, downloads: Downloads
-    ) -> Iterator[Updates]:
-        """Clients that failed inside a cohort are left out here."""
-        ids = [id for routine in done for id in routine.ids]
-        kept = [place for place, id in enumerate(ids) if id not in runner.failures]
-        places = slice(None) if len(kept) == len(ids) else sent(kept, self._data.device)
-        clients = [ids[place] for place in kept]
+    ) -> Iterator[Updates | Failure]:
+        """A client's state is kept only once its update is there."""
+        routine_of = {id: routine for routine in done for id in routine.ids}
+        views, places = [each.view for each in done], {id: at for at, id in enumerate(routine_of)}
 
         def stacked(parts: list[Weights], like: Weights) -> Weights:
-            return {n: joined(done, [p[n] for p in parts], t)[places] for n, t in like.items()}
+            return {n: joined(done, [part[n] for part in parts], t.shape) for n, t in like.items()}
 
+        reports = stacked([view.report for view in views], task.start.method)
+        states = stacked([view.state for view in views], self._first_state)
+        nothing = task.start.parameters.new_full((), math.nan)
+        names = {name: nothing for view in views for name in view.metrics}
+        metrics = stacked([names | view.metrics for view in views], names)
+
+        for result in chain(self._written_out(task, done, runner), runner.train_returned(done)):
+            if isinstance(result, Updates):
+                clients = result.clients
+                own = partial(
+                    _rows, index=_index([places[id] for id in clients], self._data.device)
+                )
+                if self._fits_cohorts:
+                    self._keep_stacked(clients, own(states))
+                else:
+                    for id in clients:
+                        self._keep(downloads.add((id, routine_of[id].view.state)))
+                told = runner.metrics(clients) | own(metrics)
+                losses = runner.losses(clients)
+                result = replace(result, losses=losses, reports=own(reports), metrics=told)
+            yield result
+            del result
+
+    def _written_out(
+        self, task: Task, done: list[Routine], runner: SideBySide
+    ) -> Iterator[Updates]:
+        """Of the routines that returned weights, but for clients that failed inside a cohort."""
+        if not (routines := [each for each in done if not isinstance(each.result, Training)]):
+            return
+        ids = [id for routine in routines for id in routine.ids]
+        kept = [place for place, id in enumerate(ids) if id not in runner.failures]
+        index, clients = _index(kept, self._data.device), [ids[place] for place in kept]
         start = task.start.named(self._layout)
-        ends = stacked([routine.result for routine in done], start)
-        changes = [
-            DenseChange((ends.pop(name) - start[name]).reshape(len(clients), -1))
+
+        def ends(name: str) -> Tensor:
+            values = [each.result[name] for each in routines]
+            return joined(routines, values, start[name].shape)[index]
+
+        changes: list[Change] = [
+            NoChange(start[name], len(clients))
+            if all(each.result[name].is_set_to(start[name]) for each in routines)
+            else DenseChange((ends(name) - start[name]).reshape(len(clients), -1))
             for name in trainable(self._layout)
         ]
-        reports = stacked([each.view.report for each in done], task.start.method)
-        if self._fits_cohorts:
-            self._keep_stacked(
-                clients, stacked([each.view.state for each in done], self._first_state)
-            )
-        else:
-            for routine in done:
-                self._keep(downloads.add((routine.ids[0], routine.view.state)))
-        yield Updates(clients, [*changes], ends, runner.losses(clients), reports)
+        buffers = {name: ends(name) for name, _ in self._layout.named_buffers()}
+        yield Updates(clients, changes, buffers, runner.losses(clients))
 
     # The server sets aside an update that is not finite, and such a state would never recover.
 
@@ -242,3 +289,27 @@ class MethodEngine:
                 x, y = data.read(rows[first : first + _BATCH_SIZE])
                 losses.append(example_losses(self._criterion, model(x), y))
         return torch.cat(losses)
+
+
+def _index(places: list[int], device: torch.device) -> slice | Tensor:
+    is_run = places == list(range(places[0], places[-1] + 1))
+    return slice(places[0], places[-1] + 1) if is_run else sent(places, device)
+
+
+def _rows(stacks: Weights, index: slice | Tensor) -> Weights:
+    return {name: stack[index] for name, stack in stacks.items()}
+
+
+def _checked_metrics(metrics: dict[str, Any], clients: int, like: Tensor) -> Weights:
+    """Each as one value, or as one for each of several clients."""
+    check_names(metrics)
+    found = {}
+    for name, value in metrics.items():
+        try:
+            values = sent(value, like.device, like.dtype).detach().squeeze()
+        except (TypeError, ValueError):
+            values = None
+        if values is None or values.shape not in ((), (clients,)):
+            raise ValueError(f"metrics[{name!r}] should be a number, or one for each client")
+        found[name] = values
+    return found

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.clients.methods.method import ClientView, Method, Steps, Training
-from fedsim.errors import InputError
+from fedsim.clients.methods.options import Count, check_options
 from fedsim.inputs import Inputs, cloned
 from fedsim.learning.state import Weights
 
@@ -30,11 +30,11 @@ class Mixture(nn.Module):
 
 @dataclass(frozen=True)
 class FedEM(Method):
-    components: int = 3
+    components: Count = 3
+    _repeats_batches = True  # its components see the rows in one order, as seeded runs always have
 
     def __post_init__(self) -> None:
-        if type(self.components) is not int or self.components < 1:
-            raise InputError(f"components should be 1 or more, not {self.components!r}")
+        check_options(self)
 
     def server_model(self, make_model: Callable[[], nn.Module]) -> nn.Module:
         return Mixture([make_model() for _ in range(self.components)])

@@ -3,16 +3,24 @@
 The server never learns a local layer, and sees an update of zero for it.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from fedsim.clients.methods.method import ClientView, CohortView, Method, Steps, Training
-from fedsim.errors import InputError, suggestion
-from fedsim.learning.state import ModelState, Weights, trainable
+from fedsim.clients.methods.method import (
+    ClientView,
+    CohortView,
+    Method,
+    Steps,
+    Training,
+    layer_of,
+    weights_of,
+)
+from fedsim.clients.methods.options import Count, Positive, check_options
+from fedsim.errors import InputError
+from fedsim.learning.state import Weights, trainable
 
 _NORMALISATIONS = (_NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 
@@ -27,15 +35,15 @@ class LocalLayers(Method):
         model = make_model()
         local = {id(t) for m in self.layers(model) for t in (*m.parameters(), *m.buffers())}
         named = (*trainable(model).items(), *model.named_buffers())
-        self._names = [name for name, tensor in named if id(tensor) in local]
-        if not self._names:
+        self.local_names = [name for name, tensor in named if id(tensor) in local]
+        if not self.local_names:
             raise InputError("this model has no such layer with anything to keep")
         return model
 
     def client_state(self, model: nn.Module) -> Weights:
-        return self._local(ModelState.of(model).named(model))
+        return self._local(weights_of(model))
 
-    def fit_cohort(self, cohort: CohortView) -> Steps:
+    def fit_cohort(self, cohort: CohortView) -> Steps | Training:
         trained = yield Training(cohort.received | cohort.state)
         cohort.state = self._local(trained)
         return trained | self._local(cohort.received)
@@ -44,7 +52,7 @@ class LocalLayers(Method):
         return client.received | client.state
 
     def _local(self, weights: Weights) -> Weights:
-        return {name: weights[name] for name in self._names}
+        return {name: weights[name] for name in self.local_names}
 
 
 class FedPer(LocalLayers):
@@ -56,13 +64,7 @@ class FedPer(LocalLayers):
         self.local = local
 
     def layers(self, model: nn.Module) -> list[nn.Module]:
-        known = dict(model.named_modules(remove_duplicate=False))
-        for name in self.local:
-            if name not in known:
-                hint = suggestion(name, filter(None, known)).rstrip(".")
-                raise InputError(f"the model has no layer {name!r}. {hint}")
-        last = list(trainable(model))[-1].rpartition(".")[0]
-        return [known[name] for name in self.local or [last]]
+        return [model.get_submodule(layer_of(model, name)) for name in self.local or (None,)]
 
 
 class FedBN(LocalLayers):
@@ -76,14 +78,11 @@ class FedBN(LocalLayers):
 class FineTune(Method):
     """The tuned model is never sent, so the federation trains as it would without this."""
 
-    epochs: int = 1
-    lr: float | None = None  # by default, the round's
+    epochs: Count = 1
+    lr: Positive | None = None  # by default, the round's
 
     def __post_init__(self) -> None:
-        if type(self.epochs) is not int or self.epochs < 1:
-            raise InputError(f"epochs should be 1 or more, not {self.epochs!r}")
-        if self.lr is not None and not (type(self.lr) in (int, float) and 0 < self.lr < math.inf):
-            raise InputError(f"lr should be a number above 0, not {self.lr!r}")
+        check_options(self)
 
     def personalize(self, client: ClientView) -> Steps:
         return (yield Training(client.received, epochs=self.epochs, lr=self.lr))

@@ -4,7 +4,6 @@ import torch
 from torch import nn
 
 from fedsim.clients.methods.method import CohortView, Method, Steps, Training
-from fedsim.learning.optimizers import OptimizerConfig
 from fedsim.learning.state import Weights, trainable
 
 
@@ -22,7 +21,8 @@ class Scaffold(Method):
         y = yield Training(x, correction={name: c[name] - c_i[name] for name in c})
 
         for name, sgd in cohort.optimizers.items():
-            reaches = {steps: _reach(sgd, steps) for steps in set(cohort.steps)}
+            # The paper's K times eta, with momentum.
+            reaches = {steps: sgd.lr * sgd.effective_steps(steps) for steps in set(cohort.steps)}
             reach = cohort.each([reaches[steps] for steps in cohort.steps], c[name])
             change = (x[name] - y[name]) / reach - c[name] if sgd.lr else torch.zeros_like(c[name])
             cohort.state[name], cohort.report[name] = c_i[name] + change, change
@@ -30,13 +30,3 @@ class Scaffold(Method):
 
     def aggregate(self, server_state: Weights, report: Weights, share: float) -> Weights:
         return {name: c + share * report[name] for name, c in server_state.items()}
-
-
-def _reach(sgd: OptimizerConfig, steps: int) -> float:
-    """How far a constant gradient of 1 moves a weight: the paper's K times eta, with momentum."""
-    settings, velocity, total = sgd.defaults, 1.0, 0.0
-    for _ in range(steps):
-        total += 1 + settings["momentum"] * velocity if settings["nesterov"] else velocity
-        if settings["momentum"]:
-            velocity = settings["momentum"] * velocity + 1 - settings["dampening"]
-    return sgd.lr * total

@@ -55,6 +55,7 @@ class RemoteEvaluator:
         self._sites, self._own = sites, own
         sizes = sites.roster.sizes
         self._splits = [split for split in sizes if split != "train" and any(sizes[split])]
+        self._splits += [f"global_{split}" for split in self._splits if own.scores_global]
         self._sent: tuple[ModelState, dict[str, Scores]] | None = None
 
     def score(self, round: int, state: ModelState) -> dict[str, Scores]:
@@ -73,7 +74,8 @@ class RemoteEvaluator:
     def _send(self, round: int, state: ModelState) -> dict[str, Scores]:
         """Every site that is connected keeps the model, and reports what it may."""
         sites, splits, objective = self._sites, self._splits, self._own.objective
-        sizes, content = sites.roster.sizes, pack_state(state)
+        sizes = {split: sites.roster.sizes[split.removeprefix("global_")] for split in splits}
+        content = pack_state(state)
         content.setdefault(BUFFERS, ArrayRecord())
         some = replace(self._own.federation.train, rows=np.zeros(2, int))
         like = score(some, objective, [(self._own.model, np.arange(2))]).totals() if splits else {}

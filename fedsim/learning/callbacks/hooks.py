@@ -22,6 +22,11 @@ from fedsim.tensors import sent
 
 DEFAULT_OPTIMIZER = "default"
 
+_REPLACED = (
+    "it replaced the default optimiser, and the new one would take no step. Change its "
+    "param_groups, or name the new one in client.optimizer, server.optimizer or Learner.optimizer."
+)
+
 
 @dataclass(eq=False, repr=False, slots=True)
 class Context:
@@ -148,6 +153,7 @@ class Hooks:
 
     def call(self, hook: str) -> None:
         for name, method, is_ours in self._hooks[hook]:
+            optimizer = self.context.optimizers.get(DEFAULT_OPTIMIZER)
             try:
                 with torch.no_grad():
                     if is_ours or self.guard is None:
@@ -163,6 +169,11 @@ class Hooks:
                 notes = getattr(error, "__notes__", [])
                 message = " ".join([f"{name}.{hook} raised {describe(error)}.", *notes])
                 raise CallbackError(message) from error
+            if (
+                optimizer
+                and self.context.optimizers.get(DEFAULT_OPTIMIZER, optimizer) is not optimizer
+            ):
+                raise InputError(f"{name}.{hook}: {_REPLACED}")
 
     def state_dict(self) -> dict[str, Any]:
         """A copy, of plain values and tensors only. Whoever keeps it may move them to the CPU."""

@@ -11,6 +11,7 @@ from fedsim.results.report.layers import layers_section
 from fedsim.results.report.overview import headline, setup_section, status
 from fedsim.results.report.page import write_page
 from fedsim.results.report.privacy import privacy_section, uncovered
+from fedsim.results.report.reported import reported_section
 from fedsim.results.run import Run
 
 __all__ = ["write_report"]
@@ -24,6 +25,7 @@ def write_report(run: Run) -> Path:
     costs = costs_section(run.rounds)
     sections = [
         uncovered(run, curves_section(run.rounds), "training loss or scores on clients' own rows"),
+        reported_section(run.rounds),
         privacy_section(run),
         costs and uncovered(run, costs, "scores on clients' own rows, or who replied"),
         uncovered(run, classes_section(run.classes), "these counts") if has_classes else None,

@@ -36,10 +36,15 @@ def curves_section(rounds: pd.DataFrame) -> Section:
     if rounds.empty:
         return Section(title, ["No round has been completed."])
     metric = main_metric(rounds)
+    whose = ", personal models" if f"global_{metric.column}" in rounds else ""
     main = line_chart(
         metric.title,
         rounds,
-        [Line(f"validation_{metric.name}", "validation", GREEN), Line(metric.column, "test", BLUE)],
+        [
+            Line(f"validation_{metric.name}", f"validation{whose}", GREEN),
+            Line(metric.column, f"test{whose}", BLUE),
+            Line(f"global_{metric.column}", "test, global model", GREY, "--"),
+        ],
         f"The {metric.label} on held-out rows. {more_rounds(metric)}",
         percent=metric.is_share,
     )
