@@ -60,6 +60,8 @@ def _settings(experiment: Experiment, own: Setup, planting: Planting) -> Experim
         "client.sample_weights": None,  # they are in the data by now
         "server.callbacks": None,  # they only process what the mechanism has released
     }
+    if own.privacy.clients_add_noise:  # so does compression, which could only hide a leak
+        changes["client.compression"] = None
     if isinstance(own.privacy, AdaptiveClientLevel) and own.privacy.has_noise:
         changes["privacy.count_noise"] = own.privacy.count_noise  # else it follows the cohort
     model = ModelSettings(loss=experiment.model.loss)

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fedsim.clients.states import ClientStates
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.preparation.naming import instance
+from fedsim.randomness import seeded_globals, stream
 from fedsim.rounds import compressors
 from fedsim.rounds.compression import Compression
 from fedsim.rounds.compressors import Compressor, OwnCompressor
@@ -20,7 +22,9 @@ def make_compressor(experiment: Experiment) -> tuple[Compressor | None, dict[str
     """And its table, with the defaults filled in."""
     if (named := experiment.client.compression) is None:
         return None, None
-    made, table = instance(named, KEY, compressors.BUILT_IN)
+    # Seeded, so that a server and its sites draw the same sketch or projection.
+    with seeded_globals(stream(experiment.seed, "compressor"), torch.device("cpu")):
+        made, table = instance(named, KEY, compressors.BUILT_IN)
     for name in ("encode", "decode"):
         if not callable(getattr(made, name, None)):
             raise InputError(f"{KEY}: {type(made).__name__} has no method {name}.")

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from fedsim.clients.methods.personalization import LocalLayers
 from fedsim.device_errors import raise_device_error
@@ -14,6 +15,7 @@ from fedsim.experiment import Experiment
 from fedsim.learning.state import ModelState
 from fedsim.preparation.clients import Clients
 from fedsim.preparation.naming import instance
+from fedsim.randomness import seeded_globals, stream
 from fedsim.rounds import adaptive_samplers
 from fedsim.rounds.adaptive_samplers import KEY, AdaptiveSampler, Facts, PowerOfChoice
 from fedsim.rounds.server import Server
@@ -25,8 +27,10 @@ logger = logging.getLogger(__name__)
 
 def make_sampler(experiment: Experiment) -> tuple[Any, dict[str, Any] | None]:
     """The user's or a built-in one, and its table. The uniform one is the privacy plan's own."""
-    named = experiment.server.sampler
-    return instance(named, KEY, adaptive_samplers.BUILT_IN) if named else (None, None)
+    if (named := experiment.server.sampler) is None:
+        return None, None
+    with seeded_globals(stream(experiment.seed, "sampler"), torch.device("cpu")):
+        return instance(named, KEY, adaptive_samplers.BUILT_IN)
 
 
 def build_sampler(

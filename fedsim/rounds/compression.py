@@ -12,7 +12,7 @@ from fedsim.clients.engine import DenseChange, Failure, Updates, batch_length
 from fedsim.clients.states import ClientStates
 from fedsim.device_errors import raise_device_error
 from fedsim.learning.state import Weights
-from fedsim.randomness import stream, torch_stream, torch_streams
+from fedsim.randomness import stream, torch_streams
 from fedsim.rounds.compressors import Compressor, Message, OwnCompressor
 from fedsim.rounds.records import Assignment
 from fedsim.rounds.transforms import Results
@@ -29,10 +29,9 @@ class Compression:
         """`like` is the flat parameters. Without a `seed`, the random draws are secret."""
         self.compressor, self._like, self._states, self._seed = compressor, like, states, seed
         self.outbox: list[Message] | None = None  # a site's, for each message as bytes
-        generator = torch_stream(stream(0, "trial"), like.device)
-        trial = compressor.encode(
-            torch.empty_like(like[None]).normal_(generator=generator), [generator]
-        )
+        (generator,) = torch_streams([stream(0, "trial")], like.device)
+        made_up = torch.empty_like(like[None]).normal_(generator=generator)
+        trial = compressor.encode(made_up, [generator])
         compressor.decode(trial, len(like))
         self._form = {name: tensor.to("meta") for name, tensor in trial.items()}
         self.message_bytes = sum(tensor.nbytes for tensor in trial.values())

@@ -16,7 +16,7 @@ CASES = {
     "top-k": TOP_K | {"model": f"{CODE}:normalised", "server.clients_per_round": 2, "rounds": 3},
     "quantize": QUANTIZE | {"client.method": "SCAFFOLD"},
     "own": {
-        "client.compression": f"{PARTS}:Half",
+        "client.compression": f"{PARTS}:Sketch",
         "server.sampler": {"name": f"{PARTS}:Reading", "what": "trained"},
         "server.clients_per_round": 2,
     },

@@ -49,6 +49,7 @@ def deploy(tmp_path):
 
 def test_a_rehearsal_survives_ctrl_c_and_gives_the_simulations_model(deploy, simulate, tmp_path):
     settings = {"client.method": "SCAFFOLD", "deploy.round_seconds": float(PATIENCE)}
+    settings |= {"client.compression": {"name": "top-k", "share": 0.5}}
     settings |= {"data.clients": 2, "data.partition": "quantity", "data.alpha": 5.0}
     given = experiment(settings | {"server.strategy": f"{CODE}:Watched"})
     (tmp_path / "two.toml").write_text(given.to_toml())

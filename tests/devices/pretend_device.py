@@ -113,6 +113,7 @@ def pretend_device():
     operations = _Operations()
     with pytest.MonkeyPatch.context() as patch, operations, _Constructors():
         patch.setattr("fedsim.preparation.clients.find_device", lambda name: DEVICE)
-        patch.setattr("fedsim.dpsgd.noise.torch_streams", lambda s, _: torch_streams(s, HOST))
+        for module in "dpsgd.noise", "rounds.compression":
+            patch.setattr(f"fedsim.{module}.torch_streams", lambda s, _: torch_streams(s, HOST))
         patch.setattr("torch.accelerator.synchronize", operations.wait)
         yield operations.events

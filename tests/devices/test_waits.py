@@ -33,6 +33,8 @@ CASES = {
     "scaffold": {"client.method": "SCAFFOLD"},
     "fedper": {"client.method": "FedPer"},
     "fedem": {"client.method": {"name": "FedEM", "components": 2}},
+    "top-k": {"client.compression": {"name": "top-k", "share": 0.1}},
+    "buffer": {"server.buffer": 5, "faults.slowness": 1.0},
     "sample": private("sample"),
     "client": private("client", clip="adaptive", count_noise=1.0),
     "local": private("local"),
@@ -134,6 +136,12 @@ def test_states_that_outgrow_the_device_move_to_the_host(tmp_path):
     torch.testing.assert_close(run.state_dict(), expected.state_dict(), atol=1e-6, rtol=1e-5)
 
 
+def test_nor_for_quantisation(tmp_path):
+    settings = {"client.compression": "quantize"}
+    _, events = on_device(tmp_path, settings, model=wide, clients=datasets(SIZES))
+    assert waits_in_training(events) == []
+
+
 def test_nor_for_secure_noise(tmp_path):
     settings = private("sample", secure=True) | {"data.num_classes": CLASSES}
     _, events = on_device(tmp_path, settings, model=wide, clients=datasets(SIZES))
@@ -167,7 +175,7 @@ def test_a_client_that_is_not_finite_is_left_out_with_no_wait(case, tmp_path, mo
 
 
 @pytest.mark.parametrize(
-    "case", ["mean", "each", "scaffold", "fedper", "sample", "client", "local"]
+    "case", ["mean", "each", "scaffold", "fedper", "top-k", "sample", "client", "local"]
 )
 def test_a_rounds_waits_do_not_grow_with_its_clients_steps_or_chunks(case, tmp_path):
     def counts(name, sizes):

@@ -29,6 +29,12 @@ BASE = {
 CASES = {
     "mean": {"client.method": "SCAFFOLD", "faults.dropout": 0.2},
     "each": {"server.strategy": "FedMedian", "client.method": "FedPer"},
+    "top-k": {
+        "client.compression": {"name": "top-k", "share": 0.1},
+        "server.sampler": "power-of-choice",
+        "faults": {"slowness": 1.0, "deadline": 2.0},
+    },
+    "buffer": {"server.buffer": 3, "faults.slowness": 1.0, "client.compression": "quantize"},
     "sample": {"privacy": {"level": "sample", "epsilon": 4.0}},
     "client": {"privacy": {"level": "client", "noise_multiplier": 0.3, "clip": "adaptive"}},
     "local": {"privacy": {"level": "local", "noise_multiplier": 0.1}},

@@ -57,3 +57,16 @@ class Fixed:
 
     def draw(self, pool):
         return self.clients
+
+
+class Sketch:
+    """Its places are drawn once, and are not sent."""
+
+    def __init__(self):
+        self.places = torch.randperm(80)[:40]
+
+    def encode(self, update, generator):
+        return {"values": update[self.places].bfloat16()}
+
+    def decode(self, message, size):
+        return torch.zeros(size).index_copy(0, self.places, message["values"].float())
