@@ -146,7 +146,11 @@ def compare(
     )
     _refuse_idle_variation([arm for arm, _ in arms], space, objects)
 
-    with _showing_notices_once() if verbose else nullcontext():
+    with (
+        _showing_notices_once() if verbose else nullcontext(),
+        Pool(objects, jobs, verbose) as pool,
+    ):
+        pool.warm_up(len(arms) * len(seeds))
         logger.info("Preparing %s with %s.", counted(len(arms), "arm"), counted(len(seeds), "seed"))
         arms, tunings = plan_tuning(arms, space, trials, seeds, objects) if space else (arms, {})
         ready: dict[tuple[str, int], Setup] | None = {} if jobs == 1 else None
@@ -155,7 +159,6 @@ def compare(
         )
         plan = with_tuning(planning(arms, ready=None if tunings else ready), tunings)
         with (
-            Pool(objects, jobs, verbose) as pool,
             _resumable(folder),
             claiming(folder, plan, {arm.name: each for arm, each in arms}, resume) as plan,
         ):

@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from logging.handlers import QueueHandler
 from pathlib import Path
@@ -57,6 +58,11 @@ class Pool:
     def __enter__(self) -> Self:
         return self
 
+    def warm_up(self, workers: int) -> None:
+        """A worker takes seconds to import torch, which it can do while the plan is made."""
+        for number in range(min(workers, self._size) if self._size > 1 else 0):
+            self._worker(number)
+
     def __exit__(self, *error: object) -> None:
         for worker in self._workers.values():
             worker.shutdown(kill_workers=True)  # a killed run resumes from its checkpoint
@@ -81,7 +87,7 @@ class Pool:
         while waiting or running:
             while waiting and idle:
                 number, job = idle.pop(), waiting.popleft()
-                running[self._worker(number).submit(_attempt_there, job)] = number, job
+                running[self._submit(number, job)] = number, job
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 number, job = running.pop(future)
                 idle.append(number)
@@ -95,6 +101,14 @@ class Pool:
                     logging.getLogger(record.name).handle(record)
                 yield job, ending
 
+    def _submit(self, number: int, job: Job) -> Future:
+        try:
+            return self._worker(number).submit(_attempt_there, job)
+        except BrokenExecutor as error:  # it died as it started, or while idle
+            failed: Future = Future()
+            failed.set_exception(error)
+            return failed
+
     def _worker(self, number: int) -> Any:
         from joblib.externals.loky import ProcessPoolExecutor  # which needs no `__main__` guard
 
@@ -104,6 +118,8 @@ class Pool:
             self._workers[number] = ProcessPoolExecutor(
                 1, initializer=_start_worker, initargs=(number, self._sent, *like_here)
             )
+            with _ignoring_ctrl_c():  # the worker inherits that, and is ended from here
+                self._workers[number].submit(int)
         return self._workers[number]
 
 
@@ -144,6 +160,16 @@ def _train(job: Job, objects: Objects, done: int, shows_bar: bool) -> Run:
         return run_prepared(setup, job.folder, resume, [show], verbose=False, reports=False)
 
 
+@contextmanager
+def _ignoring_ctrl_c() -> Iterator[None]:
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # no other may
+            stack.callback(
+                signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_IGN)
+            )
+        yield
+
+
 def _pickled(objects: Objects) -> bytes:
     import cloudpickle  # which also takes what a notebook defines
 
@@ -166,7 +192,6 @@ def _start_worker(number: int, sent: bytes, parent: int, threads: int, dtype: to
     import cloudpickle
 
     global _objects
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends it
     threading.Thread(target=_end_with, args=[parent], daemon=True).start()
     torch.set_num_threads(threads)
     torch.set_default_dtype(dtype)

@@ -1,10 +1,12 @@
 """What a sweep spends beside training, and runs side by side."""
 
+import json
 import signal
 import subprocess
 import sys
 import threading
 
+import pandas as pd
 import pytest
 import torch
 
@@ -58,6 +60,20 @@ def test_the_data_is_read_once_and_split_once_for_each_seed(quick, monkeypatch):
     monkeypatch.setattr(cache, "MOST_BYTES", 0)
     assert quick(settings, **options, out="no room").table.equals(kept.table)
     assert len(reads) == 2 and len(splits) > 8
+
+
+def test_a_table_that_is_read_once_is_encoded_for_each_seed_as_for_a_run_alone(quick, tmp_path):
+    rows = {"age": range(60), "ward": [f"w{row // 2}" for row in range(60)], "ill": [*"yn"] * 30}
+    pd.DataFrame(rows).to_csv(tmp_path / "rows.csv", index=False)
+    table = {"source": str(tmp_path / "rows.csv"), "label": "ill", "types": {"ward": "category"}}
+    comparison = quick(
+        {"data": table | {"clients": 2}}, vary=RATES, model=None, clients=None, seeds=3
+    )
+    run = comparison.runs["client.optimizer.lr=0.5"][2]
+    alone = fedsim.simulate(run.path / "experiment.toml", out=tmp_path / "alone", verbose=False)
+    for name in "schema.json", "model.safetensors":
+        assert (run.path / name).read_bytes() == (alone.path / name).read_bytes()
+    assert json.loads((run.path / "schema.json").read_text())["read"]["notes"]
 
 
 def test_run_reports_can_be_skipped_and_drawn_later(quick):

@@ -16,7 +16,13 @@ _MARGIN = 10  # points
 def demo() -> str:
     with TemporaryDirectory() as folder:
         out = Path(folder, "demo")
-        fedsim.compare(ROOT / "experiments/digits.toml", epsilons=[1, 3, 8], seeds=3, out=out)
+        fedsim.compare(
+            ROOT / "experiments/digits.toml",
+            epsilons=[1, 3, 8],
+            seeds=3,
+            run_reports=False,
+            out=out,
+        )
         return side_by_side([out / "figures" / f"{name}.svg" for name in _CHARTS])
 
 

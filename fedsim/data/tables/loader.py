@@ -3,6 +3,7 @@
 import logging
 import zlib
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -218,6 +219,9 @@ def _hashes(reading: _Reading, rows: int) -> np.ndarray:
 
 
 def _fit(source: Source, reading: _Reading, train: Indices) -> Source:
+    reading = replace(
+        reading, notes=deepcopy(reading.notes)
+    )  # a comparison fits once for each seed
     columns = {name: reading.column(name) for name in reading.roles.features}
     labels = reading.column(reading.label.name)
     schema = reading.supplied or _learn_schema(reading, columns, labels, train)
