@@ -79,6 +79,7 @@ def _losses(clients: Clients, state: ModelState, round: int, candidates: list[in
         objective=replace(evaluator.objective, metric=None, has_auc=False),
         personal=evaluator.personal if isinstance(clients.plan.method, LocalLayers) else None,
         cache=None,
+        scores_global=False,
     )
     try:
         each = evaluator.score(round, state)["test"].values["loss"]

@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from fedsim.errors import InputError, RunError
+from fedsim.extend import Method, Training
 from fedsim.learning.flat import flatten
 from fedsim.randomness import stream
 from fedsim.results.report.costs import costs_section
@@ -323,6 +324,18 @@ def test_a_buffered_update_that_is_not_finite_is_set_aside_when_it_arrives(quick
     clients[2] = TensorDataset(clients[2].tensors[0] * 1e38, clients[2].tensors[1])
     run = quick(BUFFER | ALL_TRAIN | {"rounds": 12}, clients=clients, model=lambda: nn.Linear(6, 3))
     assert run.rounds.failed.any() and (run.rounds.clients + run.rounds.failed == 2).all()
+
+
+def test_a_methods_numbers_travel_with_their_update(quick):
+    class Dated(Method):
+        def fit(self, client):
+            client.metrics["started"] = client.round
+            return (yield Training(client.received))
+
+    rounds = quick(BUFFER | TOP_K, method=Dated()).rounds
+    (started,) = (rounds[column] for column in rounds if column.endswith("started"))
+    assert rounds.staleness.any()
+    np.testing.assert_allclose(started, rounds["round"] - rounds.staleness)
 
 
 def test_a_strategy_may_skip_a_buffered_round(quick):
