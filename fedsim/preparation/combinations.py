@@ -20,6 +20,7 @@ from fedsim.learning.callbacks.hooks import Context
 from fedsim.learning.callbacks.logs import CSVLog, StatisticsMonitor
 from fedsim.learning.callbacks.optimization import Scheduler
 from fedsim.learning.optimizers import by_parameter
+from fedsim.learning.state import trainable
 from fedsim.preparation.training import ClientPlan, assuming_sgd
 from fedsim.rounds.server import ServerStrategy
 
@@ -70,6 +71,8 @@ def check_clients(plan: ClientPlan, model: nn.Module, federation: Federation) ->
             layer_of(model, method.layer)
         except ValueError as error:
             raise InputError(f"client.method.layer: {error}.") from None
+    if isinstance(method, methods.FedRep) and trainable(model).keys() <= {*method.local_names}:
+        raise InputError("client.method: FedRep needs layers to share, and this model is all head.")
     _try_logs("client", on_clients, model)
     if isinstance(method, LocalLayers):
         _warn_of_unowned_rows(federation)

@@ -85,7 +85,7 @@ def steps_of(setup, rounds=1):
 def assert_independent_noise(vectors, deviations):
     for vector, deviation in zip(vectors, deviations, strict=True):
         assert vector.std() == pytest.approx(deviation, rel=0.025)
-        assert abs(vector.mean()) < 0.03 * deviation
+        assert abs(vector.mean()) < 0.04 * deviation  # secure noise has no seed, so over 5 sigma
     assert all(abs(np.corrcoef(a, b)[0, 1]) < 0.04 for a, b in combinations(vectors, 2))
 
 

@@ -285,6 +285,7 @@ def test_both_engines_and_a_resumed_run_agree(method, model, privacy, quick):
         ({"client.method": {"name": "Ditto", "epochs": 1.5}}, "epochs should be 1 or more"),
         ({"client.method": {"name": "FedRep", "head_epochs": 0}}, "head_epochs should be 1 or"),
         ({"client.method": {"name": "MOON", "layer": "7"}}, "no layer '7'"),
+        ({"client.method": {"name": "FedRep", "local": ["0", "2"]}}, "all head"),
         ({"client.method": "FedNova", "client.optimizer": "adam"}, "FedNova corrects SGD"),
         ({"client.method": "FedDyn", "server.strategy": "FedMedian"}, "changes the clients' mean"),
         ({"client.method": "FedDyn", "server.buffer": 2}, "no update is stale"),
