@@ -249,7 +249,7 @@ def _draw_classes(axes: Axes, accuracy: pd.DataFrame, width: float) -> None:
     axes.pcolormesh(*edges, accuracy, cmap="Blues", vmin=0, vmax=1.15, edgecolors="white")
     for (row, column), share in np.ndenumerate(accuracy):
         if not np.isnan(share):
-            ink = "white" if share > 0.65 else _INK
+            ink = "white" if share > 0.6 else _INK
             axes.text(
                 column, row, f"{100 * share:.0f}", ha="center", va="center", color=ink, size=7
             )
@@ -298,7 +298,9 @@ def _wrapped(name: str, letters: int) -> str:
 
 
 def _width(labels: Iterable[str]) -> float:
-    return 0.8 * charts.label_width(line for label in labels for line in label.split("\n"))
+    """Of the widest line, roughly. Methods' names are often in capitals."""
+    lines = (line for label in labels for line in label.split("\n"))
+    return max(0.78 * charts.label_width([s]) + 1.2 * sum(map(str.isupper, s)) for s in lines)
 
 
 def _under_legend(labels: Sequence[str]) -> tuple[Frame, int]:

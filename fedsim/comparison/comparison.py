@@ -58,7 +58,11 @@ class Comparison:
                     f"plot: there is no column {column!r}. {suggestion(column, known)}"
                 )
         shares = [f"{s}_{m.name}" for s in ("test", "validation") for m in METRICS if m.is_share]
-        chart = curves_chart(self._results, Measure(y, y, y.replace("_", " "), "", y in shares), x)
+        chart = curves_chart(
+            self._results,
+            Measure(y, y, y.replace("_", " "), "", y.removeprefix("global_") in shares),
+            x,
+        )
         if chart is None:
             raise InputError(f"plot: no complete run has measured {y} along {x}.")
         return chart.show(ax)

@@ -53,7 +53,7 @@ class Results:
             facts = {
                 key: value if run.is_complete else None  # as in the means
                 for key, value in run.summary.items()
-                if key.startswith(("test_", "validation_")) and key != "test_examples"
+                if key.startswith(("test_", "validation_", "global_")) and key != "test_examples"
             }
             facts |= {key: run.summary.get(key) for key in ("epsilon", "rounds", "seconds")}
             facts |= {"failed": _failed(run), **_to_target(run, self.plan.target)}

@@ -113,6 +113,14 @@ def reading_notes(comparison: Results) -> list[str]:
     ]
     if (comparison.table["seeds"] < seeds).any():
         notes.append("Runs that diverged or did not end are left out, which can flatter an arm.")
+    personal = [
+        arm.name
+        for arm in comparison.plan.arms
+        if arm.treatment != ALONE
+        and any(run.summary.get("is_personal") for run in comparison.runs[arm.name].values())
+    ]
+    if personal:
+        notes.append(f"Scored with each client's own model: {'; '.join(personal)}.")
     if comparison.table["failed"].any():
         notes.append(
             "A client failure is one client's turn in one round, counted over all seeds. The round "

@@ -126,6 +126,12 @@ def test_the_table_says_when_clients_failed(quick):
     assert "6 client failures" in (comparison.path / "comparison.tex").read_text()
 
 
+def test_an_arm_with_personal_models_is_marked_and_its_global_model_is_scored_too(quick):
+    comparison = quick({"arms": {"avg": {}, "ditto": {"client.method": "Ditto"}}}, seeds=1)
+    assert "Scored with each client's own model: ditto." in str(comparison)
+    assert list(comparison.scores["global_test_accuracy"].notna()) == [False, True]
+
+
 def test_seeds_may_be_listed_and_numbers_be_numpys(quick):
     vary = {"client.optimizer.lr": np.array([0.1, 0.3], np.float32), "rounds": [np.int64(2)]}
     comparison = quick({"client.batch_size": np.int32(4)}, vary=vary, seeds=np.array([7, 3]))
