@@ -17,7 +17,19 @@ import torch
 
 from fedsim.preparation.clients import find_device
 
-from . import cliffs, memory, overheads, peers, population, privacy, ranks, shares, sweep, waits
+from . import (
+    cliffs,
+    memory,
+    methods,
+    overheads,
+    peers,
+    population,
+    privacy,
+    ranks,
+    shares,
+    sweep,
+    waits,
+)
 from .common import Options
 
 
@@ -34,6 +46,7 @@ PARTS = {
     "silos": privacy.silos,
     "skew": overheads.skew,
     "tiny": overheads.tiny_clients,
+    "methods": methods.compare,
     "long": overheads.long_run,
     "start": overheads.start,
     "sweep": sweep.compare,

@@ -27,9 +27,9 @@ def reproduce(result: Result, out: Path, heart: Path) -> bool:
         settings["data.source"] = str(Path(glob.escape(str(heart)), HEART_FILES))
     for seed in range(result.seeds):
         experiment = fedsim.Experiment.load(HERE / f"{result.file}.toml", settings | {"seed": seed})
-        folder = out / result.file / result.variant / f"seed-{seed}"
+        folder = out / result.file / (result.run or result.variant) / f"seed-{seed}"
         rounds = fedsim.simulate(experiment, out=folder, resume=True).rounds
-        scores = 100 * rounds["test_accuracy"]
+        scores = 100 * rounds[result.column]
         accuracies.append(scores.max() if result.is_best_round else scores.iloc[-1])
         seconds += rounds["seconds"].sum()
 

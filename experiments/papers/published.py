@@ -16,6 +16,8 @@ class Result:
     settings: dict[str, Any] = field(default_factory=dict)
     is_best_round: bool = False  # else the last
     may_exceed: bool = False
+    column: str = "test_accuracy"
+    run: str | None = None  # the variant whose run it reads, if not its own
 
     def is_matched_by(self, accuracy: float) -> bool:
         gap = accuracy - self.accuracy
@@ -30,6 +32,11 @@ def _heart(variant: str, accuracy: float, spread: float, settings: dict[str, Any
 def _adaptive(name: str, client_lr: float) -> dict[str, Any]:
     strategy = {"name": name, "eta": 0.01 / 2, "beta_1": 0.9, "beta_2": 0.999, "tau": 1e-8}
     return {"server.strategy": strategy, "client.optimizer.lr": client_lr / 2}
+
+
+def _pfedme(variant: str, accuracy: float, **others: Any) -> Result:
+    """The figures are a separate implementation's, as docs/papers.md explains."""
+    return Result("pfedme", variant, accuracy, is_best_round=True, **others)
 
 
 _PLAIN_ADAM = f"{Path(__file__).with_name('plain_adam.py')}:PlainAdam"
@@ -54,4 +61,14 @@ RESULTS = (
         settings={"data.partition": "dirichlet"},
         is_best_round=True,
     ),
+    Result(
+        "niid_bench",
+        "FedNova",
+        88.1,
+        settings={"data.partition": "dirichlet", "client.method": "FedNova"},
+        is_best_round=True,
+    ),
+    _pfedme("FedAvg", 77.7, settings={"client.method": None, "client.optimizer.lr": 0.02}),
+    _pfedme("personal", 83.0),
+    _pfedme("global", 78.0, column="global_test_accuracy", run="personal"),
 )

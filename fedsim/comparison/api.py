@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from flwr.serverapp.strategy import Strategy
 from torch import nn
+from torch.optim import Optimizer
 from torch.utils.data import Dataset
 
 from fedsim.clients.methods import Method
@@ -55,6 +56,8 @@ _REPLACED = {
     "loss": "model.loss",
     "metric": "model.metric",
     "method": "client.method",
+    "optimizer": "client.optimizer",
+    "server_optimizer": "server.optimizer",
 }
 
 
@@ -81,6 +84,8 @@ def compare(
     callbacks: Sequence[object] = (),
     client_callbacks: Sequence[object] = (),
     sample_weights: Sequence[Any] | None = None,
+    optimizer: Callable[..., Optimizer] | None = None,
+    server_optimizer: Callable[..., Optimizer] | None = None,
     out: Path | str | None = None,
     resume: bool = False,
     verbose: bool = True,
@@ -139,6 +144,8 @@ def compare(
         callbacks=callbacks,
         client_callbacks=client_callbacks,
         sample_weights=sample_weights,
+        optimizer=optimizer,
+        server_optimizer=server_optimizer,
         data_rules=read_plan(folder).data_rules
         if (folder / PLAN).exists()
         else rules_for(*(each for _, each in arms)),

@@ -21,6 +21,7 @@ from fedsim.evaluation.objective import Objective
 from fedsim.evaluation.scores import Scores, score
 from fedsim.learning.state import ModelState, Weights
 from fedsim.randomness import seeded_globals, stream
+from fedsim.user_code import Raised
 from fedsim.vmap.program import reparametrized
 
 logger = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ class Evaluator(Protocol):
         """As the run ends. Returns any models of the clients' own that are to be saved."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class LocalEvaluator:
     """On the rows that this process holds."""
 
@@ -50,6 +51,7 @@ class LocalEvaluator:
     is_private: bool
     cache: FeatureCache | None = None
     scores_global: bool = False  # beside the personal models, as `global_test` and so on
+    _has_shown: bool = False  # a traceback
 
     def score(self, round: int, state: ModelState) -> dict[str, Scores]:
         scores = {}
@@ -133,6 +135,9 @@ class LocalEvaluator:
         if failures:
             whose = describe_failures(failures, self.federation.client_names)
             logger.warning("The server's model stands in for that of %s.", whose)
+            if isinstance(first := failures[min(failures)], Raised) and not self._has_shown:
+                self._has_shown = True
+                logger.warning("The first such error:\n%s", first.traceback)
 
     def _seeded(self, round: int) -> AbstractContextManager[None]:
         return seeded_globals(stream(self.seed, "score", round), self.federation.train.device)

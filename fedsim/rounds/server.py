@@ -37,6 +37,9 @@ class ServerStrategy(Protocol):
     ) -> Tensor | None:
         """The next parameters, if it gives any."""
 
+    def note_edit(self, parameters: Tensor) -> None:
+        """A callback has changed the model."""
+
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
@@ -143,7 +146,10 @@ class Server:
         """Whatever a callback does to `learner`'s model then holds."""
         with seeded_globals(stream(self.seed, purpose, round), self.learner.device):
             yield
-        self.state = replace(ModelState.of(self.learner.model), method=self.state.method)
+        before = self.state
+        self.state = replace(ModelState.of(self.learner.model), method=before.method)
+        if not self.state.parameters.equal(before.parameters):
+            self.strategy.note_edit(self.state.parameters)
 
     def state_dict(self) -> dict[str, Any]:
         """On the host, so that it can be saved even if the device fails."""

@@ -42,6 +42,8 @@ class ServerOptimizer:
         self.optimizer.step()
         return flatten(parameters)
 
+    def note_edit(self, parameters: Tensor) -> None: ...
+
     def state_dict(self) -> dict[str, Any]:
         return SavedStrategy.of(self.optimizer).state_dict()
 

@@ -73,6 +73,9 @@ class ServerUpdate:
         self.metrics = numbers(view.metrics) | self._strategy.metrics
         return stepped
 
+    def note_edit(self, parameters: Tensor) -> None:
+        self._strategy.note_edit(parameters)
+
     def state_dict(self) -> dict[str, Any]:
         return self._strategy.state_dict()
 

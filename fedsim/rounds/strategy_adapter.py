@@ -55,8 +55,6 @@ class StrategyAdapter:
             if len(nodes) < (least := strategies.fewest_nodes(self.flower)):
                 raise ValueError(f"it would wait for {least} nodes, and the round has {len(nodes)}")
             arrays = messages.pack_parameters(start.parameters)
-            if isinstance(self.flower, FedAvgM):  # which would go on from its own copy of the model
-                self.flower.current_arrays = arrays
             config, grid = ConfigRecord({messages.ROUND: round}), messages.CohortGrid(nodes)
             sent = list(self.flower.configure_train(round, arrays, config, grid))
             self._sent = {message.metadata.dst_node_id: message for message in sent}
@@ -105,6 +103,10 @@ class StrategyAdapter:
         node = reply.clients[0]  # a buffered update answers a message of an earlier round
         asked = self._sent.get(node) or messages.blank_message(node)
         return Message(messages.pack_reply(shown), reply_to=asked)
+
+    def note_edit(self, parameters: Tensor) -> None:
+        if isinstance(self.flower, FedAvgM):  # which would go on from its own copy of the model
+            self.flower.current_arrays = messages.pack_parameters(parameters)
 
     def state_dict(self) -> dict[str, Any]:
         return SavedStrategy.of(self.flower).state_dict()

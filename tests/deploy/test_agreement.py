@@ -14,6 +14,7 @@ from tests.deploy.post import CODE, experiment
 
 HEART = Path(__file__).parents[2] / "experiments" / "heart.toml"
 NORMALISED = {"model": f"{CODE}:normalised"}
+REPORTING = Path(__file__).with_name("reporting.py")
 CASES = {
     "FedAvg": {"data.validation_fraction": 0.2, "client.sample_weights": "balanced"},
     "FedAdam with buffers": {"server.strategy": "FedAdam", "server.strategy.eta": 0.01}
@@ -37,6 +38,9 @@ CASES = {
         "server.evaluate_every": 1,
         "data.validation_fraction": 0.2,
     },
+    "FedNova": {"client.method": "FedNova"},
+    "FedDyn": {"client.method": "FedDyn", "rounds": 3, "server.clients_per_round": 2},
+    "reported numbers and a global score": {"client.method": f"{REPORTING}:Reporting"},
     "FedEM": {"client.method": "FedEM"},
     "FedPer": {"client.method": "FedPer"},
     "FedBN": {"client.method": "FedBN"} | NORMALISED,
@@ -59,6 +63,11 @@ def test_the_model_and_the_scores_are_the_simulations(case, post, simulate):
         assert deployed.summary[key] == pytest.approx(simulated.summary[key], abs=1e-5)
     pd.testing.assert_frame_equal(deployed.clients, simulated.clients, atol=1e-5)
     assert list(deployed.statistics) == list(simulated.statistics)
+    added = (
+        run.rounds.filter(regex="^client_|^global_.*(loss|accuracy)")
+        for run in (deployed, simulated)
+    )
+    pd.testing.assert_frame_equal(*added, atol=1e-5)
 
     kept = load_file(
         federation.site(federation.names[1])

@@ -33,6 +33,8 @@ CASES = {
     "scaffold": {"client.method": "SCAFFOLD"},
     "fedper": {"client.method": "FedPer"},
     "fedem": {"client.method": {"name": "FedEM", "components": 2}},
+    **{name: {"client.method": name} for name in ("FedNova", "FedDyn", "MOON", "Ditto", "FedRep")},
+    "adamw": {"client.optimizer": "torch.optim.AdamW"},
     "top-k": {"client.compression": {"name": "top-k", "share": 0.1}},
     "buffer": {"server.buffer": 5, "faults.slowness": 1.0},
     "sample": private("sample"),

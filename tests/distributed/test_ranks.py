@@ -29,6 +29,7 @@ BASE = {
 CASES = {
     "mean": {"client.method": "SCAFFOLD", "faults.dropout": 0.2},
     "each": {"server.strategy": "FedMedian", "client.method": "FedPer"},
+    "reported": {"client.method": f"{Path(__file__).parents[1]}/deploy/reporting.py:Reporting"},
     "top-k": {
         "client.compression": {"name": "top-k", "share": 0.1},
         "server.sampler": "power-of-choice",

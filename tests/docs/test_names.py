@@ -93,8 +93,8 @@ def test_keys_exist():
     named = spans(rf"({tables})(\.[a-z_]+)+( = .*)?")
     files = (".toml", ".safetensors", ".json", ".csv", ".py")
     unknown = {span.text for span in named if not exists(span.text.partition(" ")[0])}
-    # `client` is also the argument of a client method.
-    unknown -= {"client.state"}
+    # `client` and `server` are also the arguments of a client method.
+    unknown -= {"client.state", "client.metrics", "server.metrics"}
     assert {text for text in unknown if Path(text).suffix not in files} == set()
 
 

@@ -237,6 +237,12 @@ def test_fednova_counts_the_steps_that_momentum_adds(quick):
     )
 
 
+def wide():
+    """Its middle weight is stored as factors."""
+    layers = nn.Linear(6, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, CLASSES)
+    return nn.Sequential(*layers).double()
+
+
 def convolutional():
     layers = nn.Unflatten(1, (1, 2, 3)), nn.Conv2d(1, 4, 2), nn.BatchNorm2d(4), nn.Tanh()
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(8, CLASSES)).double()
@@ -248,7 +254,8 @@ SAMPLE = {"level": "sample", "noise_multiplier": 0.7}
 @pytest.mark.parametrize(
     ("method", "model", "privacy"),
     [
-        *((method, model, None) for method in METHODS for model in (double_mlp, convolutional)),
+        *((method, model, None) for method in METHODS for model in (wide, convolutional)),
+        ("SCAFFOLD", wide, None),
         *(
             (method, double_mlp, SAMPLE)
             for method in ("FedNova", "FedDyn", "Ditto", "FedRep", "SCAFFOLD")
@@ -259,7 +266,7 @@ SAMPLE = {"level": "sample", "noise_multiplier": 0.7}
 )
 def test_both_engines_and_a_resumed_run_agree(method, model, privacy, quick):
     settings = {"client.method": method, "server.clients_per_round": 4, "privacy": privacy}
-    settings |= {"client.optimizer": {"lr": 0.02, "momentum": 0.5 * (model is convolutional)}}
+    settings |= {"client.optimizer": {"lr": 0.02, "momentum": 0.5 * (model is not double_mlp)}}
 
     def run(engine, rounds, out):
         given = settings | {"engine": engine, "rounds": rounds}

@@ -86,6 +86,15 @@ def test_what_is_no_number_fails_with_its_name(quick):
         quick({"rounds": 1}, method=Wordy())
 
 
+def test_an_error_in_personalize_shows_its_traceback_once(quick, caplog):
+    class Careless(Method):
+        def personalize(self, client):
+            return client.state["head"]
+
+    quick({"rounds": 2, "server.evaluate_every": 1}, method=Careless())
+    assert caplog.text.count('return client.state["head"]') == 1
+
+
 def test_a_column_that_came_after_the_checkpoint_goes_with_its_rows(tmp_path):
     table = GrowingTable(path := tmp_path / "rounds.csv")
     table.append({"round": 1, "loss": -0.25, "client_a": None})
