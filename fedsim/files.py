@@ -5,8 +5,9 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
+from fedsim import limits
 from fedsim.errors import InputError, describe
 
 PARTIAL_SUFFIX = ".partial"
@@ -17,7 +18,8 @@ def reading(path: Path, *signs_of_damage: type[Exception]) -> Iterator[None]:
     """Name a stored file that cannot be read or parsed."""
     damage: tuple[type[Exception], ...] = (ValueError, LookupError, TypeError, *signs_of_damage)
     try:
-        yield
+        with limits.nesting():
+            yield
     except InputError:
         raise
     except OSError as error:
@@ -26,11 +28,27 @@ def reading(path: Path, *signs_of_damage: type[Exception]) -> Iterator[None]:
         raise InputError(f"{path} is damaged: {describe(error)}.") from error
 
 
+def parse_json(content: bytes | str) -> Any:
+    with limits.nesting():
+        return json.loads(content)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name the file in an error that comes without one, as a full disk's does."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and error.filename in (None, f"{path}{PARTIAL_SUFFIX}"):
+            error.filename = str(path)
+        raise
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     partial = path.with_name(path.name + PARTIAL_SUFFIX)
     try:
-        with partial.open("wb") as file:
+        with writing(path), partial.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -44,13 +62,25 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         file.write(content.encode() if isinstance(content, str) else content)
 
 
+def create(path: Path, text: str) -> None:
+    """Never over another file. If it cannot be written whole, none is left."""
+    file = path.open("x", encoding="utf-8")
+    try:
+        with writing(path), file:
+            file.write(text)
+    except OSError:
+        path.unlink()
+        raise
+
+
 def create_durably(path: Path, content: bytes | str) -> None:
     """Its name, too, survives a power cut. Windows has no way to ask for that."""
     write_atomically(path, content)
     if os.name == "posix":
         folder = os.open(path.parent, os.O_RDONLY)
         try:
-            os.fsync(folder)
+            with writing(path):
+                os.fsync(folder)
         finally:
             os.close(folder)
 
@@ -78,7 +108,7 @@ class AppendLog:
 
     def append(self, content: bytes, durably: bool = False) -> None:
         """It goes in the place of whatever does not stand."""
-        with self.path.open("ab") as file:
+        with writing(self.path), self.path.open("ab") as file:
             if file.tell() > self.length:
                 file.truncate(self.length)
             file.write(content)
@@ -92,5 +122,5 @@ class AppendLog:
         self.append(b"")
 
     def sync(self) -> None:
-        with self.path.open("ab") as file:
+        with writing(self.path), self.path.open("ab") as file:
             os.fsync(file.fileno())

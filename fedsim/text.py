@@ -6,6 +6,8 @@ from pathlib import Path
 
 from charset_normalizer import from_bytes
 
+from fedsim.limits import check_memory
+
 _WITH_BOM = ["utf_16", "utf_32"]
 _WIDE = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 _NARROW = ["utf_8", "cp1252"]
@@ -27,5 +29,6 @@ def find_encoding(content: bytes) -> str:
 
 def read_text(path: Path) -> str:
     """Without a byte-order mark, and with `\\n` for every line end."""
+    check_memory(path, 3 * path.stat().st_size, "reading it", "Split it into smaller files.")
     content = path.read_bytes()
     return io.TextIOWrapper(io.BytesIO(content), find_encoding(content)).read()

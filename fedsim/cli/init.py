@@ -9,6 +9,7 @@ import typer
 
 from fedsim.cli.common import say
 from fedsim.errors import InputError
+from fedsim.files import create
 from fedsim.terminal import showing_notices
 
 Data = Annotated[
@@ -36,15 +37,16 @@ def init(data: Data = None, assignments: Assignments = None, out: Out = None) ->
         raise InputError(f"{file} exists already. Remove it, or name another file with --out.")
     with showing_notices():
         overrides = {"data.source": source} | parse_assignments(assignments or ())
-        text, guesses = starter(overrides, file.parent)
+        text, suggestions = starter(overrides, file.parent)
     try:
-        with file.open("x", encoding="utf-8") as opened:
-            opened.write(text)
+        create(file, text)
     except OSError as error:
         raise InputError(f"{file} cannot be written: {error.strerror}.") from None
     say(f"Wrote {file}.")
-    if guesses:
+    if guesses := suggestions.settings:
         say(f"Check what was guessed in it: {', '.join(f'data.{key}' for key in guesses)}.")
+    if others := suggestions.other_labels:
+        say(f"The label is {guesses['label']!r}. Runners-up: {', '.join(map(repr, others))}.")
     say(f"Next: fedsim run {shlex.quote(str(file))}")
 
 

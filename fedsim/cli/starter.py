@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fedsim.data.federation import Federation
 from fedsim.data.tables.files import is_table
+from fedsim.data.tables.suggestions import Suggestions, suggest_settings
 from fedsim.errors import InputError, counted
 from fedsim.experiment import Experiment
 from fedsim.experiment.loader import PATH_KEYS
@@ -21,6 +22,8 @@ from fedsim.preparation.objects import Objects
 _COMMENTS = {
     "label": "the column to predict",
     "client_column": "who owns each row",
+    "types": "codes, not quantities",
+    "drop": "columns that the model must not see",
     "test": "scored, and never trained on",
     "validation": "held out for tuning",
     "partition": 'or "dirichlet", to give each client its own mix of labels',
@@ -63,25 +66,25 @@ evaluate_every = 5
 """
 
 
-def starter(overrides: Mapping[str, Any], folder: Path) -> tuple[str, dict[str, Any]]:
+def starter(overrides: Mapping[str, Any], folder: Path) -> tuple[str, Suggestions]:
     """The text of a file to keep in `folder`, and what was guessed. It loads the data first."""
     if others := [key for key in overrides if not key.startswith("data.")]:
         raise InputError(
             f"--set {others[0]}: init takes only keys of data. Edit the file it writes."
         )
     given = Experiment().updated(overrides).data
-    guesses = {}
-    if is_tabular := is_table(given.source or ""):
-        from fedsim.data.tables.suggestions import suggest_settings
-
-        guesses = suggest_settings(given.source or "", given)
-    data = {"source": given.source} | guesses | given.model_dump(exclude_unset=True)
+    is_tabular = is_table(given.source or "")
+    suggestions = suggest_settings(given.source or "", given) if is_tabular else Suggestions()
+    guesses = suggestions.settings  # which may add to a given `types` or `drop`
+    data = {"source": given.source} | guesses | given.model_dump(exclude_unset=True) | guesses
     trial = Experiment(data=data).data
     federation, decided = load_federation(trial, Objects(), 0, torch.device("cpu"))
     if decided["data.partition"] != "natural":
         data |= {"clients": decided["data.clients"], "partition": decided["data.partition"]}
 
     lines = [_line(key, _relative(key, value, folder), guesses) for key, value in data.items()]
+    if others := suggestions.other_labels:
+        lines.insert(2, f"# Runners-up for the label: {', '.join(map(_toml, others))}")
     hints = {} if "test" in federation.separate else {"test_fraction": ("0.2", "held out to test")}
     hints |= _TABLE_HINTS if is_tabular else {}
     if federation.client_names:
@@ -97,7 +100,7 @@ def starter(overrides: Mapping[str, Any], folder: Path) -> tuple[str, dict[str, 
         cohort=_commented(cohort, "all of them by default"),
         delta=f"1e-{max(5, len(str(rows)))}",
     )
-    return text, guesses
+    return text, suggestions
 
 
 def _learning_rate(federation: Federation) -> float:
@@ -125,7 +128,8 @@ def _relative(key: str, value: Any, folder: Path) -> Any:
 
 
 def _line(key: str, value: Any, guesses: Mapping[str, Any]) -> str:
-    comment = _COMMENTS.get(key, "") + " (a guess: check it)" * (key in guesses)
+    comment = _COMMENTS.get(key, "") * (key != "types" or key in guesses)
+    comment += " (a guess: check it)" * (key in guesses)
     return _commented(f"{key} = {_toml(value)}", comment)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from fedsim.experiment.bounds import parse_toml
 from fedsim.experiment.sections import Named, kinds_of, table_of
 
 _STRING_OR_COMMENT = re.compile(r"""("(?:\\.|[^"\\])*"|'[^']*'|#.*)""")
@@ -21,7 +22,7 @@ def parse(text: str) -> dict[str, Any]:
     lines = [_with_slashes(line) for line in text.split("\n")]
     while True:
         try:
-            return tomllib.loads("\n".join(lines) + "\n")
+            return parse_toml("\n".join(lines) + "\n")
         except tomllib.TOMLDecodeError as error:
             place = re.search(r" \(at line (\d+), column \d+\)", str(error))
             if not place:

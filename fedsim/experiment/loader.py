@@ -11,8 +11,10 @@ import numpy as np
 import tomli_w
 from pydantic import ValidationError
 
-from fedsim.errors import InputError
+from fedsim import limits
+from fedsim.errors import InputError, quoted
 from fedsim.experiment import corrections
+from fedsim.experiment.bounds import check_bounds, parse_toml
 from fedsim.experiment.sections import Named, dotted_keys, explain
 from fedsim.experiment.settings import TopLevelSettings
 from fedsim.text import read_text
@@ -44,6 +46,7 @@ class Experiment(TopLevelSettings):
     """An experiment's settings. Pass them as keywords, with dicts for tables, or `load` a file."""
 
     def __init__(self, /, **settings: Any) -> None:
+        check_bounds(settings)
         try:
             super().__init__(**without_numpy(settings))
         except ValidationError as error:
@@ -83,6 +86,8 @@ def without_numpy(value: Any) -> Any:
 def read(path: Path) -> Settings:
     file = path.expanduser().absolute()
     try:
+        cure = "Is it an experiment file?"
+        limits.check("its size", file.stat().st_size, limits.SETTINGS_BYTES, "bytes", cure)
         settings = corrections.normalized(corrections.parse(read_text(file)), TopLevelSettings)
     except OSError as error:
         raise InputError(f"{path}: cannot read the experiment file: {error.strerror}.") from None
@@ -117,17 +122,22 @@ def parse_assignments(assignments: Iterable[str]) -> Settings:
 
 def parse_value(text: str) -> Any:
     try:
-        return tomllib.loads(f"value = {text}")["value"]
+        return parse_toml(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         if text[0] in "[{\"'":
             raise InputError(f"{text} is not a valid TOML value. Are its quotes there?") from None
         return text
+    except InputError as error:
+        raise InputError(f"{quoted(text)}: {str(error).removeprefix('value: ')}") from None
 
 
 def overridden(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
+    check_bounds(dict(overrides))
     settings = copy.deepcopy(settings)
     for key, value in overrides.items():
         *parents, name = key.split(".")
+        if len(parents) >= limits.NESTING:
+            raise InputError(f"{quoted(key)}: {limits.TOO_DEEP}.")
         table = settings
         for depth, parent in enumerate(parents, 1):
             here = ".".join(parents[:depth])

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fedsim.errors import InputError
-from fedsim.models.dense import require_tensor
+from fedsim.models.dense import require_room, require_tensor
 
 
 def lenet(input_shape: Sequence[int], num_outputs: int) -> nn.Sequential:
@@ -22,8 +22,9 @@ def lenet(input_shape: Sequence[int], num_outputs: int) -> nn.Sequential:
         pool2=nn.MaxPool2d(2),
         flatten=nn.Flatten(),
     )
+    require_room("model", (width := _output_width(features, input_shape), 120, 84, num_outputs))
     classifier = OrderedDict(
-        fc1=nn.Linear(_output_width(features, input_shape), 120),
+        fc1=nn.Linear(width, 120),
         relu3=nn.ReLU(),
         fc2=nn.Linear(120, 84),
         relu4=nn.ReLU(),
@@ -44,8 +45,9 @@ def tanh_cnn(input_shape: Sequence[int], num_outputs: int) -> nn.Sequential:
         pool2=nn.MaxPool2d(2, stride=1),
         flatten=nn.Flatten(),
     )
+    require_room("model", (width := _output_width(features, input_shape), 32, num_outputs))
     classifier = OrderedDict(
-        fc1=nn.Linear(_output_width(features, input_shape), 32),
+        fc1=nn.Linear(width, 32),
         tanh3=nn.Tanh(),
         fc2=nn.Linear(32, num_outputs),
     )

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 from torch import nn
 
+from fedsim import limits
 from fedsim.errors import InputError
 
 
@@ -29,13 +30,22 @@ def mlp(
             f"The inputs have shape {tuple(input_shape)}, but the model needs one dimension or "
             "more, none of them empty. Give a lone feature the shape (1,)."
         )
-    layers: OrderedDict[str, nn.Module] = OrderedDict(flatten=nn.Flatten())
+    limits.check("model.hidden", len(hidden), limits.PARTS, "layers")
     widths = math.prod(input_shape), *hidden, num_outputs
+    require_room("model.hidden" if hidden else "model", widths)
+    layers: OrderedDict[str, nn.Module] = OrderedDict(flatten=nn.Flatten())
     for number, (inputs, outputs) in enumerate(pairwise(widths), start=1):
         layers[f"fc{number}"] = nn.Linear(inputs, outputs)
         if number <= len(hidden):
             layers[f"relu{number}"] = nn.ReLU()
     return nn.Sequential(layers)
+
+
+def require_room(key: str, widths: Sequence[int]) -> None:
+    """For fully connected layers. A run holds them in float32, and copies them at least once."""
+    weights = sum(inputs * outputs for inputs, outputs in pairwise(widths))
+    cure = "Use narrower layers, smaller inputs or fewer classes."
+    limits.check_memory(key, 8 * weights, f"{weights:,} weights", cure)
 
 
 def require_tensor(name: str, input_shape: object) -> None:

@@ -7,6 +7,7 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fedsim import limits
 from fedsim.errors import InputError
 from fedsim.models.convolutional import require_image
 
@@ -27,6 +28,7 @@ def resnet20(
             f"model.num_layer_groups: {num_layer_groups!r} is not a whole number from 1. "
             "The depth is 6n + 2, so 3 gives 20 layers and 9 gives 56."
         )
+    limits.check("model.num_layer_groups", num_layer_groups, limits.PARTS, "blocks in a stage")
     if not isinstance(norm, str) or norm not in _NORMS:
         raise InputError(f'model.norm: {norm!r} is neither "batch" nor "group".')
 

@@ -109,3 +109,16 @@ def test_bad_files(tmp_path, text, message):
     (tmp_path / "a.json").write_text(text)
     with pytest.raises(InputError, match=message):
         load(tmp_path / "a.json")
+
+
+@pytest.mark.parametrize(("extra", "warns"), [(79, False), (78, True)])
+def test_shakespeares_test_set_counts_the_windows_that_it_leaves_out(
+    tmp_path, caplog, extra, warns
+):
+    line = "Now is the winter of our discontent made glorious summer by this sun of York; " * 2
+    x, y = [line[at : at + 80] for at in range(5)], list(line[80:85])
+    path = write(tmp_path / "a.json", richard=(x, y), anne=(x[:3], y[:3]))
+    content = json.loads(path.read_text()) | {"num_samples": [5 + extra, 3 + extra]}
+    path.write_text(json.dumps(content))
+    assert load(path, test_fraction=0.0).train.sizes.tolist() == [5, 3]
+    assert ("num_samples" in caplog.text) == warns

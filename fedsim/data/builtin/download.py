@@ -2,6 +2,7 @@
 
 import gzip
 import hashlib
+import io
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,12 +12,14 @@ from typing import Any
 from filelock import FileLock
 from platformdirs import user_cache_path
 
+from fedsim import limits
 from fedsim.errors import InputError, describe
 from fedsim.terminal import console
 
 TIMEOUT_SECONDS = 30.0  # of silence, not for the whole download
 RETRIES = 2
 GZIP_MAGIC = b"\x1f\x8b"
+_UNMEASURED_BYTES = 2**28  # a file that unpacks to more is measured before it is held
 # What to do about a damaged file: one in the cache, and one of the user's own.
 DELETE = "Delete it, and the next run will download it again."
 REPLACE = "Replace it with an intact copy."
@@ -65,7 +68,7 @@ def find(folder: Path, name: str) -> Path | None:
 
 
 @contextmanager
-def naming_file(path: Path, cure: str) -> Iterator[None]:
+def naming_file(path: Path | str, cure: str) -> Iterator[None]:
     """The message of a ValueError should go on from the file's name."""
     try:
         yield
@@ -80,6 +83,12 @@ def unpack(content: bytes) -> bytes:
     if not content.startswith(GZIP_MAGIC):
         return content
     try:
+        with gzip.open(io.BytesIO(content)) as file:
+            if len(start := file.read(_UNMEASURED_BYTES)) < _UNMEASURED_BYTES:
+                return start
+            while file.read(2**22):  # each byte is a pixel, and will be a float32 as well
+                if lack := limits.lack_of_memory(5 * file.tell()):
+                    raise ValueError(f"is too large: unpacked, it {lack}")
         return gzip.decompress(content)
     except EOFError as error:
         raise ValueError("is truncated: its gzip stream ends early") from error

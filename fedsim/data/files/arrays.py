@@ -15,6 +15,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
+from fedsim import limits
 from fedsim.data.files import parts
 from fedsim.data.files.parts import Part
 from fedsim.data.paths import SPLIT_NAMES
@@ -29,6 +30,7 @@ _ROLES = {
     **dict.fromkeys(("clients", "client"), "clients"),
     **dict.fromkeys(("weights", "weight"), "weights"),
 }
+_MAP_IT = "Saved by np.savez, it would be memory-mapped."
 _PICKLE_MAGIC = b"\x80"
 _ZIP_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and extra field
 
@@ -46,6 +48,32 @@ def read_npz(path: Path) -> list[Part]:
                 with _naming(f"{path}, {name}"), archive.open(member) as stream:
                     loads[name] = _member(path, archive, member, stream)
             return _parts(path, loads)
+
+
+def check_npz_sizes(paths: Sequence[Path]) -> None:
+    """From their headers: whether the arrays that will be held in memory fit there together."""
+    held = 0
+    for path in filter(zipfile.is_zipfile, paths):  # reading any other will say what is wrong
+        with _naming(str(path)), zipfile.ZipFile(path) as archive:
+            for member in (members := archive.infolist()):
+                name = member.filename.removesuffix(".npy")
+                # A lone array, whatever its name, is the inputs of `fedsim predict`.
+                if role := _split_and_role(name)[1] or (len(members) == 1 and "x"):
+                    with _naming(f"{path}, {name}"), archive.open(member) as stream:
+                        held += _held_bytes(member, _header(stream, member.file_size), role)
+        limits.check_memory(path, held, "with this file, the arrays", _MAP_IT)
+
+
+def _held_bytes(member: zipfile.ZipInfo, layout: dict[str, Any], role: str) -> int:
+    is_packed, size = member.compress_type != zipfile.ZIP_STORED, member.file_size
+    if is_packed and size > MAX_UNPACKED_BYTES:
+        limit = f"{MAX_UNPACKED_BYTES / 2**30:g} GiB"
+        raise _Unusable(f"it is compressed, and unpacks to more than {limit}. {_MAP_IT}")
+    if role == "x" and not is_packed and size > parts.LARGE_BYTES:
+        return 0
+    shape, dtype = layout["shape"], layout["dtype"]
+    used = parts.input_type(dtype, len(shape))
+    return size + prod(shape) * used.itemsize * (used != dtype)
 
 
 def read_npy_files(folder: Path, paths: Sequence[Path]) -> list[Part]:
@@ -109,24 +137,24 @@ def _member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo, file:
                     skipped = sum(_ZIP_HEADER.unpack(raw.read(_ZIP_HEADER.size)))
                     offset = raw.tell() + skipped + start
                 return np.memmap(path, mode="r", offset=offset, **layout)
-            cure = "Saved by np.savez, it would be memory-mapped."
-            if member.file_size > MAX_UNPACKED_BYTES:
-                limit = f"{MAX_UNPACKED_BYTES / 2**30:g} GiB"
-                raise _Unusable(f"it is compressed, and unpacks to more than {limit}. {cure}")
-            logger.info("%s is compressed, so it is read whole. %s", member.filename, cure)
+            logger.info("%s is compressed, so it is read whole. %s", member.filename, _MAP_IT)
         with archive.open(member) as stream:
             return npy.read_array(stream, allow_pickle=False)
 
     return load
 
 
+def _split_and_role(name: str) -> tuple[str, str | None]:
+    words = name.lower().split("_")
+    split = next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), "train")
+    return split, _ROLES.get("_".join(word for word in words if word not in SPLIT_NAMES))
+
+
 def _parts(path: Path, loads: Mapping[str, Load]) -> list[Part]:
     named: dict[str, dict[str, str]] = {"train": {}}
     unused = []
     for name in loads:
-        words = name.lower().split("_")
-        split = next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), "train")
-        role = _ROLES.get("_".join(word for word in words if word not in SPLIT_NAMES))
+        split, role = _split_and_role(name)
         if role is None or (role == "weights" and split != "train"):
             unused.append(name)
         elif (other := named.setdefault(split, {}).setdefault(role, name)) != name:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fedsim.data.files import images
-from fedsim.data.files.arrays import read_npy_files, read_npz
+from fedsim.data.files.arrays import check_npz_sizes, read_npy_files, read_npz
 from fedsim.data.files.leaf import read_leaf
 from fedsim.data.files.parts import Part, assemble
 from fedsim.data.paths import (
@@ -99,6 +99,7 @@ def _beside(table: Path) -> str:
 
 def _read_files(paths: Sequence[Path], key: str) -> list[Part]:
     """Of several files, one that names no clients is a client, or a split if it is named so."""
+    check_npz_sizes([path for path in paths if path.suffix.lower() == ".npz"])
     if len(paths) == 1:
         return _read_file(paths[0], key)
     parts = []

@@ -1,6 +1,5 @@
 """LEAF's JSON (Caldas et al., arXiv 1812.01097): each user's `x` and `y`, under `user_data`."""
 
-import json
 import logging
 from collections.abc import Callable
 from pathlib import Path
@@ -8,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from fedsim import limits
 from fedsim.data.files.parts import Part
 from fedsim.errors import InputError, counted, describe, listed
+from fedsim.files import parse_json
 from fedsim.text import read_text
 
 logger = logging.getLogger(__name__)
@@ -18,6 +19,8 @@ logger = logging.getLogger(__name__)
 ALPHABET = "\n !\"&'(),-.0123456789:;>?ABCDEFGHIJKLMNOPQRSTUVWXYZ[]abcdefghijklmnopqrstuvwxyz}"
 _CHARACTER_NAMES = tuple({"\n": "newline", " ": "space"}.get(c, c) for c in ALPHABET)
 _FEMNIST_IMAGE = (1, 28, 28)
+# LEAF leaves out of Shakespeare's test set the windows that overlap training's, but counts them.
+_OVERLAP = 79
 
 
 def read_leaf(path: Path) -> list[Part]:
@@ -54,8 +57,10 @@ def read_leaf(path: Path) -> list[Part]:
 
 def _users(path: Path) -> dict[str, dict[str, list[Any]]]:
     try:
-        content = json.loads(read_text(path))
-    except (OSError, ValueError, RecursionError) as error:
+        content = parse_json(read_text(path))
+    except InputError:
+        raise
+    except (OSError, ValueError) as error:
         raise InputError(f"{path} cannot be read as JSON ({describe(error)}).") from error
     if not isinstance(content, dict) or not isinstance(data := content.get("user_data"), dict):
         raise InputError(
@@ -74,8 +79,8 @@ def _users(path: Path) -> dict[str, dict[str, list[Any]]]:
         x, y = (rows.get(key) if isinstance(rows, dict) else None for key in "xy")
         if not (isinstance(x, list) and isinstance(y, list) and len(x) == len(y)):
             raise InputError(f"{path}, user {name!r}: x and y must be lists of one length.")
-    stated = content.get("num_samples")
-    if stated is not None and stated != [len(users[name]["y"]) for name in names]:
+    stated, held = content.get("num_samples"), [len(users[name]["y"]) for name in names]
+    if stated not in (None, held, [count + _OVERLAP for count in held]):
         logger.warning("%s: num_samples is not what user_data holds, which is used.", path)
     return users
 
@@ -88,23 +93,29 @@ def _array(values: list[Any], key: str, place: Callable[[int], str]) -> np.ndarr
             return array
     except ValueError:
         pass
-    first = _form(values[0])
+    first = None
     for row, value in enumerate(values):
-        if (form := _form(value)) is None:
+        try:
+            form = _form(value)
+        except RecursionError:
+            raise InputError(f"{place(row)}, {key}: {limits.TOO_DEEP}.") from None
+        if form is None:
             raise InputError(
                 f"{place(row)}: {key} is empty, ragged or null, or mixes numbers and text. "
                 "Correct or remove the row."
             )
-        if form != first:
+        if form != (first := first or form):
             raise InputError(
                 f"{place(row)}: {key} is {form}, but the first is {first}. Make the rows alike."
             )
     return np.array(values)
 
 
-def _form(value: Any) -> str | None:
+def _form(value: Any, depth: int = 0) -> str | None:
     if isinstance(value, list):
-        forms = set(map(_form, value))
+        if depth == limits.NESTING:
+            raise RecursionError
+        forms = {_form(item, depth + 1) for item in value}
         inner = forms.pop() if len(forms) == 1 else None
         return inner and f"{len(value)} x {inner}"
     if isinstance(value, str):

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedsim import limits
 from fedsim.data import checks
 from fedsim.data.checks import naming_rows
 from fedsim.data.examples import Block, Examples, Moment, OnDemand, Resident, concatenate
@@ -59,6 +60,11 @@ def assemble(
     parts: Sequence[Part], num_classes: int | None = None, names: Sequence[str] | None = None
 ) -> Source:
     parts = sorted(parts, key=lambda part: SPLITS.index(part.split))
+    for part in parts:
+        rows, shape = min(len(part.y), _SAMPLE_ROWS), part.x.shape[1:]
+        size = rows * prod(shape) * max(4, part.x.itemsize)
+        cure = "Use smaller inputs, or for images a smaller data.image_size."
+        limits.check_memory(part.name, size, f"{counted(rows, 'input')} of shape {shape}", cure)
     _check_alike(parts)
     classes, inferred = parts[0].classes, [each for part in parts for each in part.inferred]
     if parts[0].y.dtype.kind == "U":
@@ -73,12 +79,12 @@ def assemble(
     examples = concatenate([_examples(part) for part in parts])
     assert examples.labels is not None
     target = checks.infer_target(examples.labels, count := len(classes) or num_classes)
-    rows = {split: sum(len(p.y) for p in parts if p.split == split) for split in SPLITS}
+    held = {split: sum(len(p.y) for p in parts if p.split == split) for split in SPLITS}
     return Source(
         examples,
         Target.of_classes(classes) if classes and target.kind == "class" else target,
-        rows["test"],
-        rows["validation"],
+        held["test"],
+        held["validation"],
         *_owners(parts),
         weights=_weights(parts),
         inferred=(*dict.fromkeys(inferred), *checks.counted_classes(target, count)),
@@ -87,15 +93,24 @@ def assemble(
 
 def as_inputs(array: np.ndarray) -> Tensor:
     """Images of bytes as [channels, height, width] in [0, 1]. Else int64, or else float32."""
-    if array.dtype == np.uint8 and array.ndim in (3, 4):
+    if _are_images(array.dtype, array.ndim):
         if array.ndim == 3:
             array = array[:, None]
         elif array.shape[1] not in _CHANNELS and array.shape[3] in _CHANNELS:
             array = array.transpose(0, 3, 1, 2)
         return torch.from_numpy(array.astype(np.float32, order="C")).div_(255)
     with np.errstate(over="ignore"):  # the result is infinite, which is refused
-        dtype = np.int64 if array.dtype.kind in "iu" else np.float32
-        return torch.from_numpy(np.require(array, dtype, ["C", "W"]))
+        return torch.from_numpy(np.require(array, input_type(array.dtype, array.ndim), ["C", "W"]))
+
+
+def input_type(stored: np.dtype, axes: int) -> np.dtype:
+    return np.dtype(
+        np.int64 if stored.kind in "iu" and not _are_images(stored, axes) else np.float32
+    )
+
+
+def _are_images(stored: np.dtype, axes: int) -> bool:
+    return stored == np.uint8 and axes in (3, 4)
 
 
 def _check_alike(parts: Sequence[Part]) -> None:

@@ -35,6 +35,11 @@ def name_key(name: str) -> str:
     return re.sub(r"[ _.#-]", "", fold(name)) or name
 
 
+def words_of(name: str) -> list[str]:
+    """Of a column's name, whether it is written `SalePrice`, `sale_price` or `Sale price 2`."""
+    return re.findall(r"[^\W\d_]+", fold(re.sub("(?<=[a-z])(?=[A-Z])", " ", name)))
+
+
 def value_key(value: object) -> str:
     """Ignores case, spaces, and the difference between 1 and 1.0."""
     text = re.sub(r"^(-?[0-9]+),00?$", r"\1", fold(str(value)))

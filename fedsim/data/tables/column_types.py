@@ -55,9 +55,13 @@ def infer_kind(parts: Sequence[Cells], settings: TableSettings) -> Kind:
     return "number" if readable > words and has_only_strays else "category"
 
 
+def is_named_as_identifier(name: str) -> bool:
+    return bool(_IDENTIFIER.fullmatch(name))
+
+
 def is_identifier(name: str, kind: Kind, parts: Sequence[Cells]) -> bool:
     """Whether its values name rows or are free text, so that nothing can be learnt from them."""
-    if kind == "date" or (kind == "number" and not _IDENTIFIER.fullmatch(name)):
+    if kind == "date" or (kind == "number" and not is_named_as_identifier(name)):
         return False
     if kind == "number" and not any(isinstance(part, Text) for part in parts):
         numbers = joined(parts)

@@ -15,7 +15,7 @@ from fedsim.data.paths import (
     split_of,
     suffix_of,
 )
-from fedsim.data.tables import limits
+from fedsim.data.tables.sizes import check_sizes
 from fedsim.errors import InputError, listed, suggestion
 
 logger = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ def find_files(source: str, key: str) -> list[Path]:
             raise InputError(f"{key}: {_absence(path)}")
         if others := [file.name for file in found if file not in files]:
             logger.info("%s: not read as tables: %s.", path, listed(others))
-    limits.check(source, sum(file.stat().st_size for file in files), limits.FILE_BYTES, "bytes")
+    check_sizes(source, files)
     return files
 
 

@@ -21,9 +21,11 @@ from fedsim.data.tables.schema import Schema
 from fedsim.data.tables.settings import TableSettings
 from fedsim.data.tables.table import Cells, Notes, Table, Text
 from fedsim.errors import InputError, describe, listed, quoted
+from fedsim.limits import check_memory
 from fedsim.text import find_encoding
 
 _OTHER_FORMATS = re.compile(r"(?i)\s*(<!doctype|<html|<\?xml|\[?\{)")
+_TEXT_TYPES = ("string", "large_string")
 _CONTROLS = re.compile(r"[\x01-\x08\x0e-\x19]")  # of which binary files have many
 
 
@@ -60,7 +62,8 @@ def read_table(
 
 
 def _read_text(path: Path, is_packed: bool, expected: Expected, notes: Notes) -> Table:
-    content = _unpacked(path) if is_packed else path.read_bytes()
+    with (gzip.open if is_packed else open)(path, "rb") as file:
+        content = file.read()
     if (encoding := find_encoding(content)) == "cp1252":
         cure = "If its letters come out wrong, save it as UTF-8."
         notes.add("Files read as Windows-1252", str(path), cure=cure)
@@ -76,23 +79,21 @@ def _read_text(path: Path, is_packed: bool, expected: Expected, notes: Notes) ->
         return read_delimited(path, text, expected, notes)
 
 
-def _unpacked(path: Path) -> bytes:
-    with gzip.open(path) as file, io.BytesIO() as content:
-        while content.write(file.read(2**24)):
-            limits.check(path, content.tell(), limits.GZIP_BYTES, "unpacked bytes")
-        return content.getvalue()
-
-
 def _read_parquet(path: Path, notes: Notes) -> Table:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     columns: dict[str, Cells] = {}
     try:
-        with pq.ParquetFile(path) as file:
+        # As a dictionary, a long text that is repeated in every row is held once.
+        texts = [field.name for field in pq.read_schema(path) if str(field.type) in _TEXT_TYPES]
+        with pq.ParquetFile(path, read_dictionary=texts) as file:
             rows, width = file.metadata.num_rows, len(file.schema_arrow)
             limits.check(path, width, limits.COLUMNS, "columns")
             limits.check(path, rows * width, limits.CELLS, "cells")
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            size = sum(group.total_byte_size for group in groups)
+            check_memory(path, max(size, 8 * rows * width), "its cells", limits.CURE)
             table = file.read()
         for name, column in zip(map(tidy, table.column_names), table.columns, strict=True):
             if name in columns:
@@ -132,7 +133,11 @@ def _read_sheet(path: Path, name: str | None, notes: Notes) -> tuple[str, io.Str
             limits.check(path, size, limits.EXCEL_BYTES, "unpacked bytes")
             reader.read()
             sheet = _pick_sheet(reader.wb, name, path, notes)
-            rows = list(_rows(sheet))
+            rows, width = [], 0
+            for row in _rows(sheet):  # a few stray cells may span billions
+                rows.append(row)
+                width = max(width, len(row))
+                limits.check(path, width * len(rows), limits.CELLS, "or more cells")
             members = {each.name: link.target for each, link in reader.parser.find_sheets()}
             with reader.archive.open(members[sheet.title]) as xml:
                 ranges, uncomputed = _merged_and_uncomputed(xml)
@@ -145,8 +150,7 @@ def _read_sheet(path: Path, name: str | None, notes: Notes) -> tuple[str, io.Str
         what = "Formulas with no saved value, taken as missing"
         cure = "Open the workbook in a spreadsheet program and save it."
         notes.add(what, f"{path}, cell {uncomputed[0]}", len(uncomputed), cure)
-    width, text = max(map(len, rows), default=0), io.StringIO()
-    limits.check(path, width * len(rows), limits.CELLS, "cells")
+    text = io.StringIO()
     for row in filter(None, rows):
         row += [""] * (width - len(row))
     for cells in merged:

@@ -12,12 +12,12 @@ CELLS = 250 * 10**6  # of one file
 INPUTS = 500 * 10**6  # rows times the model's inputs
 CLASSES = 1_000
 CATEGORIES = 100  # of one column
+CURE = "Use fewer rows or columns, or save the numbers as arrays in an NPZ file."
 THREADS = min(os.cpu_count() or 1, 8)
 
 
 def check(place: object, count: int, limit: int, unit: str) -> None:
     if count > limit:
         raise InputError(
-            f"{place}: {count:,} {unit} are more than the {limit:,} that a table may have. Use "
-            "fewer rows or columns, or save the numbers as arrays in an NPZ file."
+            f"{place}: {count:,} {unit} are more than the {limit:,} that a table may have. {CURE}"
         )

@@ -27,6 +27,7 @@ from fedsim.data.tables.columns import (
     find_roles,
     renamed,
     require,
+    resolve,
     respelt,
     roles_in_schema,
     with_header_replaced,
@@ -90,7 +91,7 @@ def _load(place: str, settings: TableSettings, by_cell: bool, notes: Notes) -> S
     kind = roles.label_kind or infer_kind(labels, settings)
     if kind == "date":
         raise InputError(f"data.label: {quoted(roles.label)} holds dates. Name another column.")
-    label = supplied.label if supplied else None
+    label, as_written = supplied.label if supplied else None, sets["source"]
     for key, tables in sets.items():
         sets[key] = [_usable_rows(table, roles, kind, settings, notes) for table in tables]
         if not any(map(len, sets[key])):
@@ -123,6 +124,9 @@ def _load(place: str, settings: TableSettings, by_cell: bool, notes: Notes) -> S
     summary.log_files(sets, clients)
     if not supplied:
         summary.note_spellings(own, [label.name, *roles.features, roles.client], notes)
+        typed = {resolve(column, names, "data.types", own[0]) for column in settings.types or ()}
+        kinds = roles.features | {label.name: label.type}
+        summary.log_codes(as_written, [n for n in kinds if kinds[n] == "number" and n not in typed])
     return replace(source, fit=partial(_fit, source, reading))
 
 

@@ -4,7 +4,6 @@ Format 1 is read for ever. Files leave out what is at its default, so the defaul
 it, as does what `features.encode` makes of each field. Any new field or type needs a new format.
 """
 
-import json
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal, Self
 
@@ -21,6 +20,7 @@ from pydantic import (
 from fedsim.data.federation import Target
 from fedsim.data.tables.categories import MISSING, fold
 from fedsim.errors import InputError, refuse_newer
+from fedsim.files import parse_json
 from fedsim.text import read_text
 
 FORMAT: Final = 1
@@ -108,10 +108,12 @@ class Schema(_Part):
 
 def read_schema(path: Path) -> Schema:
     try:
-        content = json.loads(read_text(path))
+        content = parse_json(read_text(path))
     except OSError as error:
         raise InputError(f"{path}: cannot read the schema: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
+    except InputError:
+        raise
+    except ValueError as error:
         raise InputError(f"{path}: the schema is not valid JSON: {error}.") from None
     version = content.get("format") if isinstance(content, dict) else None
     if type(version) is not int:

@@ -1,48 +1,91 @@
 """For `fedsim init`: the settings that a table probably needs."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from fedsim.data.tables import limits
-from fedsim.data.tables.categories import MISSING, name_key, value_key
+from fedsim.data.tables.categories import MISSING, name_key, value_key, words_of
+from fedsim.data.tables.codes import is_code
 from fedsim.data.tables.column_types import infer_kind, is_identifier, read_words
 from fedsim.data.tables.columns import resolve
 from fedsim.data.tables.loader import read_sets
 from fedsim.data.tables.settings import TableSettings
-from fedsim.data.tables.table import Notes, Table, Text, joined
+from fedsim.data.tables.table import Cells, Notes, Table, Text, joined
 from fedsim.errors import InputError
 
-_LABELS = ("label", "target", "class", "y", "outcome", "diagnosis", "response", "species")
+# What each sign adds to a column's score as the label. First its whole name, or else a word in it.
+_NAMES = {
+    **dict.fromkeys(("label", "target", "outcome", "diagnosis"), 13),
+    **dict.fromkeys(("class", "y", "response", "species"), 6),
+    **dict.fromkeys(("sex", "gender", "male", "female", "age", "year"), -2),
+}
+_OUTCOME_WORD = 5
+_OUTCOME_WORDS = {
+    *("label", "target", "outcome", "diagnosis", "class", "result", "survived", "died", "death"),
+    *("mortality", "readmitted", "disease", "churn", "churned", "attrition", "exited", "fraud"),
+    *("default", "defaulted", "approved", "clicked", "converted", "spam", "price", "quality"),
+}
+_LAST, _FIRST, _YES_OR_NO, _GAPS = 3, 0.5, 2, -2
+_ANSWERS = ({"0", "1"}, {"-1", "1"}, {"no", "yes"}, {"n", "y"}, {"false", "true"})
+
 _CLIENTS = (
     *("client", "site", "hospital", "clinic", "centre", "center", "institution", "silo"),
     *("bank", "branch", "school", "user", "device"),
 )
 _ROWS = 100_000
+_RUNNERS_UP = 3
+
+Columns = dict[str, list[Cells]]  # the first rows of each file
 
 
-def suggest_settings(source: str, given: TableSettings) -> dict[str, Any]:
-    """The label and the client column, unless `given` has them."""
+@dataclass(frozen=True)
+class Suggestions:
+    settings: dict[str, Any] = field(default_factory=dict)  # keys of `[data]`
+    other_labels: list[str | int] = field(default_factory=list)  # the likeliest first
+
+
+def suggest_settings(source: str, given: TableSettings) -> Suggestions:
+    """The label, the client column, and what to do with codes, as far as `given` does not say."""
     if given.schema:
-        return {}
+        return Suggestions()
     sets, names = read_sets(source, given, supplied=None, by_cell=False, notes=Notes())
     tables = sets["source"]
-    taken = [
-        resolve(column, names, f"data.{key}", tables[0])
-        for key in ("label", "client_column", "weight_column")
-        if (column := getattr(given, key)) is not None
-    ]
-    taken += [resolve(column, names, "data.drop", tables[0]) for column in given.drop or ()]
-    free = [name for name in names if name not in taken]
-    guesses = {}
+
+    def named(key: str, columns: Any) -> list[str]:
+        return [resolve(c, names, f"data.{key}", tables[0]) for c in columns if c is not None]
+
+    taken = named("drop", given.drop or ())
+    for key in ("client_column", "weight_column"):
+        taken += named(key, [getattr(given, key)])
+    labels, typed = named("label", [given.label]), named("types", given.types or ())
+    free = [name for name in names if name not in (*taken, *labels)]
+    guesses: dict[str, Any] = {}
     if given.client_column is None and len(tables) == 1 and (site := _client(tables[0], free)):
         guesses["client_column"] = site
         free.remove(site)
-    if given.label is not None:
-        return guesses
-    label = _label(tables, free, given)
-    return {"label": label if names[0] != "column 0" else names.index(label)} | guesses
+
+    columns, codes = _usable(tables, [*free, *labels], given)
+    codes = [name for name in codes if name not in typed]
+    # With a value for nearly every row, a code is no better as a category.
+    identifiers = [name for name in codes if is_identifier(name, "category", columns[name])]
+    shown: list[str | int] = []
+    if not labels:
+        labels = _labels({n: columns[n] for n in columns if n not in identifiers}, given)
+        if not labels:
+            raise InputError(
+                f"{tables[0].path}: no column looks like one to predict. Add --set data.label=NAME."
+            )
+        shown = [name if names[0] != "column 0" else names.index(name) for name in labels]
+        guesses = {"label": shown[0]} | guesses
+    if categories := [name for name in codes if name not in identifiers]:
+        guesses["types"] = (given.types or {}) | dict.fromkeys(categories, "category")
+    dropped = [name for name in identifiers if name != labels[0]]
+    if dropped and columns.keys() - {labels[0], *dropped}:
+        guesses["drop"] = [*(given.drop or ()), *dropped]
+    return Suggestions(guesses, shown[1 : 1 + _RUNNERS_UP])
 
 
 def _client(table: Table, names: list[str]) -> str | None:
@@ -53,20 +96,39 @@ def _client(table: Table, names: list[str]) -> str | None:
     return None
 
 
-def _label(tables: Sequence[Table], names: list[str], settings: TableSettings) -> str:
-    """A column with one of the usual names, or else the last that could be predicted."""
-    usual = [name for word in _LABELS for name in names if name_key(name) == word]
-    for name in (*usual, *reversed(names)):
+def _usable(
+    tables: Sequence[Table], names: list[str], settings: TableSettings
+) -> tuple[Columns, list[str]]:
+    """The columns that a run would not leave out, and the codes that it would read as numbers."""
+    columns, codes = {}, []
+    for name in names:
         parts = [table.columns[name][:_ROWS] for table in tables if name in table.columns]
-        kind = infer_kind(parts, settings)
-        if kind == "date" or is_identifier(name, kind, parts):
-            continue
-        cells = read_words(joined(list(map(Text.of, parts))), set(map(value_key, MISSING)))
-        counts = cells.counts()
-        distinct = np.count_nonzero(counts)
-        is_filled = counts.sum() > len(cells) / 2
-        if is_filled and distinct > 1 and (kind == "number" or distinct <= limits.CLASSES):
-            return name
-    raise InputError(
-        f"{tables[0].path}: no column looks like one to predict. Add --set data.label=NAME."
-    )
+        if not is_identifier(name, kind := infer_kind(parts, settings), parts):
+            columns[name] = parts
+            codes += [name] * (kind == "number" and is_code(name, parts))
+    return columns, codes
+
+
+def _labels(columns: Columns, settings: TableSettings) -> list[str]:
+    """Those that could be predicted, the likeliest first. Of equals, the later is likelier."""
+    blanks = set(map(value_key, (*MISSING, *(settings.missing or ()))))
+    scores: dict[str, float] = {}
+    for name, parts in columns.items():
+        # Numbers are slow to spell, so few are. A column of many values is neither flag nor class.
+        is_text = any(isinstance(part, Text) for part in parts)
+        if not is_text and len(np.unique(numbers := joined(parts))) > limits.CLASSES:
+            filled, values, kind = np.mean(~np.isnan(numbers)), None, "number"
+        else:
+            cells = read_words(joined(list(map(Text.of, parts))), blanks)
+            filled, kind = np.mean(cells.codes >= 0), infer_kind(parts, settings)
+            values = {value_key(cells.values[code]) for code in np.flatnonzero(cells.counts())}
+            if len(values) < 2 or (kind != "number" and len(values) > limits.CLASSES):
+                continue
+        if kind != "date" and filled > 0.5:
+            by_word = _OUTCOME_WORD * (not _OUTCOME_WORDS.isdisjoint(words_of(name)))
+            by_cells = _YES_OR_NO * (values in _ANSWERS) + _GAPS * (filled < 1)
+            scores[name] = _NAMES.get(name_key(name), by_word) + by_cells
+    if order := list(scores):
+        scores[order[0]] += _FIRST
+        scores[order[-1]] += _LAST
+    return sorted(order, key=scores.__getitem__)[::-1]

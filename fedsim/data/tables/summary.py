@@ -8,6 +8,7 @@ import numpy as np
 
 from fedsim.data.federation import Indices, Target
 from fedsim.data.tables.categories import spellings, value_key
+from fedsim.data.tables.codes import is_code
 from fedsim.data.tables.schema import Schema
 from fedsim.data.tables.table import Notes, Table, Text, joined
 from fedsim.errors import counted, listed, quoted
@@ -49,6 +50,16 @@ def log_columns(schema: Schema, left_out: Mapping[str, str], is_supplied: bool) 
     inputs = counted(sum(feature.width for feature in schema.features), "input")
     origin = "from the schema" if is_supplied else "learnt from the training rows"
     logger.info("That makes %s, with scaling and categories %s.", inputs, origin)
+
+
+def log_codes(tables: Sequence[Table], numbers: Sequence[str]) -> None:
+    """`numbers` are the columns that were taken for quantities."""
+    if codes := [name for name in numbers if is_code(name, [t.columns[name] for t in tables])]:
+        logger.warning(
+            "Read as quantities, though they look like identifiers or codes: %s. List each in "
+            'data.drop, or in data.types as a "category" or a "number".',
+            listed(codes, 20),
+        )
 
 
 def log_untrained(target: Target, y: np.ndarray, train: Indices) -> None:

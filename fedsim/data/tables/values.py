@@ -30,6 +30,9 @@ _UNAMBIGUOUS = re.compile(
     + _TIME
 )
 _ZONE = re.compile(r"\d[Tt ]\d[\d:.,]*\s*[+-]")
+_YEAR = re.compile(r"(?!0000)[0-9]{4}")
+_CYCLE_YEARS, _CYCLE_DAYS = 400, 146_097  # after which the calendar repeats
+_YEAR_9999 = 2_932_532  # days since 1970
 # Spreadsheets count days from 1900. The range is 1927 to 2119.
 _SERIAL_OF_1970, _SERIALS = 25_569, (10_000, 80_000)
 
@@ -123,7 +126,11 @@ def read_dates(cells: Cells, name: str, table: Table, given: bool | None, notes:
         days[list(unclear)] = _days(values[list(unclear)], format="mixed", dayfirst=day_first)
     unread = np.isnan(days)
     days[unread] = _from_serials(pd.to_numeric(values[unread], errors="coerce").to_numpy(float))
-    return cells.spread(days, math.nan)
+    days = cells.spread(days, math.nan)
+    what = f"Dates of {quoted(name)} in the year 9999, taken as they are"
+    cure = 'If that stands for "never", list it in data.missing.'
+    notes.add_rows(what, table, days >= _YEAR_9999, cells, cure)
+    return days
 
 
 def _is_day_first(
@@ -152,6 +159,24 @@ def _is_day_first(
 
 
 def _days(texts: pd.Series, **options: object) -> Numbers:
+    """pandas 2 reads only the years 1678 to 2261. Others are moved there by whole cycles."""
+    days, moved, cycles = _parsed_days(texts, **options), {}, []
+    for at, text in zip(*(unread := np.isnan(days)).nonzero(), texts[unread], strict=True):
+        if (
+            isinstance(text, str)
+            and (year := _YEAR.search(text))
+            and not "1678" <= year[0] < "2262"
+        ):
+            cycle, rest = divmod(int(year[0]) - 1800, _CYCLE_YEARS)
+            moved[at] = _YEAR.sub(str(1800 + rest), text, count=1)
+            cycles.append(cycle)
+    if moved:
+        near = _parsed_days(pd.Series(moved, dtype=object), **options)
+        days[list(moved)] = near + np.array(cycles) * _CYCLE_DAYS
+    return days
+
+
+def _parsed_days(texts: pd.Series, **options: object) -> Numbers:
     """Times with a zone are read apart, since pandas 2 would lend it to the next ones."""
     has_zone = texts.str.contains(_ZONE, na=False).to_numpy(bool)
     stamps = np.empty(len(texts), "datetime64[s]")
