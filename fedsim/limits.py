@@ -12,7 +12,8 @@ from pathlib import Path
 
 from fedsim.errors import InputError
 
-STEPS = 1_000_000  # or epochs, of one training
+EPOCHS, STEPS = 100_000, 1_000_000  # of one training
+DRAWS = 500 * 10**6  # examples in one training, whose order takes 16 bytes for each
 PRIVATE_ROUNDS = 1_000_000  # the budget is planned round by round, before the first
 PARTS = 1_000  # of a built-in model: layers, blocks in a stage, or components
 SEEDS = 1_000

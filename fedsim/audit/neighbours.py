@@ -23,6 +23,7 @@ from fedsim.data.source import Source
 from fedsim.data.tables.files import find_sets
 from fedsim.errors import InputError
 from fedsim.experiment.settings import DataSettings
+from fedsim.files import write_atomically
 from fedsim.inputs import input_tensors
 from fedsim.preparation.data import load_whole_source
 from fedsim.preparation.objects import Objects
@@ -46,7 +47,7 @@ def others_changed(setup: Setup) -> int:
     data, seed = setup.experiment.data, setup.experiment.seed  # with its paths made absolute
     with TemporaryDirectory() as scratch:
         if setup.federation.schema and not data.schema:
-            Path(scratch, "schema.json").write_text(json.dumps(setup.federation.schema))
+            write_atomically(Path(scratch, "schema.json"), json.dumps(setup.federation.schema))
             data = data.model_copy(update={"schema": str(Path(scratch, "schema.json"))})
         changes = [*_without_units(data, seed)]
         if data.schema:
@@ -77,7 +78,7 @@ def _with_other_lines(data: DataSettings, seed: int, scratch: Path) -> Iterator[
     at = min(len(lines) // 2, 50)  # among those that a reader may take as a sample
 
     def load(*middle: bytes) -> Source:
-        copy.write_bytes(b"".join([*lines[:at], *middle, *lines[at + 1 :]]))
+        write_atomically(copy, b"".join([*lines[:at], *middle, *lines[at + 1 :]]))
         return _load(alone, seed)
 
     with suppress(InputError):  # the first file may have no usable row

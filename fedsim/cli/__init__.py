@@ -1,5 +1,6 @@
 """The `fedsim` command: argument parsing and printing. Heavy imports wait inside the commands."""
 
+import errno
 import sys
 from typing import Annotated
 
@@ -45,3 +46,9 @@ def main(arguments: list[str] | None = None) -> None:
         lines = [f"Error: {error}", *getattr(error, "__notes__", ())]
         console.print(printable("\n".join(lines)), style="red")
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        message = f"Error: Cannot write {error.filename or 'the output'}: {error.strerror}."
+        console.print(printable(message), style="red")
+        sys.exit(1)

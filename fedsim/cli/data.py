@@ -30,5 +30,5 @@ def data(file: ExperimentFile, assignments: Assignments = None, out: Out = None)
         folder.mkdir(parents=True, exist_ok=True)
         write_holdings(folder, table, notes)
     except OSError as error:
-        raise RunError(f"Cannot write in {folder}: {error.strerror}.") from error
+        raise RunError(f"Cannot write {error.filename or folder}: {error.strerror}.") from error
     say(f"Report: {folder / 'report.html'}")

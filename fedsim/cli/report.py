@@ -21,7 +21,7 @@ def report(folders: Folders) -> None:
         try:
             say(f"Report: {write()}")
         except OSError as error:
-            raise RunError(f"Cannot write a report in {folder}: {error.strerror}.") from error
+            raise RunError(f"Cannot write {error.filename or folder}: {error.strerror}.") from error
 
 
 def _writer(folder: Path) -> Callable[[], Path]:

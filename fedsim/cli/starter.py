@@ -83,8 +83,8 @@ def starter(overrides: Mapping[str, Any], folder: Path) -> tuple[str, Suggestion
         data |= {"clients": decided["data.clients"], "partition": decided["data.partition"]}
 
     lines = [_line(key, _relative(key, value, folder), guesses) for key, value in data.items()]
-    if others := suggestions.other_labels:
-        lines.insert(2, f"# Runners-up for the label: {', '.join(map(_toml, others))}")
+    if runners_up := suggestions.other_labels:
+        lines.insert(2, f"# Runners-up for the label: {', '.join(map(_toml, runners_up))}")
     hints = {} if "test" in federation.separate else {"test_fraction": ("0.2", "held out to test")}
     hints |= _TABLE_HINTS if is_tabular else {}
     if federation.client_names:

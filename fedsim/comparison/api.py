@@ -15,6 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import Dataset
 
+from fedsim import limits
 from fedsim.clients.methods import Method
 from fedsim.comparison import summary
 from fedsim.comparison.arms import Arm, design, distinct, placeholder_budget
@@ -206,12 +207,14 @@ def _jobs(
 
 def _checked_seeds(seeds: Any, first: int) -> list[int]:
     if type(seeds) is int and seeds >= 1:
+        limits.check("seeds", seeds, limits.SEEDS, "seeds")
         return list(range(first, first + seeds))
     listed = distinct("seeds", seeds) if isinstance(seeds, Iterable) else []
     if not listed or not all(type(seed) is int and 0 <= seed < 2**63 for seed in listed):
         raise InputError(
             f"seeds: should be how many to run, 1 or more, or a list of seeds, not {seeds!r}."
         )
+    limits.check("seeds", len(listed), limits.SEEDS, "seeds")
     return listed
 
 

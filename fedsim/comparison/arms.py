@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fedsim import limits
 from fedsim.errors import InputError, suggestion
 from fedsim.experiment import Experiment, loader
 from fedsim.experiment.loader import Settings
@@ -102,7 +103,9 @@ def design(
     fixed = [*(() if "" in treatments else _BUDGET), *["baseline"] * bool(beside)]
     for key in vary:
         check_free(f"vary {key}", key, fixed)
-    variants = list(_variants(vary))
+    variants = list(itertools.islice(_variants(vary), limits.ARMS + 1))
+    count = len(variants) * len(treatments) * max(len(named), 1)
+    limits.check("arms", count, limits.ARMS, "or more arms", "Vary fewer keys or values.")
     by_name: dict[str, Arm] = {}
     for group, variant, name in itertools.product((treatments, beside), variants, named or [""]):
         for treatment in group:
@@ -217,7 +220,9 @@ def _variants(vary: Mapping[str, Iterable[Any]]) -> Iterator[Settings]:
 def distinct(what: str, given: Any) -> list[Any]:
     is_list = isinstance(given, Iterable) and not isinstance(given, str | Mapping)
     listed = given.tolist() if isinstance(given, Tensor) else given
-    values = loader.without_numpy(list(listed)) if is_list else []
+    values = list(itertools.islice(listed, limits.ARMS + 1)) if is_list else []
+    limits.check(what, len(values), limits.ARMS, "or more values")
+    values = loader.without_numpy(values)
     if not values:
         raise InputError(f"{what}: should be a list of one value or more, not {given!r}.")
     spellings = Counter(_exact(v) if type(v) is float else spelt(v) for v in values)

@@ -1,7 +1,6 @@
 """An experiment in a form that can travel, and the Flower app that carries it."""
 
 import ast
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import fedsim
 from fedsim.deploy.outline import OUTLINE, Outline
 from fedsim.errors import InputError, describe
 from fedsim.experiment import Experiment
+from fedsim.files import write_atomically
 from fedsim.user_code import split_reference
 
 EXPERIMENT = "experiment.toml"
@@ -46,8 +46,8 @@ _PROJECT = {
 
 def write_app(experiment: Experiment, outline: Outline, folder: Path) -> None:
     write_experiment(experiment, outline, folder)
-    (folder / "fedsim_app.py").write_text(_MODULE)
-    (folder / "pyproject.toml").write_text(tomli_w.dumps(_PROJECT))
+    write_atomically(folder / "fedsim_app.py", _MODULE)
+    write_atomically(folder / "pyproject.toml", tomli_w.dumps(_PROJECT))
 
 
 def write_experiment(experiment: Experiment, outline: Outline, folder: Path) -> None:
@@ -58,7 +58,7 @@ def write_experiment(experiment: Experiment, outline: Outline, folder: Path) -> 
     )
     data, homes = settings.pop("data", {}), list[Path]()
     if schema := data.get("schema"):
-        shutil.copyfile(schema, folder / "schema.json")
+        write_atomically(folder / "schema.json", Path(schema).read_bytes())
         data["schema"] = "schema.json"
 
     def carried(value: Any) -> Any:
@@ -75,12 +75,12 @@ def write_experiment(experiment: Experiment, outline: Outline, folder: Path) -> 
         for each in _with_neighbours(file):
             copy = folder / home / each.relative_to(file.parent)
             copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(each, copy)
+            write_atomically(copy, each.read_bytes())
         return f"{(home / file.name).as_posix()}:{name}"
 
     text = tomli_w.dumps(carried(settings) | {"data": data})
-    (folder / EXPERIMENT).write_text(text, encoding="utf-8")
-    (folder / OUTLINE).write_text(outline.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    write_atomically(folder / EXPERIMENT, text)
+    write_atomically(folder / OUTLINE, outline.model_dump_json(indent=2) + "\n")
 
 
 def _with_neighbours(file: Path) -> list[Path]:

@@ -1,6 +1,5 @@
 """The server's folder and a site's, as `deploy init` writes them."""
 
-import tomllib
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from pydantic import Field, ValidationError, model_validator
 
 from fedsim.deploy.formats import check_format
 from fedsim.errors import InputError, describe, suggestion
+from fedsim.experiment.bounds import parse_toml
 from fedsim.experiment.sections import Positive, Section, explain
 from fedsim.results.folder import holding
 from fedsim.text import read_text
@@ -92,7 +92,7 @@ _File = TypeVar("_File", bound=Section)
 
 def _read(path: Path, kind: type[_File], whose: str) -> _File:
     try:
-        table = tomllib.loads(read_text(path))
+        table = parse_toml(read_text(path))
     except OSError as error:
         raise InputError(
             f"{path} cannot be read: {error.strerror}. Give {whose} folder from fedsim deploy init."

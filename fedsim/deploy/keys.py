@@ -14,6 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat, PublicFormat
 
 from fedsim.errors import InputError
+from fedsim.files import writing
 
 LOOPBACK = "127.0.0.1"
 
@@ -122,7 +123,8 @@ def read_node_key(path: Path) -> ec.EllipticCurvePrivateKey:
 
 def write_secret(path: Path, secret: bytes) -> None:
     """Never readable by others, not even for a moment."""
-    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    with writing(path), os.fdopen(os.open(path, flags, 0o600), "wb") as file:
         file.write(secret)
 
 

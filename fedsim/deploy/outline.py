@@ -1,7 +1,6 @@
 """What the server and the sites agree on beforehand: who takes part, and how an example looks."""
 
 import hashlib
-import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
@@ -12,6 +11,7 @@ from torch import Tensor
 from fedsim.data.federation import Federation, Target
 from fedsim.deploy.formats import check_format
 from fedsim.errors import InputError, describe
+from fedsim.files import parse_json
 
 FORMAT = 1
 OUTLINE = "outline.json"
@@ -60,7 +60,7 @@ class Outline(BaseModel):
     def read(cls, folder: Path) -> Self:
         path = folder / OUTLINE
         try:
-            content = json.loads(path.read_bytes())
+            content = parse_json(path.read_bytes())
             check_format(path, content, FORMAT)
             return cls.model_validate(content)
         except InputError:

@@ -10,6 +10,7 @@ from typing import Any
 from flwr.app import ConfigRecord, MessageType, RecordDict
 
 import fedsim
+from fedsim.files import parse_json
 
 FORMAT = 2  # of the messages, their records included
 
@@ -41,6 +42,6 @@ def with_facts(content: RecordDict | None = None, /, **facts: Any) -> RecordDict
 def facts(content: RecordDict) -> dict[str, Any]:
     """Raises ValueError if there are none."""
     text = content.config_records.get(RECORD, ConfigRecord()).get("json")
-    if not (isinstance(text, str) and isinstance(found := json.loads(text), dict)):
+    if not (isinstance(text, str) and isinstance(found := parse_json(text), dict)):
         raise ValueError("it is not a message of fedsim's")
     return found

@@ -24,6 +24,7 @@ from fedsim.deploy.server.server_app import try_out
 from fedsim.deploy.site.ledger import SiteLedger
 from fedsim.errors import InputError, suggestion
 from fedsim.experiment import Experiment
+from fedsim.files import write_atomically
 from fedsim.preparation.data import load_federation
 from fedsim.preparation.objects import Objects
 from fedsim.preparation.setup import rules_for
@@ -78,9 +79,11 @@ def set_up(
                 site = _folder(out / "sites" / name, certificates)
                 write_experiment(at_sites, outline, site)
                 key = _write_site(site, experiment, address, given.get(name))
-                (server / "keys" / f"{name}.pub").write_bytes(keys.public_line(key))
+                write_atomically(server / "keys" / f"{name}.pub", keys.public_line(key))
         except OSError as error:
-            raise InputError(f"{out} cannot be written: {error.strerror}.") from error
+            raise InputError(
+                f"{error.filename or out} cannot be written: {error.strerror}."
+            ) from error
     return outline.sites
 
 
@@ -114,7 +117,7 @@ def _outlined(
     _check_names(sites)
     if data.source and is_table(data.source) and not data.schema:
         learnt = {key: value for key, value in (federation.schema or {}).items() if key != "read"}
-        (scratch / "schema.json").write_text(json.dumps(learnt, indent=2) + "\n")
+        write_atomically(scratch / "schema.json", json.dumps(learnt, indent=2) + "\n")
         experiment = experiment.updated({"data.schema": str(scratch / "schema.json")})
         logger.warning(
             "The schema was learnt from %s, and is taken to be public: every site gets a copy, "
@@ -145,7 +148,7 @@ def _without_source(experiment: Experiment) -> Experiment:
 
 def _folder(path: Path, certificates: keys.Certificates) -> Path:
     path.mkdir(mode=0o700, parents=True)
-    (path / AUTHORITY).write_bytes(certificates.authority)
+    write_atomically(path / AUTHORITY, certificates.authority)
     return path
 
 
@@ -153,9 +156,9 @@ def _write_server(
     folder: Path, certificates: keys.Certificates, hosts: list[str], ports: tuple[int, int]
 ) -> None:
     settings = {"format": FORMAT, "port": ports[0], "control_port": ports[1]}
-    (folder / "server.toml").write_text(tomli_w.dumps(settings))
-    (folder / proxy.CONFIGURATION).write_text(proxy.configuration(hosts, *ports))
-    (folder / "server.crt").write_bytes(certificates.server)
+    write_atomically(folder / "server.toml", tomli_w.dumps(settings))
+    write_atomically(folder / proxy.CONFIGURATION, proxy.configuration(hosts, *ports))
+    write_atomically(folder / "server.crt", certificates.server)
     keys.write_secret(folder / "server.key", certificates.server_key)
     (folder / "keys").mkdir()
 
@@ -168,7 +171,7 @@ def _write_site(
     if privacy and plan_type(experiment).clients_add_noise and privacy.noise_multiplier != 0:
         terms = privacy.model_dump(include={"level", "epsilon", "delta"}, exclude_none=True)
         text += _TERMS + tomli_w.dumps({"privacy": terms})
-    (folder / "site.toml").write_text(text, encoding="utf-8")
+    write_atomically(folder / "site.toml", text)
     SiteLedger.create(folder / "ledger.jsonl")
     if key is None:
         secret, key = keys.make_node_key()

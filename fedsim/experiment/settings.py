@@ -18,6 +18,7 @@ from pydantic import (
     model_validator,
 )
 
+from fedsim import limits
 from fedsim.data.tables.settings import TableSettings
 from fedsim.experiment.sections import (
     FROM_PYTHON,
@@ -220,9 +221,9 @@ class CompressionSettings(Named):
 
 
 class ClientSettings(Section):
-    epochs: Count | None = None
+    epochs: Annotated[int, Field(ge=1, le=limits.EPOCHS)] | None = None
     """Passes over the client's rows in a round. 1 unless `steps` is given."""
-    steps: Count | None = None
+    steps: Annotated[int, Field(ge=1, le=limits.STEPS)] | None = None
     """Batches in a round, instead of `epochs`."""
     batch_size: Count = 32
     """Examples in a step. Under sample-level privacy, the expected number."""
@@ -336,7 +337,7 @@ class FaultSettings(Section):
 
 
 class Calibration(Section):
-    rounds: Count
+    rounds: Annotated[int, Field(ge=1, le=limits.PRIVATE_ROUNDS)]
     """The rounds for which the noise was calibrated."""
     epsilon: Positive
     """The budget for which it was calibrated."""
@@ -426,6 +427,15 @@ class TopLevelSettings(Section):
     """For `fedsim compare`: each arm's name, with the keys that it overrides. A run ignores it."""
     compare: dict[str, dict[str, Any]] | None = None
     """For `fedsim compare`: overrides for the arms that a name reaches. A run ignores it."""
+
+    @field_validator("privacy")
+    @classmethod
+    def _check_rounds(cls, privacy: Any, info: ValidationInfo) -> Any:
+        if privacy and (rounds := info.data.get("rounds", 0)) > limits.PRIVATE_ROUNDS:
+            raise ValueError(
+                f"it allows at most {limits.PRIVATE_ROUNDS:,} rounds, not {rounds:,}. Lower rounds"
+            )
+        return privacy
 
     @field_validator("device")
     @classmethod

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from fedsim import limits
 from fedsim.clients import methods
 from fedsim.clients.methods.method import Method, is_personal, layer_of
 from fedsim.clients.methods.personalization import LocalLayers
@@ -74,8 +75,23 @@ def check_clients(plan: ClientPlan, model: nn.Module, federation: Federation) ->
     if isinstance(method, methods.FedRep) and trainable(model).keys() <= {*method.local_names}:
         raise InputError("client.method: FedRep needs layers to share, and this model is all head.")
     _try_logs("client", on_clients, model)
+    _check_length(plan, int(federation.train.sizes.max(initial=0)))
     if isinstance(method, LocalLayers):
         _warn_of_unowned_rows(federation)
+
+
+def _check_length(plan: ClientPlan, rows: int) -> None:
+    """A client draws all its batches before its first step. `rows` are the largest client's."""
+    recipe, options = plan.recipe, plan.settings["client.method"] or {}
+    draws = {"client.epochs": recipe.epochs * rows}
+    if recipe.steps:
+        draws = {"client.steps": recipe.steps * min(recipe.batch_size, rows)}
+    for name in ("epochs", "head_epochs"):
+        if type(options.get(name)) is int:
+            draws[f"client.method.{name}"] = options[name] * rows
+    for key, count in draws.items():
+        cure = "Lower it, and raise rounds instead."
+        limits.check(key, count, limits.DRAWS, "examples at one client in one round", cure)
 
 
 def _try_logs(side: str, callbacks: Sequence[object], model: nn.Module) -> None:

@@ -62,7 +62,9 @@ def _from_file(path: str, federation: Federation) -> np.ndarray:
     total = len(federation.train.examples)
     wanted = total - sum(len(getattr(federation, split).rows) for split in federation.separate)
     try:
-        values = np.load(path, allow_pickle=False).astype(float, casting="same_kind")
+        values = np.load(path, mmap_mode="r", allow_pickle=False)  # its shape is checked first
+        if values.shape == (wanted,):
+            values = np.asarray(values).astype(float, casting="same_kind")
     except (OSError, ValueError, TypeError, EOFError, AttributeError) as error:
         raise InputError(f"{_KEY}: {path} is no array of numbers: {describe(error)}.") from error
     if values.shape != (wanted,):

@@ -1,6 +1,5 @@
 """The steps that each account has been charged, written down before they are taken."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedsim.errors import InputError, describe, refuse_newer
-from fedsim.files import AppendLog, json_line
+from fedsim.files import AppendLog, json_line, parse_json
 
 FORMAT = 1
 
@@ -31,7 +30,7 @@ class Ledger:
         whole, torn = AppendLog(path).read()  # a torn line is a round whose updates never left
         lines = whole.split(b"\n")[:-1]
         try:
-            refuse_newer(path, json.loads(lines[0])["format"] if lines else FORMAT, FORMAT)
+            refuse_newer(path, parse_json(lines[0])["format"] if lines else FORMAT, FORMAT)
             # Zeros may cover rounds that did leave. With seeded noise that is safe: those up to the
             # checkpoint are checked against it, and later ones are played and charged again.
             if self._secure and b"\0" in torn:
@@ -47,7 +46,7 @@ class Ledger:
     def _take_up(self, lines: list[bytes], rounds_done: int, at_least: np.ndarray) -> None:
         self._length = len(lines[0]) + 1 if lines else 0
         for line in lines[1:]:
-            entry = json.loads(line)
+            entry = parse_json(line)
             if entry["round"] > rounds_done and not self._secure:
                 break  # it is written again as it is played again
             self._add(entry["accounts"], entry["steps"])

@@ -17,6 +17,7 @@ from fedsim.csv_text import as_text
 from fedsim.data import checks
 from fedsim.data.federation import Target
 from fedsim.data.files import images
+from fedsim.data.files.arrays import check_npz_sizes
 from fedsim.data.files.parts import as_inputs
 from fedsim.data.tables.files import is_table
 from fedsim.data.tables.settings import TableSettings
@@ -153,6 +154,7 @@ def _of_array(file: Path, shape: tuple[int, ...]) -> Iterator[Block]:
 
 
 def _load_array(file: Path) -> np.ndarray:
+    check_npz_sizes([file])
     try:
         array = np.load(file, mmap_mode="r", allow_pickle=False)
         if not isinstance(array, np.ndarray):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.clients.methods.method import ClientView, Method, Steps, Training
-from fedsim.clients.methods.options import Count, check_options
+from fedsim.clients.methods.options import Components, check_options
 from fedsim.inputs import Inputs, cloned
 from fedsim.learning.state import Weights
 
@@ -30,7 +30,7 @@ class Mixture(nn.Module):
 
 @dataclass(frozen=True)
 class FedEM(Method):
-    components: Count = 3
+    components: Components = 3
     _repeats_batches = True  # its components see the rows in one order, as seeded runs always have
 
     def __post_init__(self) -> None:

@@ -1,9 +1,11 @@
 """The types of the built-in methods' options. A slip in one is refused before any data is read."""
 
 import math
+from collections.abc import Callable
 from dataclasses import fields
 from typing import Annotated, Any, get_args
 
+from fedsim import limits
 from fedsim.errors import InputError
 
 
@@ -11,7 +13,12 @@ def _is_number(value: Any) -> bool:
     return type(value) in (int, float) and 0 <= value < math.inf
 
 
-Count = Annotated[int, "1 or more", lambda value: type(value) is int and value >= 1]
+def _up_to(most: int) -> tuple[str, Callable[[Any], bool]]:
+    return f"1 or more, and at most {most:,}", lambda n: type(n) is int and 1 <= n <= most
+
+
+Count = Annotated[int, *_up_to(limits.EPOCHS)]
+Components = Annotated[int, *_up_to(limits.PARTS)]
 Positive = Annotated[float, "a number above 0", lambda value: _is_number(value) and value > 0]
 NonNegative = Annotated[float, "a number, 0 or more", _is_number]
 Name = Annotated[str, "a layer's name", lambda value: type(value) is str]

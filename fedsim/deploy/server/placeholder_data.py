@@ -1,7 +1,6 @@
 """Made-up rows, as many as the sites say that they have. The server prepares its run on them."""
 
 import hashlib
-import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -13,6 +12,7 @@ from fedsim.data.federation import ClientData, Federation
 from fedsim.deploy.outline import SPLITS, Outline
 from fedsim.deploy.placeholder import Placeholder, placeholder
 from fedsim.experiment.settings import DataSettings
+from fedsim.files import parse_json
 from fedsim.preparation.objects import Objects
 
 
@@ -48,5 +48,5 @@ def as_known(federation: Federation, app: Path) -> Federation:
     file = app / "schema.json"
     examples = replace(cast(Placeholder, federation.train.examples), labels=None)
     train = replace(federation.train, examples=examples)
-    schema = json.loads(file.read_bytes()) if file.exists() else None
+    schema = parse_json(file.read_bytes()) if file.exists() else None
     return replace(federation, train=train, schema=schema)

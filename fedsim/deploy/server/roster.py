@@ -16,6 +16,7 @@ from fedsim.deploy.formats import check_format
 from fedsim.deploy.server.messenger import Answer, Declined, Messenger
 from fedsim.errors import InputError, RunError, describe
 from fedsim.experiment import Experiment
+from fedsim.files import parse_json
 from fedsim.privacy.planning import plan_type
 
 logger = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ class Roster:
     @classmethod
     def load(cls, folder: Path) -> "Roster":
         try:
-            content = json.loads((folder / ROSTER).read_bytes())
+            content = parse_json((folder / ROSTER).read_bytes())
             check_format(folder / ROSTER, content, FORMAT)
             del content["format"]
             return cls(**content)

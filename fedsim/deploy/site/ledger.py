@@ -10,7 +10,7 @@ from pathlib import Path
 import fedsim
 from fedsim.deploy.formats import check_format
 from fedsim.errors import InputError, describe
-from fedsim.files import AppendLog, create_durably, json_line, write_atomically
+from fedsim.files import AppendLog, create_durably, json_line, parse_json, write_atomically
 from fedsim.privacy import accounting
 
 FORMAT = 1
@@ -43,7 +43,7 @@ class SiteLedger:
             if b"\0" in unended:  # zeros may cover updates that did leave
                 raise ValueError("its end is zeroed")
             first, _, rest = whole.partition(b"\n")
-            header, lines = json.loads(first), rest.split(b"\n")[:-1]
+            header, lines = parse_json(first), rest.split(b"\n")[:-1]
         check_format(path, header, FORMAT)
         self._missing_newline = b""
         # A torn line's update never left. A whole one may have lost only its newline, to an editor.
@@ -52,7 +52,7 @@ class SiteLedger:
             self._log.length += len(unended)
             self._missing_newline = b"\n"
         with self._reading():
-            self.releases = [Release(**json.loads(line)) for line in lines]
+            self.releases = [Release(**parse_json(line)) for line in lines]
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -90,7 +90,7 @@ class SiteLedger:
         memo = self._log.path.with_name("allowance.json")
         terms = [FORMAT, fedsim.__version__, release.level, epsilon, delta]
         with suppress(OSError, ValueError, LookupError, TypeError):
-            noted = json.loads(memo.read_bytes())
+            noted = parse_json(memo.read_bytes())
             allowed = Counter({(rate, sigma): steps for rate, sigma, steps in noted["spend"]})
             if noted["terms"] == terms and spent + Counter({kind: release.steps}) <= allowed:
                 return True

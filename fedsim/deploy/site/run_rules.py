@@ -8,7 +8,7 @@ from pathlib import Path
 from fedsim.data.rules import DataRules
 from fedsim.deploy.formats import check_format
 from fedsim.errors import InputError, describe
-from fedsim.files import create_durably
+from fedsim.files import create_durably, parse_json
 from fedsim.privacy.plan import PrivacyPlan
 
 FORMAT = 1
@@ -23,7 +23,7 @@ def of_run(home: Path, for_a_new_one: DataRules) -> DataRules:
     if not (path := _note(home)).exists():
         return DataRules.POSITIONAL
     try:
-        content = json.loads(path.read_bytes())
+        content = parse_json(path.read_bytes())
         check_format(path, content, FORMAT)
         return DataRules(content["data_rules"])
     except InputError:
