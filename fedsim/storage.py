@@ -20,7 +20,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fedsim.errors import refuse_newer
-from fedsim.files import reading, write_atomically
+from fedsim.files import create_durably, reading, write_atomically
 from fedsim.tensors import raw_bytes
 
 FORMAT = 2
@@ -35,7 +35,7 @@ _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter"
 _SMALL = 2**16  # values in a tensor
 
 
-def save_state(path: Path, state: State) -> None:
+def save_state(path: Path, state: State, durably: bool = False) -> None:
     """`state` holds scalars, tensors and numpy arrays, in dicts, lists and tuples."""
     encoder = _Encoder()
     tree = json.dumps(encoder.encode(state), separators=(",", ":"))
@@ -43,7 +43,8 @@ def save_state(path: Path, state: State) -> None:
     header = json.dumps({"format": FORMAT, "checksum": _state_checksum(tree, blocks)})
     # As numpy's bytes, since safetensors refuses some of torch's types, and shared memory.
     arrays = {name: np.asarray(raw_bytes(block)) for name, block in blocks.items()}
-    write_atomically(path, safetensors.numpy.save(arrays, {_KEY: header, "state": tree}))
+    write = create_durably if durably else write_atomically
+    write(path, safetensors.numpy.save(arrays, {_KEY: header, "state": tree}))
 
 
 def load_state(path: Path, from_format_1: Migration | None = None) -> State:

@@ -358,10 +358,20 @@ class PrivacySettings(Section):
     """At the sample level, how many examples are clipped together, on average."""
     count_noise: Positive | None = None
     """The noise on an adaptive clip's count. A twentieth of the expected cohort by default."""
+    noise: Literal["independent", "correlated"] = "independent"
+    """At the client level, `correlated` noise partly cancels over rounds, and needs no sampling."""
+    min_separation: Count | None = None
+    """In place of Poisson cohorts: the fewest rounds from one of a client's turns to its next."""
+    max_participations: Count | None = None
+    """Likewise: the most turns that a client has. By default, what the separation allows."""
     secure: bool = False
     """Draw noise, batches and secret cohorts that no seed reproduces."""
     calibrated_for: Calibration | None = None
     """Filled in when a resumed run raises `rounds` or `epsilon`, since its noise stays the same."""
+
+    @property
+    def keeps_separation(self) -> bool:
+        return bool(self.noise == "correlated" or self.min_separation or self.max_participations)
 
     @field_validator("clip", mode="before")
     @classmethod
@@ -378,6 +388,11 @@ class PrivacySettings(Section):
             raise ValueError("no epsilon holds without noise. Remove it, or noise_multiplier")
         if self.clip == "adaptive" and self.level != "client":
             raise ValueError('an adaptive clip needs level = "client". Give clip a number')
+        if self.keeps_separation and (self.level != "client" or self.clip == "adaptive"):
+            raise ValueError(
+                'correlated noise, min_separation and max_participations need level = "client" '
+                "and a fixed clip"
+            )
         if self.count_noise is not None and self.clip != "adaptive":
             raise ValueError('count_noise needs clip = "adaptive"')
         if self.microbatch_size != 1 and self.level != "sample":

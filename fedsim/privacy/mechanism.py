@@ -226,13 +226,15 @@ class Mechanism(PrivacyPlan, ABC):
         }
 
     def open_ledger(self, path: Path) -> None:
-        header = {
+        self.ledger.open(path, self._ledger_header())
+
+    def _ledger_header(self) -> dict[str, Any]:
+        return {
             "level": self.level,
             "secure": self.secure,
             "sample_rates": self.rates.tolist(),
             "noise_multipliers": self.noise_multipliers.tolist(),
         }
-        self.ledger.open(path, header)
 
     def sync_ledger(self) -> None:
         self.ledger.sync()

@@ -9,6 +9,7 @@ from fedsim.data.federation import Indices
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.privacy.client_level import AdaptiveClientLevel, ClientLevel
+from fedsim.privacy.correlated import MinSeparationLevel, participation_of
 from fedsim.privacy.local_level import LocalLevel
 from fedsim.privacy.mechanism import LEAST_CLIP, Mechanism, Terms
 from fedsim.privacy.plan import PrivacyPlan
@@ -58,6 +59,12 @@ def build_plan(
         )
     elif settings.level == "local":
         mechanism = LocalLevel(terms, sampler, sizes)
+    elif settings.keeps_separation:
+        limits, rounds = (settings.min_separation, settings.max_participations), experiment.rounds
+        participation = participation_of(*limits, len(sizes), cohort_size, rounds)
+        planned = settings.calibrated_for.rounds if settings.calibrated_for else rounds
+        fitted_for = planned if settings.noise == "correlated" else None
+        mechanism = MinSeparationLevel(terms, sizes, cohort_size, participation, fitted_for)
     elif settings.clip == "adaptive":
         mechanism = AdaptiveClientLevel(terms, sizes, cohort_size, settings.count_noise)
     else:

@@ -111,6 +111,14 @@ def test_clipping_alone_gives_the_simulations_model(level, post, simulate):
     assert_same_model(post(settings).deploy(), simulate(experiment(settings)))
 
 
+def test_correlated_noise_has_the_simulations_epsilon(post, simulate):
+    privacy = {"level": "client", "epsilon": 4.0, "noise": "correlated"}
+    settings = {"privacy": privacy, "server.clients_per_round": 1, "rounds": 4}
+    deployed, simulated = post(settings).deploy(), simulate(experiment(settings))
+    assert deployed.summary["epsilon"] == simulated.summary["epsilon"] == pytest.approx(4, abs=0.04)
+    assert (deployed.path / "checkpoint/release.safetensors").exists()
+
+
 def test_hospitals_read_their_own_files_and_the_server_its_test_file(post, simulate, shared_data):
     files = {n: shared_data / "heart" / f"processed.{n}.data" for n in ("hungarian", "va")}
     data = {
