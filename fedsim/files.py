@@ -38,10 +38,13 @@ def writing(path: Path) -> Iterator[None]:
     """Name the file in an error that comes without one, as a full disk's does."""
     try:
         yield
-    except OSError as error:
+    except (OSError, RuntimeError) as raised:
+        error = raised if isinstance(raised, OSError) else raised.__context__  # torch.save hides it
+        if not isinstance(error, OSError):
+            raise
         if error.errno and error.filename in (None, f"{path}{PARTIAL_SUFFIX}"):
             error.filename = str(path)
-        raise
+        raise error from None
 
 
 @contextmanager

@@ -20,6 +20,7 @@ SEEDS = 1_000
 ARMS = 10_000
 NESTING = 50
 DIGITS = 100  # of a whole number in the settings
+FLOAT32 = 3.4e38
 SETTINGS_BYTES = 100 * 10**6
 
 TOO_DEEP = f"it is nested more than {NESTING} levels deep, which is the limit"
@@ -29,6 +30,13 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 def check(place: object, count: int, limit: int, unit: str, cure: str = "Use fewer.") -> None:
     if count > limit:
         raise InputError(f"{place}: {count:,} {unit} are more than the limit of {limit:,}. {cure}")
+
+
+def check_factor(name: str, value: object) -> None:
+    """For a number that torch will apply to float32 weights. Infinity is a float32 too."""
+    is_large = type(value) is float and FLOAT32 < abs(value) < math.inf
+    if is_large or (type(value) is int and abs(value) >= 2**63):
+        raise InputError(f"{name} is past the limit of {FLOAT32:g}, or 2^63 for a whole number")
 
 
 def check_memory(place: object, size: int, what: str, cure: str) -> None:

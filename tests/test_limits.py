@@ -5,6 +5,7 @@ import gzip
 import json
 import os
 import re
+import resource
 import tracemalloc
 import zipfile
 from pathlib import Path
@@ -13,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 from numpy.lib import format as npy
 from PIL import Image
 
@@ -22,6 +24,7 @@ from fedsim.data.builtin import download
 from fedsim.data.builtin.mnist import FILE_NAMES
 from fedsim.data.tables import limits as table_limits
 from fedsim.errors import InputError
+from fedsim.learning.checkpoint import save_states
 from tests.cli.commands import status_of
 from tests.data.loading import load
 
@@ -60,6 +63,11 @@ def refusal(capsys):
         ("model=resnet20 model.num_layer_groups=1000000", "groups: .* limit of 1,000"),
         ("model.hidden=[10000000,10000000]", "hidden: 100,000,740,000,000 weights .* 0.1 GB"),
         (f"model.hidden=[{'1,' * 1001}]", "1,001 layers"),
+        ("server.optimizer.lr=1e39", "server.optimizer: lr is past the limit of 3.4e"),
+        ("client.optimizer.weight_decay=1e39", "weight_decay is past the limit"),
+        (f"client.method=Ditto client.method.pull={2**63}", "pull is past the limit"),
+        ("server.strategy=FedProx server.strategy.proximal_mu=1e39", "proximal_mu: .* less than"),
+        ("privacy.level=sample privacy.epsilon=1e308", "a less extreme epsilon"),
         (f"model.hidden={DEEP_LIST}", TOO_DEEP),
         (f"model.hidden={'[' * 60}{']' * 60}", TOO_DEEP),
         (f"model{'.a' * 5000}=1", TOO_DEEP),
@@ -156,6 +164,10 @@ def test_gzipped_tables(monkeypatch):
     assert_refused_unread("a.csv.gz", "unpacked text would take .* 0.1 GB of memory")
     packed("a.csv.gz", b"1,", 500)
     assert_refused_unread("a.csv.gz", "columns are more than the 20,000")
+    with monkeypatch.context() as patch:
+        patch.setattr("fedsim.data.tables.sizes._SAMPLE", 10**7)
+        packed("a.csv.gz", b"1," + b"x" * 997 + b"\n", 20_000)
+        assert_refused_unread("a.csv.gz", "unpacked bytes are more than the 8,000,000,000")
     for name in "abc":
         packed(f"{name}.csv.gz", b"1,2,3,4,5\n", 10)
     assert_refused_unread("*.csv.gz", "the cells would take")
@@ -260,3 +272,13 @@ def test_a_full_disks_error_names_the_file(refusal, fill_disk, no_report, comman
     message = refusal(*command.split(), status=status)
     assert re.search(f"Error: .*{name}", message) and "No space left" in message
     assert not Path("digits.toml").exists()
+
+
+def test_torch_does_not_hide_why_a_file_cannot_be_written():
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10**5, before[1]))  # writes then fail half way
+    try:
+        with pytest.raises(OSError, match=r"too large: 'learner.pt'"):
+            save_states(Path("learner.pt"), {"model": torch.nn.Linear(500, 500)})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)

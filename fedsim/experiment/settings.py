@@ -140,6 +140,10 @@ class OptimizerSettings(Named):
     def _check_options(self) -> Self:
         if self.options and self.name in OPTIMIZERS:
             self.config(sgd_lr=1.0)
+        is_own = self.name not in OPTIMIZERS and not self.name.startswith("torch.optim.")
+        for key, value in {"lr": self.lr, **({} if is_own else self.options)}.items():
+            if key != "max_norm_clip":  # where a huge number turns clipping off
+                limits.check_factor(key, value)
         return self
 
     def config(self, sgd_lr: float) -> "OptimizerConfig":

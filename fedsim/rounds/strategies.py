@@ -9,6 +9,7 @@ from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy import Strategy
 from pydantic import Field, TypeAdapter, ValidationError
 
+from fedsim import limits
 from fedsim.errors import InputError, suggestion
 from fedsim.experiment.sections import Count, Fraction, NonNegative, Positive, cause
 from fedsim.user_code import complete_options, describe_located
@@ -34,7 +35,8 @@ _OPTIONS: dict[str, Any] = {
     **dict.fromkeys(("eta", "eta_l", "tau"), Positive),
     **dict.fromkeys(("server_learning_rate", "client_learning_rate"), Positive),
     **dict.fromkeys(("beta_1", "beta_2", "server_momentum"), Fraction),
-    **dict.fromkeys(("proximal_mu", "q"), NonNegative),
+    "proximal_mu": Annotated[float, Field(ge=0, le=limits.FLOAT32)],
+    "q": NonNegative,
     "beta": Annotated[float, Field(ge=0, lt=0.5)],
     "num_malicious_nodes": Annotated[int, Field(ge=0)],
     "num_nodes_to_select": Count,

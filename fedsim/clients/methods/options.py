@@ -30,6 +30,8 @@ def check_option(name: str, value: Any, kind: Any) -> None:
     words, holds = getattr(kind, "__metadata__", ("", None))
     if holds and not holds(value):
         raise InputError(f"{name} should be {words}, not {value!r}")
+    if holds:
+        limits.check_factor(name, value)
 
 
 def check_options(method: Any) -> None:

@@ -12,7 +12,7 @@ from fedsim.data.tables import limits
 from fedsim.limits import check_memory
 
 _GZIP_MAGIC = b"\x1f\x8b"
-_BLOCK, _HEAD = 2**22, 2**18  # bytes
+_BLOCK, _HEAD, _SAMPLE = 2**22, 2**18, 2**29  # bytes
 
 
 def check_sizes(source: str, files: Sequence[Path]) -> None:
@@ -26,18 +26,19 @@ def check_sizes(source: str, files: Sequence[Path]) -> None:
 
 def _packed_cells(path: Path) -> int:
     """About how many a gzipped file has, or 0 for another. No more than a block is ever held."""
-    with path.open("rb") as raw:
-        if raw.read(2) != _GZIP_MAGIC:
+    with path.open("rb") as raw, gzip.open(raw) as file:
+        if not raw.peek().startswith(_GZIP_MAGIC):
             return 0
-    with gzip.open(path) as file:
         block, lines = file.read(_BLOCK), 0
         limits.check(path, width := _width(block[:_HEAD]), limits.COLUMNS, "or more columns")
         while block:
-            lines += block.count(b"\n")
-            limits.check(path, file.tell(), limits.GZIP_BYTES, "or more unpacked bytes")
+            size, lines = file.tell(), lines + block.count(b"\n")
+            if size > _SAMPLE:  # to save time, the rest is taken to unpack nearly as much
+                size = max(size, int(0.8 * size * path.stat().st_size / raw.tell()))
+            limits.check(path, size, limits.GZIP_BYTES, "or more unpacked bytes")
             limits.check(path, (lines - 1) * width, limits.CELLS, "or more cells")
             # It is decoded whole, to find its encoding.
-            check_memory(path, 2 * file.tell(), "its unpacked text", limits.CURE)
+            check_memory(path, 2 * size, "its unpacked text", limits.CURE)
             block = file.read(_BLOCK)
     return lines * width
 

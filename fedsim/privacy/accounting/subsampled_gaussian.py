@@ -187,7 +187,7 @@ def _calibrate(rate: float, steps: int, target: float, delta: float) -> float:
 
 def _first_guess(rate: float, steps: int, target: float, delta: float) -> float:
     """Sigma by the central limit theorem, under which the steps add up to one Gaussian."""
-    deviations = math.sqrt(-1.3 * math.log(delta))
+    deviations, target = math.sqrt(-1.3 * math.log(delta)), min(target, 1e200)  # no overflow
     mu = 2 * target / (deviations + math.sqrt(deviations**2 + 2 * target))
     per_step = min(max(mu / (rate * math.sqrt(steps)), 1 / _MOST_NOISE), _MOST_NOISE)
     return math.log1p(per_step**2) ** -0.5
