@@ -16,7 +16,7 @@ from fedsim.clients.methods.engine import MethodEngine
 from fedsim.clients.task import Recipe, Task
 from fedsim.data.federation import ClientData, Federation, Indices
 from fedsim.device_errors import raise_device_error
-from fedsim.errors import describe
+from fedsim.errors import RunError, describe
 from fedsim.evaluation.objective import Objective
 from fedsim.evaluation.scores import Scores, score
 from fedsim.learning.state import ModelState, Weights
@@ -65,7 +65,11 @@ class LocalEvaluator:
                         scores[f"global_{split}"] = score(data, self.objective, [whole])
                 except Exception as error:
                     raise_device_error(error)
-                    if not self.is_private or split in self.federation.public:
+                    if (
+                        isinstance(error, RunError)
+                        or not self.is_private
+                        or split in self.federation.public
+                    ):
                         raise
                     # A private row may not decide whether the run goes on, or a site replies.
                     logger.warning("The %s rows are not scored: %s.", split, describe(error))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.learning.flat import copy_into, flatten, unflatten
+from fedsim.tensors import identical
 
 Buffers = dict[str, Tensor]
 Weights = dict[str, Tensor]  # trainable parameters and buffers, by their names in the model
@@ -64,6 +65,10 @@ class ModelState:
     def from_named(cls, model: nn.Module, weights: Weights) -> "ModelState":
         buffers = {name: weights[name] for name, _ in model.named_buffers()}
         return cls(flatten(weights[name] for name in trainable(model)), buffers)
+
+    def is_identical(self, other: "ModelState") -> bool:
+        tensors = ((s.parameters, *s.buffers.values(), *s.method.values()) for s in (self, other))
+        return all(map(identical, *tensors))
 
     def is_finite(self, start: "ModelState") -> bool:
         """It waits for a device only once."""

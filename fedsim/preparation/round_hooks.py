@@ -64,9 +64,9 @@ class RoundHooks:
         """Returns the numbers that callbacks have added in this round."""
         earlier = self._hooks.context.metrics
         seen = {name: value for name, value in metrics.items() if self._may_see(name)}
-        self._call("on_round_end", metrics["round"], seen, dict(statistics))
-        added = earlier | self._hooks.context.metrics
-        return numbers({name: value for name, value in added.items() if name not in metrics})
+        self._call("on_round_end", metrics["round"], dict(seen), dict(statistics))
+        later = self._hooks.context.metrics.items()
+        return numbers(earlier | {n: v for n, v in later if n not in seen or v is not seen[n]})
 
     def end_fit(self, rounds_done: int) -> None:
         context = self._hooks.context

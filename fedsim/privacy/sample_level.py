@@ -1,5 +1,6 @@
 """DP-SGD inside each client (Abadi et al., arXiv 1607.00133)."""
 
+import operator
 from collections.abc import Callable
 from functools import lru_cache
 from itertools import pairwise
@@ -60,7 +61,7 @@ class SampleLevel(PerClientMechanism):
         return int(self.expected_batches[client])
 
     def steps(self, client: int, length: Length) -> int:
-        return length.steps or length.epochs * int(self._epochs[client])
+        return operator.index(length.steps or length.epochs * self._epochs[client])
 
     def plan(self, round: int, client: int, rows: np.ndarray, length: Length) -> PrivateRound:
         """Poisson batches, at the very rate that the client's account is charged."""

@@ -89,8 +89,12 @@ class Runner:
             raise
         except RunError as error:
             self._calls_end_hooks = isinstance(error, Diverged)
+            status = "diverged" if isinstance(error, Diverged) else "failed"
             with suppress(OSError):
-                self._conclude("diverged" if isinstance(error, Diverged) else "failed", str(error))
+                try:
+                    self._conclude(status, str(error))
+                except RunError:  # scoring is what raised it
+                    self._salvage(status, str(error))
                 error.add_note(f"{self._folder} keeps the last sound model.")
             raise
         except Exception as error:

@@ -45,6 +45,7 @@ class Noting:
 
     def on_round_end(self, context):
         context.metrics["twice"] = 2 * context.round
+        context.metrics["clip"] = 7
 
     def on_epoch_end(self, context):
         context.metrics["client"] = context.client
@@ -65,7 +66,7 @@ def test_those_of_a_cohort_a_strategy_and_callbacks(quick):
     objects = {"callbacks": [Noting()], "client_callbacks": [Noting()], "strategy": Counting}
     last = quick(ALL_ROWS, method=Stacked(), clients=datasets(SIZES), **objects).rounds.iloc[-1]
     expected = {"client_id": 31 / 42, "client_client": 31 / 42, "client_round": 4}
-    expected |= {"server_replies": 3, "server_early": -4, "server_twice": 8}
+    expected |= {"server_replies": 3, "server_early": -4, "server_twice": 8, "server_clip": 7}
     assert last.filter(regex="^(client|server)_").to_dict() == pytest.approx(expected)
 
 
@@ -73,7 +74,11 @@ def test_those_of_a_cohort_a_strategy_and_callbacks(quick):
 def test_under_privacy_only_the_servers_are_kept(level, quick):
     privacy = {"level": level, "noise_multiplier": 1.0}
     rounds = quick({"privacy": privacy, "rounds": 2}, method=Stacked(), callbacks=[Noting()]).rounds
-    assert list(rounds.filter(regex="^(client|server)_")) == ["server_early", "server_twice"]
+    assert list(rounds.filter(regex="^(client|server)_")) == [
+        "server_early",
+        "server_clip",
+        "server_twice",
+    ]
 
 
 def test_what_is_no_number_fails_with_its_name(quick):

@@ -5,6 +5,7 @@ import torch
 from opacus.accountants import PRVAccountant
 from torch import nn
 
+import fedsim
 from fedsim.extend import ExtraLoss, Method, Training
 from tests.simulation.test_methods import CLIENTS, FULL_BATCHES, each_engine, losses, mean
 from tests.simulation.test_regularised_methods import (
@@ -116,8 +117,10 @@ def test_a_returned_training_sends_what_a_yielded_one_would(engine, quick):
     [
         ({"frozen": ["fc"]}, "'fc' matches no weight"),
         ({"frozen": ["0", "2"]}, "nothing to train"),
-        ({"steps": 0}, "steps should be 1 or more"),
-        ({"steps": 2, "epochs": 1}, "with no epochs"),
+        ({"steps": 0}, "steps should be a whole number"),
+        ({"epochs": 0.5}, "epochs should be a whole number"),
+        ({"sample_weights": [1.0]}, "should be a tensor"),
+        ({"steps": 2, "epochs": 1}, "not both"),
         ({"pull": -1}, "pull should be"),
         ({"pull": 1, "centre": {}}, "centre lacks"),
         ({"scale": [1, 2]}, "scale should be"),
@@ -180,15 +183,85 @@ class TuningByProxy(Method):
 @pytest.mark.parametrize(
     ("method", "message"),
     [
-        (Reading(), "reads the losses"),
+        (Reading(), "reads the losses or features"),
         (Weighing(), "sample_weights"),
         (asking(extra_loss=ExtraLoss(len)), "extra_loss"),
         (asking(same_batch=True), "several steps on one batch"),
+        (asking(same_shuffle=True), "several steps on one batch"),
         (asking(epochs=2), "Count them all in total_steps"),
         (Greedy(), "Count them all in total_steps"),
         (TuningByProxy(), "trains in personalize"),
     ],
 )
-def test_what_the_sample_level_does_not_cover_ends_the_run(method, message, quick):
+def test_what_the_sample_level_does_not_cover_ends_the_run(method, message, quick, tmp_path):
     with pytest.raises(RuntimeError, match=message):
-        quick({"privacy": SAMPLE, "rounds": 1}, method=method)
+        quick({"privacy": SAMPLE, "rounds": 2, "server.evaluate_every": 1}, method=method)
+    summary = fedsim.load_run(tmp_path / "run").summary
+    assert (summary["status"], summary["rounds"]) == ("failed", 0)
+    assert summary["epsilon"] > 0
+
+
+CLIPPED = {"level": "client", "noise_multiplier": 0.0, "clip": 0.01}
+
+
+@pytest.mark.parametrize("privacy", [None, CLIPPED, CLIPPED | {"level": "local"}])
+@pytest.mark.parametrize("whose", ["received", "initial"])
+def test_an_edit_in_place_ends_the_run_and_never_reaches_the_model(privacy, whose, quick, tmp_path):
+    class Careless(Method):
+        def fit(self, client):
+            getattr(client, whose)["2.bias"].data.add_(1)
+            return Training(client.received)
+
+    model = double_mlp()
+    with pytest.raises(RuntimeError, match="in place"):
+        quick({"privacy": privacy}, method=Careless(), model=lambda: model, clients=CLIENTS)
+    assert_exact(fedsim.load_run(tmp_path / "run").state_dict(), model.state_dict())
+
+
+@each_engine
+@pytest.mark.parametrize("odd", ["start", "correction", "mask", "epochs"])
+def test_one_clients_odd_request_moves_the_sum_by_its_own_part_at_most(engine, odd, quick):
+    class One(Method):
+        def __init__(self, odd):
+            self.odd = odd
+
+        def fit(self, client):
+            start, odd = client.received, self.odd if client.id == 3 else None
+            wide = {name: value.double() for name, value in start.items()}
+            correction = {n: 0 * v for n, v in (wide if odd == "correction" else start).items()}
+            return Training(
+                wide if odd == "start" else start,
+                correction=correction,
+                sample_weights=client.losses(start) < 1.1 if odd == "mask" else None,
+                epochs=1.5 if odd == "epochs" else None,
+            )
+
+    settings = {"engine": engine, "rounds": 1, "privacy": CLIPPED}
+    one, other = (
+        quick(settings, method=One(each), out=str(each)).state_dict() for each in (odd, None)
+    )
+    assert 5 * sum((one[name] - other[name]).square().sum() for name in one) ** 0.5 < 2.01 * 0.01
+
+
+@each_engine
+def test_two_trainings_can_share_their_batches_and_a_method_can_read_features(engine, quick):
+    seen = []
+
+    class Curious(Method):
+        def fit(self, client):
+            first = yield Training(client.received)
+            seen.append((first, (yield Training(client.received, same_shuffle=True))))
+            seen.append((first, client.features(first)))
+            return first
+
+    quick(
+        {"engine": engine, "rounds": 1, "data.test_fraction": 0},
+        method=Curious(),
+        model=double_mlp,
+        clients=CLIENTS[:1],
+    )
+    (first, second), (_, (features, labels)) = seen
+    assert_exact(first, second)
+    x, y = CLIENTS[0].tensors
+    torch.testing.assert_close(features, torch.tanh(x @ first["0.weight"].T + first["0.bias"]))
+    assert labels.equal(y)

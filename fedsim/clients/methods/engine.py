@@ -1,7 +1,8 @@
 """An engine that runs a client method on top of another engine."""
 
+import copy
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.clients.engine import Change, DenseChange, Engine, Failure, NoChange, Updates
+from fedsim.clients.extra_loss import recording
 from fedsim.clients.loop import holding_frozen
 from fedsim.clients.methods.method import (
     ClientView,
@@ -18,6 +20,7 @@ from fedsim.clients.methods.method import (
     Method,
     Training,
     fits_cohorts,
+    layer_of,
     require_shapes,
 )
 from fedsim.clients.methods.requests import joined
@@ -28,6 +31,7 @@ from fedsim.clients.states import ClientStates
 from fedsim.clients.task import Task, batch_sizes, needs_two_rows
 from fedsim.data.federation import ClientData
 from fedsim.dpsgd.steps import Planner
+from fedsim.errors import RunError
 from fedsim.learning.batches import Criterion, example_losses
 from fedsim.learning.optimizers import by_parameter
 from fedsim.learning.reported import check_names
@@ -39,7 +43,7 @@ from fedsim.vmap.program import reparametrized
 _OWNER = "method"
 _COPIES = 6  # of the model, that a method and the engine are taken to hold for a client
 _BATCH_SIZE = 500
-_NO_LOSSES = partial(refuse, "it reads the losses of a client's rows")
+_REFUSED = partial(refuse, "it reads the losses or features of a client's rows")
 _CPU = torch.device("cpu")
 
 
@@ -66,7 +70,7 @@ class MethodEngine:
         self._layout, self._states, self._room = server_model, states, chunk_bytes
         is_built_in = type(method).__module__.startswith(f"{__package__}.")
         self._exposed_models = () if is_built_in else (server_model, model)
-        initial = ModelState.of(server_model)
+        self._is_built_in, self._first_model = is_built_in, (initial := ModelState.of(server_model))
         self._initial = initial.named(server_model)
         self._chunk_size = max(1, chunk_bytes // (_COPIES * initial.parameters.nbytes))
         self._fits_cohorts = fits_cohorts(method)
@@ -78,6 +82,7 @@ class MethodEngine:
 
     def train(self, task: Task, clients: Sequence[int]) -> Iterator[Updates | Failure]:
         downloads = Downloads[tuple[int, Weights]](task.start.parameters)
+        task, check = self._lent(task)
         for chunk in self._chunks(clients):
             if self._fits_cohorts:
                 views = self._cohort_views(task, chunk)
@@ -85,6 +90,7 @@ class MethodEngine:
             else:
                 routines = [Routine(self._method.fit, each) for each in self._views(task, chunk)]
             runner = self._run(task, routines, in_round=True)
+            check()
             done = [each for each in routines if self._is_usable(each, task, runner.failures)]
             yield from (Failure(*entry) for entry in runner.failures.items())
             if done:
@@ -95,16 +101,37 @@ class MethodEngine:
         self, task: Task, clients: Sequence[int]
     ) -> Iterator[tuple[int, Weights] | Failure]:
         """For each client, the entries in which its own model differs. Its state stays as it is."""
+        task, check = self._lent(task)
         for chunk in self._chunks(clients):
             received = task.start.named(self._layout)
             views = self._views(task, chunk, received)
             routines = [Routine(self._method.personalize, view) for view in views]
             failures = self._run(task, routines, in_round=False).failures
+            check()
             for routine in routines:
                 if self._is_usable(routine, None, failures):
                     weights = routine.result.items()
                     yield routine.ids[0], {n: t for n, t in weights if t is not received[n]}
             yield from (Failure(*entry) for entry in failures.items())
+
+    def _lent(self, task: Task) -> tuple[Task, Callable[[], None]]:
+        """A user's method gets copies, and a check that it has left them alone. An edit would
+        reach the server's model with no clip or noise, and the other clients too.
+        """
+        if self._is_built_in:
+            return task, lambda: None
+        originals = task.start, self._first_model
+        start, initial = copies = copy.deepcopy(originals)
+        self._initial = initial.named(self._layout)
+
+        def check() -> None:
+            if not all(map(ModelState.is_identical, copies, originals)):
+                raise RunError(
+                    "client.method: it changed client.received, initial or server_state in place, "
+                    "and all clients share those. Clone a tensor before you change it."
+                )
+
+        return replace(task, start=start), check
 
     def _chunks(self, clients: Sequence[int]) -> Iterator[list[int]]:
         if self._fits_cohorts:
@@ -116,8 +143,7 @@ class MethodEngine:
 
     def _run(self, task: Task, routines: list[Routine], in_round: bool) -> SideBySide:
         budget = StepBudget(self._dp_sgd, is_charged=in_round) if self._dp_sgd else None
-        repeats = getattr(self._method, "_repeats_batches", False)
-        runner = SideBySide(self._engine, self._model, self._data, task, routines, budget, repeats)
+        runner = SideBySide(self._engine, self._model, self._data, task, routines, budget)
         with holding_frozen("client.method", *self._exposed_models):
             runner.run(may_return_training=in_round)
         return runner
@@ -144,7 +170,8 @@ class MethodEngine:
                 received=dict(received),
                 server_state=dict(task.start.method),
                 state=state,
-                losses=_NO_LOSSES if self._dp_sgd else partial(self._losses, id),
+                losses=_REFUSED if self._dp_sgd else partial(self._losses, id),
+                features=_REFUSED if self._dp_sgd else partial(self._features, id),
             )
 
     def _cohort_views(self, task: Task, chunk: list[int]) -> Iterator[CohortView]:
@@ -213,7 +240,7 @@ class MethodEngine:
         views, places = [each.view for each in done], {id: at for at, id in enumerate(routine_of)}
 
         def stacked(parts: list[Weights], like: Weights) -> Weights:
-            return {n: joined(done, [part[n] for part in parts], t.shape) for n, t in like.items()}
+            return {n: joined(done, [part[n] for part in parts], t) for n, t in like.items()}
 
         reports = stacked([view.report for view in views], task.start.method)
         states = stacked([view.state for view in views], self._first_state)
@@ -251,7 +278,7 @@ class MethodEngine:
 
         def ends(name: str) -> Tensor:
             values = [each.result[name] for each in routines]
-            return joined(routines, values, start[name].shape)[index]
+            return joined(routines, values, start[name])[index]
 
         changes: list[Change] = [
             NoChange(start[name], len(clients))
@@ -282,13 +309,26 @@ class MethodEngine:
 
     @torch.no_grad()
     def _losses(self, client: int, weights: Weights) -> Tensor:
-        data, model = self._data, self._model.eval()
-        rows, losses = data.rows_of(client), []
-        with reparametrized(model, dict(weights)):
-            for first in range(0, len(rows), _BATCH_SIZE):
-                x, y = data.read(rows[first : first + _BATCH_SIZE])
-                losses.append(example_losses(self._criterion, model(x), y))
-        return torch.cat(losses)
+        batches = self._predictions(client, weights)
+        return torch.cat([example_losses(self._criterion, *batch) for batch in batches])
+
+    @torch.no_grad()
+    def _features(
+        self, client: int, weights: Weights, layer: str | None = None
+    ) -> tuple[Tensor, Tensor]:
+        with recording(self._model, layer_of(self._model, layer)) as take:
+            features, labels = zip(
+                *((take(), y) for _, y in self._predictions(client, weights)), strict=True
+            )
+        return torch.cat(features), torch.cat(labels)
+
+    def _predictions(self, client: int, weights: Weights) -> Iterator[tuple[Any, Tensor]]:
+        rows, model = self._data.rows_of(client), self._model.eval()
+        for first in range(0, len(rows), _BATCH_SIZE):
+            x, y = self._data.read(rows[first : first + _BATCH_SIZE])
+            with reparametrized(model, dict(weights)):
+                prediction = model(x)
+            yield prediction, y
 
 
 def _index(places: list[int], device: torch.device) -> slice | Tensor:

@@ -31,7 +31,6 @@ class Mixture(nn.Module):
 @dataclass(frozen=True)
 class FedEM(Method):
     components: Components = 3
-    _repeats_batches = True  # its components see the rows in one order, as seeded runs always have
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -45,7 +44,8 @@ class FedEM(Method):
 
         sent = dict(client.received)
         for m in range(self.components):
-            trained = yield Training(_component(client.received, m), sample_weights=q[m])
+            start = _component(client.received, m)
+            trained = yield Training(start, sample_weights=q[m], same_shuffle=True)
             sent |= {f"components.{m}.{name}": value for name, value in trained.items()}
         return sent
 

@@ -50,6 +50,7 @@ class Training:
     lr: float | None = None  # in place of the round's rate
     steps: int | None = None  # in place of `epochs`
     same_batch: bool = False  # whether every step takes the first batch
+    same_shuffle: bool = False  # whether it takes the batches of the training before it
     frozen: Collection[str] = ()  # the weights, or the layers, that stay as they start
     pull: float = 0.0  # adds pull/2 times the squared distance from `centre`
     centre: Weights | None = None  # by default, `start`
@@ -74,6 +75,7 @@ class ClientView:
     server_state: Weights
     state: Weights  # kept until this client's next round; empty in its first
     losses: Callable[[Weights], Tensor]  # of each of its rows, under those weights
+    features: Callable[..., tuple[Tensor, Tensor]]  # (weights, layer=None): its rows', and labels
     report: Weights = field(default_factory=dict)  # for `aggregate`, shaped as `server_state` is
     metrics: dict[str, Any] = field(default_factory=dict)  # numbers for the run's record
 

@@ -1,7 +1,7 @@
 """From methods' `Training`s to an engine's task: what is checked, and what clients can share."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
@@ -13,7 +13,7 @@ from fedsim.clients.methods.method import ExtraLoss, Training, layer_of, require
 from fedsim.clients.task import PerClient, Recipe, StackedLoss, Task
 from fedsim.data.federation import ClientData
 from fedsim.errors import suggestion
-from fedsim.learning.state import ModelState, Weights, trainable
+from fedsim.learning.state import ModelState, Weights, moved, trainable
 from fedsim.tensors import sent
 
 
@@ -22,16 +22,22 @@ class Request:
     ids: list[int]
     stacked: int  # how many clients' tensors are stacked; 0 for one client's, which are not
     training: Training
+    shuffle: int  # which of the round's shuffles it takes
 
 
-def joined(owners: Sequence[Any], values: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
-    """`[clients, ...]`, from each owner's value: a stack, or one that its clients share."""
-    if all(value is values[0] for value in values) and values[0].shape == shape:
-        return values[0].detach().expand(sum(len(owner.ids) for owner in owners), *shape)
+def joined(owners: Sequence[Any], values: Sequence[Tensor], like: Tensor) -> Tensor:
+    """`[clients, ...]`, from each owner's value: a stack, or one that its clients share.
+
+    It has the type of `like`, or one client's wider type would become everyone's.
+    """
+    if all(value is values[0] for value in values) and values[0].shape == like.shape:
+        return (
+            values[0].detach().to(like).expand(sum(len(each.ids) for each in owners), *like.shape)
+        )
     if not owners[0].stacked:
-        return torch.stack([value.detach() for value in values])
+        return torch.stack([value.detach().to(like) for value in values])
     pairs = zip(owners, values, strict=True)
-    stacks = [value.detach().expand(owner.stacked, *shape) for owner, value in pairs]
+    stacks = [value.detach().to(like).expand(owner.stacked, *like.shape) for owner, value in pairs]
     return stacks[0] if len(stacks) == 1 else torch.cat(stacks)
 
 
@@ -59,6 +65,10 @@ class Requests:
         if (weights := asked.sample_weights) is not None:
             if count:
                 raise ValueError("sample_weights are one client's. Write fit, not fit_cohort")
+            if not torch.is_tensor(weights):
+                raise TypeError(
+                    f"sample_weights should be a tensor, not a {type(weights).__name__}"
+                )
             if weights.shape != ((rows := int(self._data.sizes[request.ids[0]])),):
                 raise ValueError(f"sample_weights has shape {tuple(weights.shape)}, not ({rows},)")
         scales_of(request)
@@ -66,7 +76,7 @@ class Requests:
         recipe = self.recipe(asked)
         length, pulls = (recipe.epochs, recipe.steps), (recipe.proximal_mu, recipe.decay)
         names = frozenset(correction), frozenset(self.frozen(asked))
-        return length, pulls, names, recipe.same_batch, asked.lr, loss
+        return length, pulls, names, recipe.same_batch, asked.lr, loss, request.shuffle
 
     def _kind_of_loss(self, loss: ExtraLoss, count: int) -> object:
         if not isinstance(loss, ExtraLoss):
@@ -77,17 +87,19 @@ class Requests:
             if not torch.is_tensor(value) or (count and value.shape[:1] != (count,)):
                 stacked = f" with a leading axis of {count} clients" * bool(count)
                 raise ValueError(f"constants[{name!r}] should be a tensor{stacked}")
-        shapes = tuple((name, value.shape[bool(count) :]) for name, value in loss.constants.items())
+        shapes = tuple((n, t.shape[bool(count) :], t.dtype) for n, t in loss.constants.items())
         return loss.function, layer_of(self._model, loss.layer), len(loss.models), shapes
 
     def recipe(self, asked: Training) -> Recipe:
         recipe = self._task.recipe
-        if asked.steps is not None:
-            if not (isinstance(asked.steps, Integral) and asked.steps >= 1) or asked.epochs:
-                raise ValueError(f"steps should be 1 or more, with no epochs, not {asked.steps!r}")
-            recipe = replace(recipe, steps=int(asked.steps))
-        elif asked.epochs:
-            recipe = replace(recipe, epochs=asked.epochs, steps=None)
+        for name, count in ("epochs", asked.epochs), ("steps", asked.steps):
+            if not (count is None or (isinstance(count, Integral) and count >= 1)):
+                raise ValueError(f"{name} should be a whole number, 1 or more, not {count!r}")
+        if asked.steps and asked.epochs:
+            raise ValueError("a Training takes epochs or steps, not both")
+        if asked.steps or asked.epochs:
+            steps = int(asked.steps) if asked.steps else None
+            recipe = replace(recipe, epochs=int(asked.epochs or 1), steps=steps)
         if not (isinstance(asked.pull, Real) and 0 <= asked.pull < math.inf):
             raise ValueError(f"pull should be a number, 0 or more, not {asked.pull!r}")
         # Towards the start, a pull is the proximal term. Else it is a decay and a correction.
@@ -119,19 +131,19 @@ class Requests:
         ids = [id for request in requests for id in request.ids]
         places, recipe = dict(zip(ids, range(len(ids)), strict=True)), self.recipe(asked[0])
 
-        def stacks(entries: Sequence[Weights], shapes: Mapping[str, Any]) -> PerClient:
-            found = {n: joined(requests, [e[n] for e in entries], s) for n, s in shapes.items()}
+        def stacks(entries: Sequence[Weights], like: Weights) -> PerClient:
+            found = {n: joined(requests, [e[n] for e in entries], t) for n, t in like.items()}
             return PerClient(places, found)
 
         def apart(entries: Sequence[Weights]) -> tuple[Weights, PerClient]:
             """What every client passed on untouched stays shared, which the engine exploits."""
-            first, shapes = entries[0], {name: like.shape for name, like in self.shapes.items()}
+            like = self.shapes
             shared = {
-                name: value.detach()
-                for name, value in first.items()
-                if value.shape == shapes[name] and all(each[name] is value for each in entries)
+                name: value.detach().to(like[name])
+                for name, value in entries[0].items()
+                if value.shape == like[name].shape and all(each[name] is value for each in entries)
             }
-            return shared, stacks(entries, {n: s for n, s in shapes.items() if n not in shared})
+            return shared, stacks(entries, {n: t for n, t in like.items() if n not in shared})
 
         shared, own = apart([each.start for each in asked])
         start = shared | {name: stack[0] for name, stack in own.stacks.items()}
@@ -139,10 +151,10 @@ class Requests:
         extra_loss, losses = None, [each.extra_loss for each in asked if each.extra_loss]
         if losses:
             models = [apart(each) for each in zip(*(loss.models for loss in losses), strict=True)]
-            shapes = {
-                n: t.shape[bool(requests[0].stacked) :] for n, t in losses[0].constants.items()
-            }
-            constants = stacks([loss.constants for loss in losses], shapes)
+            first, device = losses[0].constants, self._data.device
+            one = {n: t[0] for n, t in first.items()} if requests[0].stacked else first
+            constants = stacks([loss.constants for loss in losses], moved(one, device))
+            constants.stacks.update({n: t.clone() for n, t in constants.stacks.items()})
             extra_loss = StackedLoss(
                 losses[0].function, layer_of(self._model, losses[0].layer), models, constants
             )
@@ -151,7 +163,7 @@ class Requests:
             start=ModelState.from_named(self._model, start),
             recipe=recipe,
             own=own,
-            corrections=stacks(corrections, {n: self.shapes[n].shape for n in corrections[0]}),
+            corrections=stacks(corrections, {n: self.shapes[n] for n in corrections[0]}),
             weights=self._sample_weights(requests),
             extra_loss=extra_loss,
         )
@@ -160,8 +172,8 @@ class Requests:
         given = asked.correction or {}
         if not (decay and asked.centre):
             return given
-        pulls = {name: -decay * asked.centre[name] for name in self._parameters}
-        return pulls | {name: pulls[name] + value for name, value in given.items()}
+        pulls = {name: -decay * asked.centre[name].to(p) for name, p in self._parameters.items()}
+        return pulls | {name: pulls[name] + value.to(pulls[name]) for name, value in given.items()}
 
     def _sample_weights(self, requests: list[Request]) -> Tensor | None:
         given = {r.ids[0]: w for r in requests if (w := r.training.sample_weights) is not None}
@@ -172,7 +184,7 @@ class Requests:
             like.new_ones(len(self._data.examples)) if own is None else own.to(like, copy=True)
         )
         for id, values in given.items():
-            weights[sent(self._data.rows_of(id), like.device)] *= values.detach()
+            weights[sent(self._data.rows_of(id), like.device)] *= values.detach().to(like)
         return weights
 
 

@@ -30,6 +30,7 @@ class Routine:
         self.ids = list(view.ids) if isinstance(view, CohortView) else [view.id]
         self.stacked = len(self.ids) if isinstance(view, CohortView) else 0
         self.steps = _as_generator(call, view)
+        self.shuffles = 0
         self.result: Any = {}  # weights, or a Training that is still to run
 
 
@@ -52,11 +53,10 @@ class SideBySide:
         task: Task,
         routines: list[Routine],
         budget: StepBudget | None,
-        repeats_batches: bool,
     ) -> None:
         self._engine, self._model, self._task, self._device = engine, model, task, data.device
         self._requests = Requests(model, data, task)
-        self._routines, self._budget, self._repeats_batches = routines, budget, repeats_batches
+        self._routines, self._budget = routines, budget
         ids = [id for routine in routines for id in routine.ids]
         self._places = dict(zip(ids, range(len(ids)), strict=True))
         # Over each client's trainings: their losses, and their mean sample weights.
@@ -101,7 +101,8 @@ class SideBySide:
                 answers |= self._answers(number, requests)
 
     def _checked(self, routine: Routine, training: Training) -> tuple[Request, object]:
-        request = Request(routine.ids, routine.stacked, training)
+        routine.shuffles += not (routine.shuffles and getattr(training, "same_shuffle", False))
+        request = Request(routine.ids, routine.stacked, training, routine.shuffles - 1)
         kind = self._requests.kind(request)
         if self._budget:
             self._budget.spend(routine.ids, training, self._requests.recipe(training))
@@ -124,7 +125,7 @@ class SideBySide:
     def _task_for(self, number: int, requests: list[Request]) -> Task:
         task = self._requests.task(requests)
         # No run has these seeds, so each training has shuffles and dropout masks of its own.
-        seed = task.seed + number * 2**256 * (not self._repeats_batches)
+        seed = task.seed + requests[0].shuffle * 2**256
         return replace(task, seed=seed, recipe=replace(task.recipe, training=number))
 
     def _train(self, task: Task, requests: list[Request]) -> Iterator[Updates | Failure]:
@@ -147,7 +148,7 @@ class SideBySide:
         places, weights = self._indices(updates.clients), torch.ones_like(updates.losses)
         for place, id in enumerate(updates.clients if sample_weights else ()):
             if id in sample_weights:
-                weights[place] = sample_weights[id].detach().mean()
+                weights[place] = sample_weights[id].detach().to(weights).mean()
         self._loss_sums[places] += updates.losses
         self._weight_sums[places] += weights
         for name, values in updates.metrics.items():

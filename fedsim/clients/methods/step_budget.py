@@ -16,7 +16,7 @@ class NotCovered(RunError):
     """It ends the run, and not just the client's turn."""
 
 
-def refuse(what: str, *_: object) -> NoReturn:
+def refuse(what: str, *_: object, **__: object) -> NoReturn:
     raise NotCovered(
         f"client.method: {what}, which sample-level privacy does not cover. "
         'Leave that out, or use level = "client".'
@@ -35,7 +35,7 @@ class StepBudget:
             refuse("it trains in personalize, outside any round")
         if asked.sample_weights is not None or asked.extra_loss:
             refuse("it gives a Training sample_weights or an extra_loss")
-        if asked.same_batch:
+        if asked.same_batch or asked.same_shuffle:
             refuse("it takes several steps on one batch")
         for client in clients:
             self._taken[client] += self._planner.steps(client, recipe)

@@ -5,7 +5,6 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 from flwr.app import ArrayRecord, MessageType, RecordDict
 
 from fedsim.clients.engine import describe_failures
@@ -67,7 +66,7 @@ class RemoteEvaluator:
 
     def _reported(self, round: int, state: ModelState) -> dict[str, Scores]:
         """Not twice: the last round's model is scored again as the run ends."""
-        if self._sent is None or not _is_same(self._sent[0], state):
+        if self._sent is None or not self._sent[0].is_identical(state):
             self._sent = state, self._send(round, state)
         return self._sent[1]
 
@@ -105,11 +104,6 @@ class RemoteEvaluator:
                 data, objective, {}, dict(sorted(reports[split].items()))
             )
         return scores
-
-
-def _is_same(one: ModelState, other: ModelState) -> bool:
-    tensors = ((s.parameters, *s.buffers.values(), *s.method.values()) for s in (one, other))
-    return all(map(torch.equal, *tensors))
 
 
 def _checked(told: Totals, like: Totals, rows: int) -> Totals:
