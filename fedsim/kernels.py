@@ -9,6 +9,8 @@ from typing import Any
 import torch
 import torch.utils.deterministic
 
+HALF = (torch.bfloat16, torch.float16)
+
 _backends: Any = torch.backends
 # From torch 2.9 each kind of operation has a precision too, which must agree with the old switches.
 _BY_OPERATION: Sequence[Any] = (
@@ -44,9 +46,18 @@ def float32_products(tf32: bool = False) -> Iterator[None]:
         _set_precision(*before)
 
 
+def _is_autocasting(device: torch.device) -> bool:
+    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+
+
+def autocast_type(input: torch.Tensor) -> torch.dtype | None:
+    """The type in which autocast would now take a product of `input`, if it would cast it."""
+    is_cast = input.dtype != torch.float64 and _is_autocasting(input.device)
+    return torch.get_autocast_dtype(input.device.type) if is_cast else None
+
+
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
+    return torch.autocast(device.type, enabled=False) if _is_autocasting(device) else nullcontext()
 
 
 def uncompiled() -> AbstractContextManager[Any]:

@@ -106,13 +106,20 @@ def starter(overrides: Mapping[str, Any], folder: Path) -> tuple[str, Suggestion
 def _learning_rate(federation: Federation) -> float:
     """Smaller for larger inputs, on which SGD would diverge."""
     x, _ = federation.train.sample(256)
-    if not isinstance(x, Tensor) or not x.is_floating_point() or federation.target.kind == "tokens":
+    if (kind := federation.target.kind) in ("tokens", "pixels"):
+        raise InputError(
+            f"The labels are a class for each of a row's {kind}, which no built-in model predicts. "
+            "Edit the file of a plain `fedsim init` to name a model of your own."
+        )
+    if not isinstance(x, Tensor) or not x.is_floating_point():
         raise InputError(
             "The inputs are whole numbers or a dict, which no built-in model takes. Store them as "
             "floats, or edit the file of a plain `fedsim init` to name a model of your own."
         )
     energy = float(x.flatten(1).square().sum(1).mean()) + 1
-    rate = min(0.02, 1 / energy) if federation.target.kind == "number" else min(0.1, 10 / energy)
+    rate = min(0.02, 1 / energy) if kind == "number" else min(0.1, 10 / energy)
+    if kind in ("labels", "image"):  # the loss is a mean over the outputs, so each one's is small
+        rate = min(1.0, rate * federation.target.outputs)
     return float(f"{rate:.0e}")
 
 

@@ -21,6 +21,7 @@ from fedsim.device_errors import raise_device_error
 from fedsim.dpsgd.optimizer import PrivateOptimizer, clipped_sum_of
 from fedsim.dpsgd.steps import Planner
 from fedsim.errors import describe
+from fedsim.learning.batches import PaddedInputs
 from fedsim.learning.learner import Learner, RawBatch
 from fedsim.learning.loops import fit_client
 from fedsim.learning.reported import numbers
@@ -99,7 +100,7 @@ class Client:
         total.slots, total.spacing, total.errors = plan.slots, plan.spacing, []
         unread: list[str] = []
         rows, sizes = np.concatenate(plan.batches), [len(rows) for rows in plan.batches]
-        loader = (self._readable_rows(*step, unread) for step in self._steps(task, rows, sizes))
+        loader = (self._private_batch(*step, unread) for step in self._steps(task, rows, sizes))
         noise = partial(plan.noise, like=task.start.parameters)
         loss, _ = self.learner.fit_epoch(loader, self.data.weights, dp_noise=noise)
         privacy.statistics.add(total.statistics)
@@ -122,6 +123,13 @@ class Client:
 
     def _read(self, rows: Tensor, moment: Moment) -> RawBatch:
         return *self.data.batch(rows, moment), rows
+
+    def _private_batch(self, rows: Tensor, moment: Moment, errors: list[str]) -> RawBatch:
+        x, y, rows = self._readable_rows(rows, moment, errors)
+        if self.data.longest and len(rows):
+            x = PaddedInputs(x)
+            x.only = lambda places: self.data.batch(rows[places.cpu()], moment)
+        return x, y, rows
 
     def _readable_rows(self, rows: Tensor, moment: Moment, errors: list[str]) -> RawBatch:
         """The batch without the rows that cannot be read. A failed client would give them away."""

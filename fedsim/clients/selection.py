@@ -75,6 +75,7 @@ def choose_engine(
     cohort_size: int,
     chunk_bytes: int,
     privacy: Planner | None = None,
+    is_private: bool = False,
 ) -> Engine:
     """`setting` is auto, batched or loop. The engine takes `model` as its own scratch copy."""
     if data.device.type == "cpu":
@@ -85,6 +86,8 @@ def choose_engine(
         if recipe.callbacks:
             names = ", ".join(type(each).__name__ for each in recipe.callbacks.originals)
             raise CannotBatch(f"its callbacks ({names}) run on one client at a time")
+        if data.longest and (privacy or is_private):
+            raise CannotBatch("under privacy, no text may be padded to the length of another's")
         if not can_stack(recipe.optimizer):
             raise CannotBatch(f"{recipe.optimizer.name} may not treat each weight by itself")
         with seeded_globals(stream(0, "trial"), data.device):
@@ -151,6 +154,9 @@ def verified(engine: BatchedEngine) -> BatchedEngine:
         try:
             may_pad = _may_pad(engine, torch.float64, tolerance=1e-7)
         except (CannotBatch, RuntimeError, TypeError):  # the model or device insists on its type
+            if engine.trace.is_half:  # too coarse to tell whether padding changes anything
+                _try_own_type(engine := replace(engine, may_pad=False), own)
+                return engine
             return replace(engine, may_pad=_may_pad(engine, own, tolerance=5e-3))
         if own != torch.float64:
             _try_own_type(replace(engine, may_pad=may_pad), own)
@@ -194,6 +200,8 @@ def _try_own_type(engine: BatchedEngine, dtype: torch.dtype) -> None:
     trial, task, expected = _small(engine, dtype, replace(_RECIPE, steps=1))
     found = _outcome(trial, task)
     rounding = torch.finfo(dtype).eps * float(task.start.parameters.norm())  # of end minus start
+    if expected is None and engine.trace.is_half:
+        _try_isolation(trial, task, tolerance=5e-2)
     if expected is not None and not _agree(found, expected, 5e-2, rounding):
         raise CannotBatch(f"in a trial in {dtype}, its result differed from the loop's")
 

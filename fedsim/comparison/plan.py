@@ -100,7 +100,7 @@ def make_plan(
     tried: dict[str, list[dict[str, Any]]] = {arm.name: [] for arm in arms}
     for seed, (arm, experiment) in itertools.product(seeds, design):  # a split at a time
         setup = _try(arm, experiment, seed, objects)
-        is_regression = setup.federation.target.kind == "number"
+        is_regression = setup.federation.target.kind in ("number", "image")
         facts = {"shared": _what_pairs(setup), "is_regression": is_regression}
         tried[arm.name].append(identify(setup) | facts)
         if ready is not None:

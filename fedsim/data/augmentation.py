@@ -45,6 +45,11 @@ def augmented(federation: Federation, steps: Collection[str]) -> Federation:
             f"data.augment: it needs images of (channels, height, width), but the inputs are "
             f"{shape}. Remove the key."
         )
+    if federation.target.kind in ("pixels", "image"):
+        raise InputError(
+            "data.augment: it moves the inputs and not the labels, which here are pixels too. "
+            "Remove the key, and transform both in a torch data set."
+        )
     augment = CropAndFlip(crop="crop" in steps, flip="flip" in steps)
     return replace(federation, train=replace(federation.train, augment=augment))
 

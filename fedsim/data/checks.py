@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedsim.data.examples import IGNORED
 from fedsim.data.federation import Indices, Target
 from fedsim.errors import InputError, counted, listed
 from fedsim.inputs import Inputs, input_tensors
@@ -16,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 # A larger label is an identifier or a measurement, and would ask for an enormous output layer.
 MAX_CLASSES = 1_000_000
-IGNORED = -100  # the label of a token that is not scored
+VOID = 255  # the label of a pixel that is not scored, if no class has this number
 OF_STRANGERS = "Held-out rows of clients that do not train, scored only overall"
 _UNKNOWN_SHARE = 0.05
 COUNTED_CLASSES = (
@@ -60,14 +61,17 @@ def float_type(x: Inputs) -> torch.dtype:
 
 
 def checked_labels(y: Tensor, floats: torch.dtype = torch.float32) -> Tensor:
-    """Classes as int64 [rows], tokens as int64 [rows, T], numbers as floats [rows, outputs]."""
+    """Classes as int64 [rows], tokens as int64 [rows, T], masks as int64 [rows, H, W] or with more
+    axes, numbers as floats [rows, outputs], and images as floats in their own shape.
+    """
     shape = tuple(y.shape[1:])
-    if y.is_complex() or not y.numel() or sum(size > 1 for size in shape) > 1:
+    if y.is_complex() or not y.numel():
         raise BadRow(
-            f"the label is {y.dtype} of shape {shape}. Give a class, a number, or a vector of "
+            f"the label is {y.dtype} of shape {shape}. Give a class, a number, or an array of "
             "either."
         )
-    y = y.reshape(len(y), -1)
+    if sum(size > 1 for size in shape) <= 1:
+        y = y.reshape(len(y), -1)
     if y.is_floating_point():
         y = y.to(floats)
         refuse(~y.isfinite(), "the label is NaN or infinite. Remove such rows.")
@@ -77,6 +81,19 @@ def checked_labels(y: Tensor, floats: torch.dtype = torch.float32) -> Tensor:
     refuse(negative, "the label is negative. Number the classes from 0.")
     refuse(y >= MAX_CLASSES, f"the label is {MAX_CLASSES:,} or more. Number the classes from 0.")
     return y
+
+
+def mask_labels(y: Tensor, classes: int) -> Tensor:
+    """As cross-entropy takes them. A mask of two classes may be floats, and have a channel."""
+    y = (y.squeeze(1) >= 0.5).long() if y.is_floating_point() else y
+    return y.masked_fill(y == VOID, IGNORED) if classes <= VOID else y
+
+
+def is_binary(y: Tensor) -> bool:
+    """Whether a row has several labels, all 0 or 1, and does not look one-hot."""
+    if y[0].numel() == 1 or not ((y == 0) | (y == 1)).all():
+        return False
+    return not (y.flatten(1).sum(dim=1) == 1).all()
 
 
 def checked_weights(weights: Tensor, rows: int, name: str) -> Tensor:
@@ -112,7 +129,7 @@ def owner_numbers(names: Iterable[str], clients: Mapping[str, int], place: str) 
 
 def counted_classes(target: Target, num_classes: int | None) -> tuple[str, ...]:
     """For `Source.inferred`."""
-    return () if num_classes or target.kind == "number" else (COUNTED_CLASSES,)
+    return () if num_classes or target.kind in ("number", "image") else (COUNTED_CLASSES,)
 
 
 def infer_target(y: Tensor, num_classes: int | None) -> Target:
@@ -123,13 +140,18 @@ def infer_target(y: Tensor, num_classes: int | None) -> Target:
                 "data.num_classes: the labels are floats, so they are numbers to predict. "
                 "Remove the key, or give classes as integers."
             )
-        if len(y) > 1 and torch.equal(y, y.round()):
+        if len(y) > 1 and torch.equal(y, y.round()) and not is_binary(y):
             logger.warning(
                 "The labels are floats, so they are taken as numbers to predict, though they are "
                 "whole. If they are classes, give one integer for each row."
             )
-        return Target("number", y.shape[1])
+        return Target("number" if y.ndim == 2 else "image", y[0].numel())
     largest = int(y.max())
+    if y.ndim > 2 and largest == VOID:
+        below = int(y.masked_fill(y == VOID, IGNORED).max())
+        if (num_classes <= VOID) if num_classes else (below < VOID - 1):
+            logger.info("Pixels with the label %d are not trained on or scored.", VOID)
+            largest = max(0, below)
     if largest < 0:
         raise InputError(f"Every token's label is {IGNORED}, so there is nothing to learn.")
     if num_classes and largest >= num_classes:
@@ -140,6 +162,8 @@ def infer_target(y: Tensor, num_classes: int | None) -> Target:
     outputs = num_classes or largest + 1
     if y.ndim == 1:
         return Target.numbered(outputs)
+    if y.ndim > 2:
+        return Target("pixels", max(2, outputs))
     if not num_classes and y.min() == 0 and (y.sum(dim=1) == 1).all():
         raise InputError(
             f"The labels are one-hot rows of {y.shape[1]}. Give one class number for each row, or "

@@ -8,6 +8,7 @@ from typing import Protocol
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -18,6 +19,8 @@ Indices = NDArray[np.int64]
 Block = tuple[Inputs, Tensor]  # the inputs and labels of some rows
 Moment = tuple[int, int, int]  # of a training step: the seed, the round and the step
 SAME_DRAWS: Moment = (-1, -1, -1)  # at which every row's transform draws alike, wherever it lies
+IGNORED = -100  # the label of a token that is not scored
+TEXT_KEYS = {"input_ids", "attention_mask"}  # inputs that have both may differ in length
 
 
 class Examples(Protocol):
@@ -104,6 +107,7 @@ class OnDemand:
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (it is immutable)
     is_wide: bool = False
     moment: Moment | None = None
+    longest: int | None = None  # of texts that differ in length, which `read` pads to its longest
 
     def __len__(self) -> int:
         return self.count
@@ -165,4 +169,15 @@ def join_blocks(blocks: Sequence[Block]) -> Block:
     inputs, labels = zip(*blocks, strict=True)
     if isinstance(inputs[0], Tensor):
         return torch.cat(inputs), torch.cat(labels)
+    if inputs[0].keys() >= TEXT_KEYS:
+        x = {key: _padded([x[key] for x in inputs], 0) for key in inputs[0]}
+        return x, _padded(labels, IGNORED)
     return {key: torch.cat([x[key] for x in inputs]) for key in inputs[0]}, torch.cat(labels)
+
+
+def _padded(blocks: Sequence[Tensor], value: int) -> Tensor:
+    """Joined, and filled out on the right. Zeros in the inputs leave a row's hash as it is."""
+    if blocks[0].ndim != 2:
+        return torch.cat(list(blocks))
+    width = max(block.shape[1] for block in blocks)
+    return torch.cat([F.pad(block, (0, width - block.shape[1]), value=value) for block in blocks])

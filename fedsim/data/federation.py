@@ -62,6 +62,11 @@ class ClientData:
         return self.examples.device
 
     @property
+    def longest(self) -> int | None:
+        """Of texts that differ in length, which are padded for each batch. Else None."""
+        return getattr(self.examples, "longest", None)
+
+    @property
     def num_clients(self) -> int:
         return len(self.offsets) - 1
 
@@ -102,12 +107,19 @@ class ClientData:
         return each_input(lambda t: t.unflatten(0, rows.shape), x), y.unflatten(0, rows.shape)
 
 
+def row_shape(batch: Tensor, longest: int | None) -> tuple[int, ...]:
+    """A text's length is -1 where they differ. Any one of them would be private."""
+    return (-1,) if longest and batch.ndim == 2 else tuple(batch.shape[1:])
+
+
 @dataclass(frozen=True)
 class Target:
-    """What is predicted: a class, one or more numbers, or a class at each place of a sequence."""
+    """What is predicted: a class, any of several labels, one or more numbers, an image, or a class
+    for each token or pixel.
+    """
 
-    kind: Literal["class", "number", "tokens"]
-    outputs: int  # the width of a model's last layer
+    kind: Literal["class", "labels", "number", "image", "tokens", "pixels"]
+    outputs: int  # the width of a model's last layer; of an image, all its values
     classes: tuple[str, ...] = ()  # the name of each label; of two, the second is the positive
     # Stored numbers are `(original - shift) / scale`. Metrics are in the original units.
     shift: float = 0.0
@@ -141,7 +153,7 @@ class Federation:
         x, _ = self.train.sample(1)
         if isinstance(x, Tensor):
             return tuple(x.shape[1:])
-        return {key: tuple(tensor.shape[1:]) for key, tensor in x.items()}
+        return {key: row_shape(tensor, self.train.longest) for key, tensor in x.items()}
 
     def class_counts(self) -> Indices | None:
         """[clients, classes]: the training rows, if they have classes that are known unread."""

@@ -68,6 +68,8 @@ def describe_source(source: Source) -> str:
         rows += f", {count:,} for {use}" if count else ""
     x, _ = source.examples.take(torch.zeros(1, dtype=torch.int64))
     inputs = _form(x) if isinstance(x, Tensor) else ", ".join(f"{k} {_form(x[k])}" for k in x)
+    if longest := getattr(source.examples, "longest", None):
+        inputs = f"{', '.join(x)} of up to {longest:,} tokens, padded for each batch"
     weights = "" if source.weights is None else "; a weight for each row"
     manner = "" if isinstance(source.examples, Resident) else " Rows are read or made when needed."
     return f"Data: {rows}; inputs {inputs}; {_asked_for(source.target)}{weights}.{manner}"
@@ -78,6 +80,11 @@ def _form(x: Tensor) -> str:
 
 
 def _asked_for(target: Target) -> str:
-    if target.kind == "number":
-        return f"{counted(target.outputs, 'number')} to predict"
-    return f"{target.outputs:,} classes" + " for each token" * (target.kind == "tokens")
+    if target.kind in ("number", "image"):
+        return f"{counted(target.outputs, 'number')} to predict" + ", as an image" * (
+            target.kind == "image"
+        )
+    if target.kind == "labels":
+        return f"any of {target.outputs:,} labels for each row"
+    each = {"tokens": " for each token", "pixels": " for each pixel"}
+    return f"{target.outputs:,} classes{each.get(target.kind, '')}"

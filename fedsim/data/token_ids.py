@@ -89,6 +89,19 @@ def checked(examples: Examples, limits: Tensor) -> Examples:
     return replace(examples, read=read)
 
 
+def checked_texts(examples: OnDemand, x: Inputs, limits: Tensor) -> Examples:
+    """For rows of any length. `limits` are those of `x`, whose least holds for each input."""
+    least = [part.min() for part in limits.split([t[0].numel() for t in input_tensors(x)])]
+
+    def read(rows: Indices, moment: Moment | None) -> Block:
+        x, y = examples.read(rows, moment)
+        for tensor, limit in zip(input_tensors(x), least, strict=True):
+            _check(tensor, limit)
+        return x, y
+
+    return replace(examples, read=read)
+
+
 def _joined(tensors: list[Tensor]) -> Tensor:
     return torch.cat([tensor.reshape(len(tensor), -1).double() for tensor in tensors], dim=1)
 

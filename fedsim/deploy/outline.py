@@ -8,7 +8,7 @@ from typing import Self
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
-from fedsim.data.federation import Federation, Target
+from fedsim.data.federation import Federation, Target, row_shape
 from fedsim.deploy.formats import check_format
 from fedsim.errors import InputError, describe
 from fedsim.files import parse_json
@@ -25,8 +25,8 @@ class Form(BaseModel):
     dtype: str
 
     @classmethod
-    def of(cls, batch: Tensor) -> Self:
-        return cls(shape=batch.shape[1:], dtype=str(batch.dtype).removeprefix("torch."))
+    def of(cls, batch: Tensor, longest: int | None = None) -> Self:
+        return cls(shape=row_shape(batch, longest), dtype=str(batch.dtype).removeprefix("torch."))
 
     def __repr__(self) -> str:
         return f"{self.shape} of {self.dtype}"
@@ -44,13 +44,13 @@ class Outline(BaseModel):
     public: tuple[str, ...] = ()  # those of them that hold none of the sites' rows
 
     @classmethod
-    def of(cls, federation: Federation, sites: tuple[str, ...]) -> Self:
-        x, y = federation.train.sample(1)
-        inputs = Form.of(x) if isinstance(x, Tensor) else {k: Form.of(t) for k, t in x.items()}
+    def of(cls, federation: Federation, sites: tuple[str, ...], is_ragged: bool = False) -> Self:
+        (x, y), longest = federation.train.sample(1), federation.train.longest or is_ragged
+        inputs = Form.of(x) if isinstance(x, Tensor) else {k: Form.of(x[k], longest) for k in x}
         return cls(
             sites=sites,
             inputs=inputs,
-            label=Form.of(y),
+            label=Form.of(y, None if y.is_floating_point() else longest),
             target=federation.target,
             at_server=tuple(split for split in SPLITS if split in federation.separate),
             public=tuple(sorted(federation.public)),
@@ -68,10 +68,18 @@ class Outline(BaseModel):
         except (OSError, ValueError) as error:
             raise InputError(f"{path} is missing or damaged: {describe(error)}.") from None
 
+    @property
+    def is_ragged(self) -> bool:
+        """Whether its texts may have any length."""
+        forms = self.inputs.values() if isinstance(self.inputs, dict) else ()
+        return any(-1 in form.shape for form in forms)
+
     def check(self, federation: Federation, source: str) -> None:
         """A site may lack the last classes: the others then keep their numbers."""
-        found, wanted = Outline.of(federation, self.sites), self.target
-        kept = found.target.outputs if wanted.kind != "number" else wanted.outputs
+        found, wanted = Outline.of(federation, self.sites, self.is_ragged), self.target
+        kept = (
+            found.target.outputs if wanted.kind in ("class", "tokens", "pixels") else wanted.outputs
+        )
         fewer = replace(wanted, outputs=min(kept, wanted.outputs), classes=wanted.classes[:kept])
         for what, own, agreed in (
             ("inputs", found.inputs, self.inputs),

@@ -9,6 +9,7 @@ from fedsim.data.augmentation import augmented
 from fedsim.data.federation import ClientData, Federation
 from fedsim.data.partitioning.split import NATURAL, federate
 from fedsim.data.rules import DataRules
+from fedsim.data.tasks import TASKS
 from fedsim.deploy.outline import Outline
 from fedsim.deploy.placeholder import placeholder
 from fedsim.errors import InputError
@@ -79,10 +80,15 @@ def refuse_normalizing(data: DataSettings) -> None:
         )
 
 
+def _as_agreed(outline: Outline, rules: DataRules) -> Objects:
+    """A site's own labels might suggest another task."""
+    return Objects(data_rules=rules, stored_task=TASKS.get(outline.target.kind))
+
+
 def _whole(
     data: DataSettings, outline: Outline, seed: int, device: torch.device, rules: DataRules
 ) -> Federation:
-    federation, _ = load_federation(data, Objects(data_rules=rules), seed, device)
+    federation, _ = load_federation(data, _as_agreed(outline, rules), seed, device)
     if (clients := federation.train.num_clients) != len(outline.sites):
         raise InputError(f"data.source: it has {clients} clients, not {len(outline.sites)}.")
     outline.check(federation, "data.source")
@@ -102,7 +108,7 @@ def _alone(
     """All the rows at `path`, as that client's."""
     refuse_normalizing(data)
     apart = {"source": path, "test": None, "validation": None, "client_column": None}
-    source = load_whole_source(data.model_copy(update=apart), Objects(data_rules=rules), seed)
+    source = load_whole_source(data.model_copy(update=apart), _as_agreed(outline, rules), seed)
     owners = np.full(len(source.examples), client)
     federation = federate(
         replace(source, client_names=outline.sites, owners=owners),

@@ -9,21 +9,22 @@ from fedsim.data.examples import widen
 from fedsim.deploy.outline import Form, Outline
 from fedsim.inputs import Inputs, each_input, made_up
 
-_ROWS = 8
+_ROWS = _TOKENS = 8
 
 
 def placeholder(outline: Outline) -> "Placeholder":
     source = torch.Generator().manual_seed(0)
 
     def zeros(form: Form) -> Tensor:
-        return torch.zeros(_ROWS, *form.shape, dtype=getattr(torch, form.dtype))
+        shape = (_TOKENS if size == -1 else size for size in form.shape)
+        return torch.zeros(_ROWS, *shape, dtype=getattr(torch, form.dtype))
 
     def invented(form: Form) -> Tensor:
         return made_up(zeros(form), source)
 
     forms, y = outline.inputs, zeros(outline.label)
     x = invented(forms) if isinstance(forms, Form) else {k: invented(forms[k]) for k in forms}
-    return Placeholder(x, y, y[:1])
+    return Placeholder(x, y, y[:1], _TOKENS if outline.is_ragged else None)
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Placeholder:
     x: Inputs
     y: Tensor
     labels: Tensor | None
+    longest: int | None = None
 
     def __len__(self) -> int:
         return 1

@@ -2,23 +2,35 @@
 
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fedsim.errors import InputError
-from fedsim.inputs import Inputs, cloned, pick
-from fedsim.randomness import seeded_torch, stream
+from fedsim.device_errors import raise_device_error
+from fedsim.errors import InputError, describe
+from fedsim.inputs import Inputs, cloned, each_input, first_input, pick
+from fedsim.randomness import seeded_globals, seeded_torch, stream
 from fedsim.tensors import identical, raw_bytes
-from fedsim.vmap.inspection import backbone, draws_random_numbers, trial_copy, without_dropout
+from fedsim.vmap.inspection import (
+    backbone,
+    draws_random_numbers,
+    trace,
+    trial_copy,
+    without_dropout,
+)
+from fedsim.vmap.scripted import Scripted
 
 _SWAP = "Use nn.GroupNorm or nn.LayerNorm in its place"
 _WRITES = (
     "Privacy cannot cover the {kind} {name!r}: the forward pass writes to it, with no clipping or "
     f"noise. {_SWAP}, or set track_running_stats=False, or remove it."
+)
+_ALONE = (
+    "Sample-level privacy runs each example alone, and on a batch of one this model {}. Give "
+    'squeeze() its axis, take no statistic over the batch, or use level = "client".'
 )
 
 
@@ -105,19 +117,58 @@ def refuse_writing(model: nn.Module, x: Any) -> None:
 
 
 @torch.no_grad()
+def refuse_remembering(model: nn.Module, x: Inputs) -> None:
+    """State in plain attributes, which no list of tensors shows: does one pass change the next?"""
+    device = first_input(x).device
+    other = each_input(lambda t: 3 * t[1:] + 1 if t.is_floating_point() else t[1:].flip(0), x)
+
+    def outputs(*earlier: Inputs) -> Tensor:
+        with seeded_torch(stream(0, "trial"), device):
+            trial = trial_copy(model, dtype=None)
+        for each in earlier:
+            with suppress(Exception):  # it may check the range of its inputs
+                trial(cloned(each))
+        with seeded_globals(stream(1, "trial"), device):
+            return torch.stack([trial.train(mode)(cloned(x)) for mode in (False, True)]).cpu()
+
+    fresh, used = (each.double().nan_to_num(0, 0, 0) for each in (outputs(), outputs(other)))
+    if not (fresh - used).norm() <= 1e-5 * fresh.norm():
+        raise InputError(
+            "Privacy cannot cover this model: a forward pass changes what later ones give, so it "
+            "keeps state that would carry rows to others with no clipping or noise. Have `forward` "
+            "set no attribute that it reads, and draw from torch's global generator."
+        )
+
+
+def refuse_scripts(model: nn.Module) -> None:
+    if any(isinstance(module, Scripted) for module in model.modules()):
+        raise InputError(
+            "Privacy cannot cover a TorchScript module that trains, since its layers and state "
+            "cannot be checked. Return the module as it was before torch.jit.script or trace."
+        )
+
+
+@torch.no_grad()
 def refuse_mixing(model: nn.Module, x: Inputs) -> None:
     """Private training runs each example alone, so such a model would not be the one it tests."""
     trial = trial_copy(model, dtype=None)
     with without_dropout():
-        if draws_random_numbers(trial, x):
-            return
         together = trial(cloned(x))
         rows = torch.arange(len(together), device=together.device)
-        alone = torch.cat([trial(pick(x, row)) for row in rows.split(1)])
+        try:
+            alone = torch.cat([trial(pick(x, row)) for row in rows.split(1)]).view(together.shape)
+        except Exception as error:
+            raise_device_error(error)
+            raise InputError(_ALONE.format(f"raises {describe(error)}")) from error
+        is_random = draws_random_numbers(trial, x)
     # A row that is not finite on its own counts as zero in training, and says nothing of mixing.
     is_finite = alone.reshape(len(alone), -1).isfinite().all(dim=1)
+    if not is_finite.any() and together.isfinite().all():
+        raise InputError(_ALONE.format("gives NaN or infinity"))
     together, alone = together[is_finite].cpu().double(), alone[is_finite].cpu().double()
-    if not (together - alone).norm() <= 5e-3 * together.norm():
+    if is_random or (gap := (together - alone).norm()) <= 5e-3 * together.norm():
+        return
+    if not (gap <= 5e-2 * together.norm() and trace(trial, x).is_half):
         raise InputError(
             "Sample-level privacy cannot cover this model: an example's output depends on the "
             'rest of its batch. Normalise within each example, or use level = "client".'

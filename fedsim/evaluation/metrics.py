@@ -11,8 +11,8 @@ from fedsim.evaluation.objective import Objective
 # Each is `[groups]`, or `[groups, outputs]` where there is one for each class or number.
 Totals = dict[str, np.ndarray]
 
-_MEANS = ("loss", "accuracy", "top5_accuracy", "metric")
-_SUMS = (*_MEANS, "tokens", "right_tokens", "token_loss")
+_MEANS = ("loss", "accuracy", "top5_accuracy", "exact_match", "mse", "psnr", "metric")
+_SUMS = (*_MEANS, "tokens", "right_tokens", "token_loss", "entropy")  # a pixel counts as a token
 
 
 def add_up(values: Mapping[str, np.ndarray], groups: Indices, count: int, outputs: int) -> Totals:
@@ -33,6 +33,18 @@ def add_up(values: Mapping[str, np.ndarray], groups: Indices, count: int, output
         if "confidence" in values:
             totals["pairs"] = labelled * (totals["rows"][:, None] - labelled)
             totals["wins"] = _wins(values["confidence"], labels, groups, labelled)
+    if "labelled" in values:  # a row has several classes: its labels, or those of its pixels
+        each = np.broadcast_to(np.arange(outputs), values["labelled"].shape)
+        for name in "labelled", "predicted", "right":
+            totals[name] = by_output(each, values[name].ravel())
+        if "confidence" in values:
+            inside = totals["labelled"].astype(np.int64)
+            outside = totals["rows"][:, None] - inside
+            totals["pairs"], totals["wins"] = inside * outside, np.zeros(inside.shape)
+            for at, labels in enumerate(values["labelled"].T):
+                both = np.stack([outside[:, at], inside[:, at]], axis=1)
+                wins = _wins(values["confidence"][:, at, None], labels, groups, both)
+                totals["wins"][:, at] = wins[:, 1]
     if "error" in values:
         y, error = values["y"].astype(float), values["error"].astype(float)
         each = np.broadcast_to(np.arange(outputs), y.shape)
@@ -50,10 +62,19 @@ def metrics_of(totals: Totals, objective: Objective) -> dict[str, np.ndarray]:
         found["accuracy"] = totals["right_tokens"] / totals["tokens"]
     if "token_loss" in totals:
         found["loss"] = totals["token_loss"] / totals["tokens"]
+    if objective.target.kind == "tokens":
+        entropy = totals["entropy" if "entropy" in totals else "token_loss"]
+        found["perplexity"] = np.exp(entropy / totals["tokens"])
+    over_classes = _mean_ratio if objective.target.kind == "labels" else _over_classes
     if "labelled" in totals:
-        found["f1"] = _over_classes(2 * totals["right"], totals["labelled"] + totals["predicted"])
+        right, either = totals["right"], totals["labelled"] + totals["predicted"]
+        found["f1"] = found["dice"] = over_classes(2 * right, either)
+        found["iou"] = over_classes(right, either - right)
+        found["micro_f1"] = 2 * right.sum(axis=1) / either.sum(axis=1)
     if "wins" in totals:
-        found["auc"] = _over_classes(totals["wins"], totals["pairs"])
+        found["auc"] = over_classes(totals["wins"], totals["pairs"])
+    if "mse" in found:
+        found["rmse"] = np.sqrt(found["mse"])
     if "squared_error" in totals:
         errors, squares = totals["squared_error"], totals["squared_y"]
         spread = squares - totals["y"] ** 2 / rows[:, None]
@@ -78,6 +99,10 @@ def _over_classes(numerators: np.ndarray, denominators: np.ndarray) -> np.ndarra
     """The ratio for the second of two classes; of more, its mean over those that have one."""
     if numerators.shape[1] == 2:
         return numerators[:, 1] / denominators[:, 1]
+    return _mean_ratio(numerators, denominators)
+
+
+def _mean_ratio(numerators: np.ndarray, denominators: np.ndarray) -> np.ndarray:
     is_defined = denominators > 0
     return (numerators / denominators).sum(axis=1, where=is_defined) / is_defined.sum(axis=1)
 

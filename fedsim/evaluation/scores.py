@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from fedsim.data.federation import ClientData, Indices
+from fedsim.data.federation import ClientData, Indices, Target
 from fedsim.evaluation.metrics import Totals, add_up, metrics_of
 from fedsim.evaluation.objective import Objective
 
 _BATCH_SIZE = 500
 _BATCH_SCORES = 2**24  # a language model gives a score for every word at every place
+_CHANNELS = 32
 _BLOCK_CELLS = 2**20  # clients times classes, of those whose metrics are worked out together
 
 
@@ -34,7 +35,8 @@ class Scores:
         return {name: total.ravel().astype(float).tolist() for name, total in self._totals.items()}
 
     def by_client(self) -> dict[str, np.ndarray]:
-        data, outputs = self.data, self.objective.target.outputs
+        data, target = self.data, self.objective.target
+        outputs = 1 if target.kind in ("tokens", "image") else target.outputs
         holders, step = np.flatnonzero(data.sizes), max(1, _BLOCK_CELLS // outputs)
         found = {name: np.full(data.num_clients, np.nan) for name in self.objective.metrics}
         for first in range(0, len(holders), step):
@@ -64,8 +66,7 @@ def score(
     data: ClientData, objective: Objective, parts: Iterable[tuple[nn.Module, Indices]]
 ) -> Scores:
     """Each part is a model, and the places in `data.rows` that it scores. They cover all places."""
-    tokens = data.sample(1)[1].numel() if objective.target.kind == "tokens" else 1
-    size = min(_BATCH_SIZE, max(1, _BATCH_SCORES // (tokens * objective.target.outputs)))
+    size = min(_BATCH_SIZE, max(1, _BATCH_SCORES // _row_scores(data, objective.target)))
     batches, order = [], []
     for model, places in parts:
         model.eval()
@@ -73,10 +74,20 @@ def score(
         for first in range(0, len(places), size):
             x, y = data.read(data.rows[places[first : first + size]])
             with torch.no_grad():  # but not around `parts`, which may train as it goes
-                batches.append(objective.measure(model(x), y))
+                batches.append(objective.measure(model(objective.convention.prepared(x, y)), y))
     restore = np.argsort(np.concatenate(order))
     values = {
         name: torch.cat([batch[name] for batch in batches]).cpu().numpy()[restore]
         for name in batches[0]
     }
     return Scores(data, objective, values)
+
+
+def _row_scores(data: ClientData, target: Target) -> int:
+    """How many a model gives for one row. Behind each pixel there are more channels, unseen."""
+    if target.kind not in ("tokens", "pixels", "image"):
+        return target.outputs
+    places = data.longest or data.sample(1)[1].numel()
+    if target.kind == "tokens":
+        return places * target.outputs
+    return places * max(_CHANNELS, target.outputs if target.kind == "pixels" else 0)

@@ -85,6 +85,8 @@ class DataSettings(Section, TableSettings):
     """How many classes or tokens numbered labels stand for. By default, the largest plus one."""
     classes: Annotated[list[str], Field(min_length=2)] | None = None
     """The classes in order, where images or arrays name theirs. By default, training's."""
+    task: Literal["multi-label", "segmentation", "tokens", "regression"] | None = None
+    """What labels of only 0 and 1 mean, where a row has several. By default, their shape tells."""
     normalize: bool = False
     """Standardise each channel by the training rows' mean and deviation."""
     augment: list[Literal["crop", "flip"]] | None = None
@@ -426,6 +428,8 @@ class TopLevelSettings(Section):
     """The batched engine's working memory in MiB. By default 128, or a quarter of a CUDA device."""
     kernels: Literal["repeatable", "fastest"] = "repeatable"
     """On CUDA, `fastest` allows TF32, and kernels whose rounding varies from run to run."""
+    save_frozen: bool | None = None
+    """Whether the saved model holds its frozen parameters. By default, unless Hugging Face's."""
     baseline: Annotated[Literal["pooled", "alone"] | None, OR_NONE] = None
     """No federation: `pooled` trains one model on all rows, and `alone` a model at each client."""
     data: DataSettings = DataSettings()

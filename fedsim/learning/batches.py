@@ -26,6 +26,15 @@ class Batch(NamedTuple):
     weights: Tensor | None  # one for each example
 
 
+class PaddedInputs(dict[str, Tensor]):
+    """Texts, padded to the longest. That length is one row's, so under privacy no other may see it.
+
+    `only(places)` gives the inputs and labels of some rows, padded as if there were no others.
+    """
+
+    only: Callable[[Tensor], tuple[Any, Tensor]]
+
+
 def read_batch(batch: RawBatch, weights: Tensor | None, device: torch.device) -> Batch:
     """Put `(x, y)` or `(x, y, indices)` on the device, with its own rows of `weights`."""
     if not isinstance(batch, Sequence) or len(batch) not in (2, 3):

@@ -25,7 +25,7 @@ from fedsim.dpsgd.optimizer import (
 )
 from fedsim.errors import describe
 from fedsim.inputs import pick
-from fedsim.learning.batches import Batch, Scores, map_tensors
+from fedsim.learning.batches import Batch, PaddedInputs, Scores, map_tensors
 from fedsim.learning.state import trainable
 from fedsim.tensors import sent
 from fedsim.vmap.inspection import trace
@@ -111,6 +111,8 @@ class PrivateBackward:
         """Clip and accumulate a batch."""
         table = self._sum.clipping.microbatches(len(batch.y), self._sum.slots)
         self._sum.clear()
+        if isinstance(batch.x, PaddedInputs):
+            return self._one_by_one(batch, table)
         # A subclass may have changed how a microbatch is clipped, so it gets the loop.
         if type(self._optimizer) is not PrivateOptimizer or not self._optimizer.one_pass:
             return self._one_by_one(batch, table)
@@ -131,9 +133,12 @@ class PrivateBackward:
         metric: Tensor | float = 0.0
         for places in table:
             rows = torch.from_numpy(places[places != PADDING]).to(batch.y.device)
-            x, y = map_tensors(itemgetter(rows), batch.x), batch.y[rows]
             self._optimizer.zero_microbatch_grad()
             try:
+                if isinstance(batch.x, PaddedInputs):
+                    x, y = batch.x.only(rows)
+                else:
+                    x, y = map_tensors(itemgetter(rows), batch.x), batch.y[rows]
                 prediction = self._model(x)
                 losses = self._losses(prediction, y)
                 loss = (losses if batch.weights is None else losses * batch.weights[rows]).sum()

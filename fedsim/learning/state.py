@@ -18,6 +18,12 @@ def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: p for name, p in model.named_parameters() if p.requires_grad}
 
 
+def frozen_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Under each of their names."""
+    named = model.named_parameters(remove_duplicate=False)
+    return {name: parameter for name, parameter in named if not parameter.requires_grad}
+
+
 def copy_trainable(model: nn.Module) -> nn.Module:
     """A copy of the model that shares its frozen parameters."""
     return copy.deepcopy(model, {id(p): p for p in model.parameters() if not p.requires_grad})

@@ -27,7 +27,7 @@ from fedsim.preparation import baselines
 from fedsim.preparation.combinations import check_clients
 from fedsim.preparation.compression import build_compression, make_compressor
 from fedsim.preparation.data import load_federation
-from fedsim.preparation.model import build_model, is_double, with_checked_ids
+from fedsim.preparation.model import as_the_model_takes_it, build_model, is_double
 from fedsim.preparation.naming import factory
 from fedsim.preparation.objective import build_objective
 from fedsim.preparation.objects import Objects
@@ -69,6 +69,7 @@ class Clients:
     hostile: np.ndarray | None
     cohort_size: int
     choice_of_kernels: Any
+    save_frozen: bool | None
     settings: dict[str, Any]  # by dotted key, with the defaults filled in
 
     @property
@@ -116,8 +117,8 @@ def _prepare(experiment: Experiment, objects: Objects, load: Load, device: torch
     method = ServerSide(plan.method or Method(), int(sizes.sum()))
     start = method.first_state(model).to(device)
     federation = federation.widened() if is_double(model) else federation
-    federation = with_checked_ids(federation, both.trained)
-    objective = build_objective(experiment, objects, federation)
+    federation = as_the_model_takes_it(federation, both.trained)
+    objective = build_objective(experiment, objects, federation, both.trained)
 
     if experiment.privacy:
         rules = objects.data_rules or DataRules.PRIVATE
@@ -166,6 +167,7 @@ def _prepare(experiment: Experiment, objects: Objects, load: Load, device: torch
         hostile=hostile,
         cohort_size=cohort_size,
         choice_of_kernels=experiment.kernels,
+        save_frozen=experiment.save_frozen,
         settings=settings,
     )
 

@@ -21,6 +21,7 @@ from fedsim.data.rules import DataRules
 from fedsim.data.source import Source, describe_source
 from fedsim.data.tables.files import is_table
 from fedsim.data.tables.settings import TableSettings
+from fedsim.data.tasks import with_task
 from fedsim.data.torch_datasets.datasets import call_function, from_datasets, splits_of
 from fedsim.errors import InputError
 from fedsim.experiment.loader import anchored
@@ -161,12 +162,14 @@ def _read(data: DataSettings, objects: Objects, seed: int) -> tuple[Source, set[
     elif is_table(data.source):  # which says for itself what it read
         from fedsim.data.tables.loader import load_table  # imports pandas
 
-        return load_table(data.source, data, objects.data_rules == DataRules.PRIVATE), _TABLE_KEYS
+        source = load_table(data.source, data, objects.data_rules == DataRules.PRIVATE)
+        return with_task(source, data.task, None), _TABLE_KEYS
     elif (path := Path(data.source)).is_absolute() and not is_idx_folder(path):
         keys = {"num_classes", "classes", "image_size"}
         source = load_files(data.source, **data.model_dump(include={"test", "validation", *keys}))
     else:
         source, keys = _built_in(data.source, data, seed)
+    source = with_task(source, data.task or objects.stored_task, data.num_classes)
     logger.info("%s", describe_source(source))
     return source, keys
 

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from fedsim.data.federation import Federation, Target
 from fedsim.dpsgd.refusals import holding_state
 from fedsim.errors import InputError
-from fedsim.evaluation.objective import Objective, criterion_for
+from fedsim.evaluation.calling import convention_of
+from fedsim.evaluation.objective import Objective, criterion_for, prediction_shape
 from fedsim.experiment import Experiment
 from fedsim.experiment.sections import FROM_PYTHON
 from fedsim.learning.batches import example_losses
@@ -27,17 +28,26 @@ _MOST_RANKED = 2**24  # held-out rows times classes
 _ROWS = 7  # unlikely to be the size of any other dimension
 
 
-def build_objective(experiment: Experiment, objects: Objects, federation: Federation) -> Objective:
+def build_objective(
+    experiment: Experiment, objects: Objects, federation: Federation, model: nn.Module
+) -> Objective:
     target, data = federation.target, federation.train
     loss = _on_device(_own(objects.loss, experiment.model.loss, "loss"), data.device)
     metric = _on_device(_own(objects.metric, experiment.model.metric, "metric"), data.device)
-    objective = Objective(target, criterion_for(target, loss), metric, _has_auc(federation))
+    convention, is_clipped = convention_of(model), plan_type(experiment).clips_examples
+    if isinstance(loss, nn.BCELoss) and (target.kind == "labels" or convention.has_one_score):
+        raise InputError(
+            "model.loss: the metrics take the model's scores as logits. Use nn.BCEWithLogitsLoss, "
+            "and no sigmoid in the model."
+        )
+    criterion = criterion_for(target, loss, convention, is_alone=is_clipped)
+    objective = Objective(target, criterion, metric, _has_auc(federation), convention)
     _, y = data.sample(_ROWS)
     with seeded_globals(stream(0, "trial"), data.device):
         if loss is not None:
             with _stateless("loss", loss, experiment):
                 prediction = _check_values("loss", objective.criterion, target, y)
-            _check_loss(objective.criterion, prediction, y, plan_type(experiment).clips_examples)
+            _check_loss(objective.criterion, prediction, y, is_clipped)
         if metric is not None:
             with torch.no_grad(), _stateless("metric", metric, experiment):
                 _check_values("metric", objective.own_metric, target, y)
@@ -80,7 +90,11 @@ def _on_device(function: Any, device: torch.device) -> Any:
 def _has_auc(federation: Federation) -> bool:
     target = federation.target
     rows = max(len(data.rows) if data else 0 for data in (federation.test, federation.validation))
-    if target.kind != "class" or target.outputs == 2 or rows * target.outputs <= _MOST_RANKED:
+    if (
+        target.kind not in ("class", "labels")
+        or target.outputs == 2
+        or rows * target.outputs <= _MOST_RANKED
+    ):
         return True
     logger.info(
         "AUC is not measured: %s held-out rows by %s classes are more than %s scores to rank.",
@@ -91,7 +105,7 @@ def _has_auc(federation: Federation) -> bool:
 
 def _check_values(what: str, function: Callable[..., Any], target: Target, y: Tensor) -> Tensor:
     """Try it on made-up predictions, and return those."""
-    shape = y.shape if target.kind == "number" else (*y.shape, target.outputs)
+    shape = prediction_shape(target, y)
     given = f"for predictions {tuple(shape)} and labels {tuple(y.shape)} of {y.dtype}"
     errors = []
     for dtype in (torch.float32, torch.float64):  # the model's type is not known here

@@ -30,5 +30,6 @@ class Objects:
     server_optimizer: Callable[..., Any] | None = None
     # The rest are no caller's.
     data_rules: DataRules | None = None  # a resumed run's, or a comparison's
+    stored_task: str | None = None  # a resumed run's `data.task`, which is not guessed again
     data_cache: DataCache | None = None  # a comparison's, for these `clients` and `test` only
     hides_test: bool = False  # from a trial of tuning

@@ -213,7 +213,8 @@ def build_engine(
     model = cache.split.rest(model) if cache else model
     with cache.trials() if cache else nullcontext():
         engine = choose_engine(
-            experiment.engine, model, criterion, train, plan.recipe, cohort_size, room, privacy
+            *(experiment.engine, model, criterion, train, plan.recipe, cohort_size, room, privacy),
+            is_private=experiment.privacy is not None,
         )
     batched = engine if isinstance(engine, BatchedEngine) else None
     if plan.method:

@@ -182,13 +182,16 @@ def refuse_model(
 ) -> None:
     clips_examples, (x, y) = plan_type(experiment).clips_examples, data.sample(4)
     with seeded_globals(stream(0, "trial"), data.device):
+        refusals.refuse_scripts(model)
         if clips_examples:
             refusals.refuse_leaky_layers(model)
         refusals.refuse_max_norm(model)
         for is_training in (True, False):
             refusals.refuse_writing(trial_copy(model, dtype=None).train(is_training), cloned(x))
+        refusals.refuse_remembering(model, x)
         if clips_examples:
             refusals.refuse_mixing(model, x)
+        if clips_examples and not data.longest:  # such texts are never clipped in one pass
             _refuse_other_gradients(model, criterion, x, y)
 
 

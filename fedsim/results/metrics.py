@@ -42,6 +42,12 @@ METRICS = (
     Metric("top5_accuracy", "top-5 accuracy", is_share=True),
     Metric("auc", "AUC"),
     Metric("f1", "F1"),
+    Metric("micro_f1", "micro F1"),
+    Metric("exact_match", "exact match", is_share=True),
+    Metric("iou", "IoU"),
+    Metric("dice", "Dice"),
+    Metric("perplexity", "perplexity", is_error=True),
+    Metric("psnr", "PSNR"),
     Metric("r2", "R²"),
     Metric("metric", "own metric"),
 )

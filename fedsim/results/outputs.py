@@ -1,11 +1,13 @@
 """The files of a run folder that are written whole."""
 
 import json
+import logging
 import math
 import platform
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -14,10 +16,16 @@ from torch import nn
 import fedsim
 from fedsim.csv_text import as_text, csv_bytes
 from fedsim.data.federation import Federation
+from fedsim.evaluation.calling import convention_of
+from fedsim.evaluation.hugging_face import is_peft
 from fedsim.evaluation.scores import Scores
 from fedsim.files import write_atomically
+from fedsim.learning.state import frozen_parameters, trainable
 from fedsim.results.run import FORMAT
-from fedsim.storage import save_tensors
+from fedsim.storage import load_tensors, save_tensors
+from fedsim.vmap.inspection import backbone
+
+logger = logging.getLogger(__name__)
 
 _version = cache(version)
 
@@ -33,10 +41,52 @@ def write_summary(folder: Path, facts: dict[str, Any]) -> None:
     write_atomically(folder / "summary.json", text + "\n")
 
 
-def write_model(folder: Path, model: nn.Module) -> None:
+def write_model(folder: Path, model: nn.Module, save_frozen: bool | None = None) -> None:
+    """`save_frozen` is the experiment's key."""
+    frozen, state = frozen_parameters(model), model.state_dict()
+    is_whole = saves_whole(model, save_frozen)
     # Copies, because safetensors refuses tied weights, and `load_state_dict` wants every name.
-    state = {name: t.to("cpu", copy=True) for name, t in model.state_dict().items()}
-    save_tensors(folder / "model.safetensors", state)
+    state = {n: t.to("cpu", copy=True) for n, t in state.items() if is_whole or n not in frozen}
+    files = ["model.safetensors", "trained.safetensors"]
+    written, stale = files if is_whole else reversed(files)
+    save_tensors(folder / written, state)
+    (folder / stale).unlink(missing_ok=True)
+    if (
+        save_frozen is None
+        and is_whole
+        and (size := sum(p.nbytes for p in backbone(model).values()))
+    ):
+        logger.info(
+            "%s holds %.0f MB of frozen parameters. save_frozen = false leaves them out.",
+            *(written, size / 1e6),
+        )
+    if is_peft(model):
+        _write_adapter(folder / "adapter", model)
+
+
+def saves_whole(model: nn.Module, save_frozen: bool | None) -> bool:
+    """A Hugging Face model's base can be had again by its name."""
+    if not frozen_parameters(model):
+        return True
+    return not convention_of(model).is_hugging_face if save_frozen is None else save_frozen
+
+
+def _write_adapter(folder: Path, model: Any) -> None:
+    with TemporaryDirectory() as scratch:
+        # Left to decide about the embeddings, PEFT would ask the Hub for the base's settings.
+        model.save_pretrained(scratch, save_embedding_layers=False)
+        for file in Path(scratch).rglob("adapter_*"):
+            (target := folder / file.relative_to(scratch)).parent.mkdir(exist_ok=True, parents=True)
+            write_atomically(target, file.read_bytes())
+    saved = sum(
+        t.numel() for file in folder.rglob("*.safetensors") for t in load_tensors(file).values()
+    )
+    if saved < sum(parameter.numel() for parameter in trainable(model).values()):
+        logger.warning(
+            "%s lacks some of what trained, which is not PEFT's. Name those layers in the "
+            "adapter's modules_to_save, or load the model with run.model.",
+            folder,
+        )
 
 
 def write_data_files(folder: Path, federation: Federation) -> None:

@@ -1,5 +1,6 @@
 """`fedsim predict`: a run's model on new rows, in the labels' own names or units."""
 
+import json
 import logging
 import re
 import zipfile
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fedsim import models
+from fedsim.clients.methods.fedem import Mixture
 from fedsim.csv_text import as_text
 from fedsim.data import checks
 from fedsim.data.federation import Target
@@ -22,7 +24,10 @@ from fedsim.data.files.parts import as_inputs
 from fedsim.data.tables.files import is_table
 from fedsim.data.tables.settings import TableSettings
 from fedsim.errors import InputError, describe
+from fedsim.evaluation.calling import adapt, find_convention
 from fedsim.experiment.sections import FROM_PYTHON
+from fedsim.inputs import Inputs, floats_as, pick
+from fedsim.kernels import HALF
 from fedsim.results.run import Run
 from fedsim.terminal import printable
 from fedsim.user_code import describe_located
@@ -32,23 +37,19 @@ logger = logging.getLogger(__name__)
 
 Rows = list[list[Any]]
 
-Block = tuple[dict[str, Sequence[Any]], Tensor]  # columns that say where each row is, and inputs
+Block = tuple[dict[str, Sequence[Any]], Inputs]  # columns that say where each row is, and inputs
 
-_TABLE_ROWS, _ARRAY_ROWS = 4096, 128
+_TABLE_ROWS, _ARRAY_ROWS, _TEXT_ROWS = 4096, 128, 8
+_INPUT_NAMES = ("x", "images", "inputs", "features")
 
 
 def predictions(run: Run, data: Path, client: str | None, run_code: bool) -> Iterator[Rows]:
     """Blocks of a table's rows, the first with its header."""
     target = Target(**run.summary["target"])
-    if target.kind == "tokens":
-        raise InputError(
-            f"{run.path} predicts sequences. Use fedsim.load_run(path).model() from Python."
-        )
-    model = _model(run, client, run_code)
-    is_first = True
+    model, is_first = _model(run, client, run_code), True
     for places, x in _read_inputs(run, data):
         columns = {name: list(map(_cell, cells)) for name, cells in places.items()}
-        columns |= _predicted(model, x, target)
+        columns |= _predicted(_outputs(model, x, target, is_first), target)
         yield [list(columns)] * is_first + list(map(list, zip(*columns.values(), strict=True)))
         is_first = False
 
@@ -71,26 +72,48 @@ def _model(run: Run, client: str | None, run_code: bool) -> nn.Module:
     return run.model(client=client, run_code=run_code)
 
 
-def _predicted(model: nn.Module, x: Tensor, target: Target) -> dict[str, list[Any]]:
-    if x.is_floating_point():
-        x = x.to(next(p for p in model.parameters() if p.requires_grad).dtype)
+@torch.no_grad()
+def _outputs(model: nn.Module, x: Inputs, target: Target, is_first: bool) -> Tensor:
+    types = [parameter.dtype for parameter in model.parameters() if parameter.requires_grad]
+    x = floats_as(torch.float64 if torch.float64 in types else torch.float32, x)
     try:
-        with torch.no_grad():
-            outputs = model(x).double().reshape(len(x), -1)
+        if is_first:
+            half = next((p.dtype for p in model.parameters() if p.dtype in HALF), None)
+            pair = pick(x, torch.zeros(2, dtype=torch.int64))
+            for each in model.components if isinstance(model, Mixture) else [model]:
+                convention = find_convention(each, pair, None, target, half)
+                if convention.takes_labels:
+                    raise InputError("It writes sequences. Use run.model().generate from Python.")
+                adapt(each, convention).eval()
+        return model(x).double()
     except Exception as error:
         raise InputError(f"The model fails on these inputs: {describe_located(error)}") from error
-    if target.kind == "number":
+
+
+def _predicted(outputs: Tensor, target: Target) -> dict[str, list[Any]]:
+    if target.kind in ("tokens", "pixels"):
+        best = outputs.argmax(dim=2 if target.kind == "tokens" else 1)
+        return {"prediction": [json.dumps(row, separators=(",", ":")) for row in best.tolist()]}
+    outputs = outputs.reshape(len(outputs), -1)
+    if target.kind in ("number", "image"):
         values = outputs * target.scale + target.shift
         names = [f"prediction/{at}" for at in range(target.outputs)]
         names = names if len(names) > 1 else ["prediction"]
         return {
             n: [f"{v:.9g}" for v in row] for n, row in zip(names, values.T.tolist(), strict=True)
         }
-    probabilities = outputs[:, : target.outputs].softmax(dim=1)
-    labels = list(map(_cell, target.classes))
-    return {"prediction": [labels[at] for at in probabilities.argmax(dim=1).tolist()]} | {
+    if target.kind == "labels":
+        classes, probabilities = tuple(map(str, range(target.outputs))), outputs.sigmoid()
+        chosen = [
+            json.dumps(row.nonzero()[:, 0].tolist(), separators=(",", ":")) for row in outputs > 0
+        ]
+    else:
+        classes, probabilities = target.classes, outputs[:, : target.outputs].softmax(dim=1)
+        labels: list[Any] = list(map(_cell, classes))
+        chosen = [labels[at] for at in probabilities.argmax(dim=1).tolist()]
+    return {"prediction": chosen} | {
         f"probability/{printable(name)}": [f"{p:.6g}" for p in row]
-        for name, row in zip(target.classes, probabilities.T.tolist(), strict=True)
+        for name, row in zip(classes, probabilities.T.tolist(), strict=True)
     }
 
 
@@ -114,7 +137,7 @@ def _read_inputs(run: Run, data: Path) -> Iterator[Block]:
     if not data.exists():
         raise InputError(f"There is no file or folder {data}.")
     if not isinstance(shape := run.summary["input_shape"], list):
-        raise InputError(f"{run.path} takes a dict of inputs. Use fedsim.load_run(path).model().")
+        return _of_named_arrays(data, list(shape))
     if data.suffix.lower() in (".npz", ".npy"):
         return _of_array(data, tuple(shape))
     files = sorted(filter(images.is_image, data.rglob("*") if data.is_dir() else [data]))
@@ -153,15 +176,32 @@ def _of_array(file: Path, shape: tuple[int, ...]) -> Iterator[Block]:
         yield {"row": rows}, x.reshape(-1, *shape)
 
 
-def _load_array(file: Path) -> np.ndarray:
+def _of_named_arrays(file: Path, keys: list[str]) -> Iterator[Block]:
+    if file.suffix.lower() != ".npz":
+        raise InputError(f"The model takes a dict. Give an NPZ file with the arrays {keys}.")
+    arrays = {key: _load_array(file, [key]) for key in keys}
+    if len(lengths := set(map(len, arrays.values()))) > 1:
+        raise InputError(f"{file}: its arrays {keys} differ in their numbers of rows.")
+    for start in range(0, count := lengths.pop(), _TEXT_ROWS):
+        rows = range(start, min(start + _TEXT_ROWS, count))
+        x = {key: torch.tensor(array[start : rows.stop]) for key, array in arrays.items()}
+        with checks.naming_rows([f"{file}, row {row}" for row in rows].__getitem__):
+            checks.check_inputs(x)
+        yield {"row": rows}, x
+
+
+def _load_array(file: Path, wanted: Sequence[str] = _INPUT_NAMES) -> np.ndarray:
     check_npz_sizes([file])
     try:
         array = np.load(file, mmap_mode="r", allow_pickle=False)
         if not isinstance(array, np.ndarray):
             with array as archive:
-                names = [n for n in archive if n.lower() in ("x", "images", "inputs", "features")]
-                if len(names := names or list(archive)) != 1:
-                    raise InputError(f"{file} should hold the inputs as x. It has {names}.")
+                names = [name for name in archive if name in wanted or name.lower() in wanted]
+                if len(names := names or list(archive) * (wanted is _INPUT_NAMES)) != 1:
+                    held = names or list(archive)
+                    raise InputError(
+                        f"{file} should hold the inputs as {wanted[0]}. It has {held}."
+                    )
                 array = archive[names[0]]
     except InputError:
         raise

@@ -95,10 +95,15 @@ class Run:
         return rebuild(self.settings, self.summary, self.state_dict(client), factory, run_code)
 
     def state_dict(self, client: str | int | None = None) -> dict[str, "Tensor"]:
-        """The final state, on the CPU: the shared model's, or a client's by name or number."""
+        """The final state, on the CPU: the shared model's, or a client's by name or number.
+
+        It lacks the frozen parameters if the run did not save them.
+        """
         from fedsim.storage import load_tensors  # imports torch, which the tables do not need
 
         file = self.path / "model.safetensors"
+        if (trained := file.with_name("trained.safetensors")).exists():
+            file = trained
         if not file.exists() and not self.is_complete:
             raise InputError(f"{file} is missing: the run has not ended. Finish it with --resume.")
         state = load_tensors(file)

@@ -1,5 +1,6 @@
 """A run's trained model, made again from its settings and its summary."""
 
+import zlib
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ from fedsim.errors import InputError
 from fedsim.experiment.sections import FROM_PYTHON
 from fedsim.experiment.settings import ModelSettings
 from fedsim.randomness import seeded_globals, stream
+from fedsim.tensors import raw_bytes, widened
 from fedsim.user_code import complete_options, load_function
 
 _MIXTURE = "mixture_weights"  # of FedEM, whose model is several of the experiment's
@@ -39,12 +41,30 @@ def rebuild(
         # By the weights and not the settings, which do not name a method passed from Python.
         if _MIXTURE in state and _MIXTURE not in model.state_dict():
             model = Mixture([model, *(make() for _ in state[_MIXTURE][1:])])
+    if checksum := summary.get("frozen_checksum"):  # the factory gives what the run did not save
+        if frozen_checksum(model) != checksum:
+            raise InputError(
+                "model: its frozen parameters are not those that the run trained on, and the run "
+                "did not save them. Pass its factory, with the same pretrained weights."
+            )
+        state = {**model.state_dict(), **state}
     try:
         model.load_state_dict(state)
     except RuntimeError as error:
         cause = " ".join(str(error).split())
         raise InputError(f"model: it does not fit the run's saved weights. {cause}") from error
     return model.eval()
+
+
+def frozen_checksum(model: nn.Module) -> str:
+    """Of its frozen parameters. In float32, since a layer that partly trains is widened."""
+    checksum = 0
+    for name, parameter in model.named_parameters():
+        if not parameter.requires_grad:
+            checksum = zlib.crc32(
+                raw_bytes(widened(parameter)), zlib.crc32(name.encode(), checksum)
+            )
+    return f"{checksum:08x}"
 
 
 def _named_factory(name: str, run_code: bool) -> Callable[..., nn.Module]:

@@ -53,8 +53,13 @@ def pack_state(state: ModelState) -> RecordDict:
     content = RecordDict({"arrays": pack_parameters(state.parameters)})
     for key, tensors in (BUFFERS, state.buffers), (METHOD, state.method):
         if tensors:
-            content[key] = ArrayRecord({name: Array(t.cpu()) for name, t in tensors.items()})
+            content[key] = ArrayRecord({name: _array(t) for name, t in tensors.items()})
     return content
+
+
+def _array(tensor: Tensor) -> Array:
+    """numpy has no bfloat16. float32 holds it exactly, and the receiver casts it back."""
+    return Array((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).cpu())
 
 
 def unpack_state(content: RecordDict, like: ModelState) -> ModelState:

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.data import Dataset
 
 from fedsim.clients.methods import Method
+from fedsim.data.tasks import TASKS
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.learning.batches import Criterion, Metric
@@ -100,7 +101,10 @@ def simulate(
 
 def prepare_in(folder: Path, resume: bool, experiment: Experiment, objects: Objects) -> Setup:
     if resume and (rules := stored_rules(folder / CHECKPOINT)):
-        return prepare(experiment, replace(objects, data_rules=rules), is_resumed=True)
+        is_summarised = (folder / "summary.json").exists()
+        task = TASKS.get(load_run(folder).summary["target"]["kind"]) if is_summarised else None
+        objects = replace(objects, data_rules=rules, stored_task=task)
+        return prepare(experiment, objects, is_resumed=True)
     return prepare(experiment, objects)
 
 

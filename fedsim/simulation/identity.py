@@ -29,6 +29,7 @@ _NOT_IDENTITY: Any = {
     "arms": True,
     "compare": True,
     "deploy": True,
+    "save_frozen": True,
     "client": {"on_error"},
     "privacy": {"calibrated_for"},
 }

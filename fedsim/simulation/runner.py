@@ -254,13 +254,17 @@ class Runner:
         if self._calls_end_hooks:
             self._setup.hooks.end_fit(self.rounds_done)
         scores = self._final_scores or self._score(self.rounds_done)
-        outputs.write_model(self._folder, self._server.learner.model)
+        self._write_model()
         self._write_clients(scores.get("test"))
         self._write_summary(status, message, scores)
         if self._reports:
             from fedsim.results.report import write_report  # matplotlib is slow to import
 
             write_report(load_run(self._folder))
+
+    def _write_model(self) -> None:
+        model = self._server.learner.model
+        outputs.write_model(self._folder, model, self._setup.experiment.save_frozen)
 
     def _write_clients(self, test: Scores | None) -> None:
         setup, rounds = self._setup, self._server.rounds_trained
@@ -278,7 +282,7 @@ class Runner:
         """Keep what can be kept at once. The disk may be full, and the last checkpoint will do."""
         try:
             self._journal.settle()
-            outputs.write_model(self._folder, self._server.learner.model)
+            self._write_model()
         except Exception as error:
             if not _is_the_machines(error):
                 raise

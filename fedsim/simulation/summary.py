@@ -13,6 +13,8 @@ from fedsim.evaluation.objective import Objective
 from fedsim.evaluation.scores import Scores
 from fedsim.learning.state import trainable
 from fedsim.preparation.setup import Setup
+from fedsim.results.outputs import saves_whole
+from fedsim.results.saved_model import frozen_checksum
 from fedsim.simulation.journal import Progress
 
 
@@ -48,6 +50,8 @@ def summarise(
         **setup.privacy.summary(status == "running", setup.void),
         "seconds": progress.seconds,
     }
+    if not saves_whole(learner.model, setup.experiment.save_frozen):
+        facts["frozen_checksum"] = frozen_checksum(learner.model)
     if deployment := setup.deployment:
         facts["test_examples"] = len(test.data.rows) if test else 0  # of the sites that reported
         facts["train_examples"] = facts["train_examples"] if deployment.knows_sizes else None

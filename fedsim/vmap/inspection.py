@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from fedsim.inputs import Inputs, cloned, first_input, input_tensors
-from fedsim.kernels import uncompiled
+from fedsim.kernels import HALF, uncompiled
 from fedsim.randomness import torch_generators
 from fedsim.vmap.program import reparametrized
 
@@ -35,6 +35,7 @@ class Trace:
     uses: dict[str, list[Use]]
     example_bytes: int = 0  # of the activations of one example, its input included
     input_bytes: int = 0
+    is_half: bool = False  # whether any step is in half precision, so that trials must allow more
 
     def only_as(self, name: str, function: Callable[..., Any], position: int) -> bool:
         """Whether a rule for `function` would see every use of this parameter."""
@@ -65,6 +66,7 @@ class _Recorder(TorchFunctionMode):
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         if outputs := _tensors(result):  # else it only asked for a shape or the like
+            self.trace.is_half |= outputs[0].dtype in HALF
             fresh = sum(t.nbytes for t in outputs if t.layout == torch.strided and t._base is None)
             self.trace.example_bytes += math.ceil(fresh / self._examples)
             for position, tensor in enumerate(_tensors((args, kwargs))):

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._C import _are_functorch_transforms_active
 from torch._C._functorch import _add_batch_dim, _remove_batch_dim
 from torch._functorch.pyfunctorch import (
     retrieve_current_functorch_interpreter,
@@ -22,18 +23,26 @@ from torch._functorch.vmap import lazy_load_decompositions, vmap_increment_nesti
 from torch.func import vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
 from fedsim.device_errors import raise_device_error
 from fedsim.inputs import Inputs, each_input, first_input
-from fedsim.kernels import uncompiled
-from fedsim.tensors import sent
+from fedsim.kernels import autocast_type, uncompiled, without_autocast
+from fedsim.tensors import sent, widened
 
 # rule(copies, *the torch function's arguments) -> its result, or NotImplemented to leave it to vmap
 Rule = Callable[..., Any]
 Rules = Mapping[Callable[..., Any], Rule]
 # (predictions, labels) -> a loss for each example
 Losses = Callable[[Tensor, Tensor], Tensor]
+
+_PRODUCTS = {
+    F.linear,
+    F.conv1d,
+    F.conv2d,
+    F.conv3d,
+    F.conv_transpose2d,
+}  # which autocast would run in half precision
 
 
 def forward(
@@ -85,6 +94,21 @@ def _inside_vmap(count: int) -> Iterator[int]:
 
 
 @contextmanager
+def without_value_checks() -> Iterator[None]:
+    """Inside vmap, transformers is told that it is being compiled. It then does not look at the
+    values of a mask to pick a short cut, which vmap cannot follow.
+    """
+    if torch.compiler.is_compiling() or not _are_functorch_transforms_active():
+        yield
+        return
+    torch.compiler._is_compiling_flag = True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = False
+
+
+@contextmanager
 def _without_flattening(model: nn.Module) -> Iterator[None]:
     """For cuDNN, a recurrent layer moves its weights into one block. A copy's have no storage."""
     layers = [vars(module) for module in model.modules() if isinstance(module, nn.RNNBase)]
@@ -109,6 +133,10 @@ def refuse_unbatched(names: Iterable[str], gradients: Iterable[Tensor | None]) -
             raise RuntimeError(f"the model reaches {name} by a path that cannot be batched")
 
 
+def _declined(*args: Any, **kwargs: Any) -> Any:
+    return NotImplemented
+
+
 class Copies(TorchFunctionMode):
     """Hands torch calls to their rules. Inside a rule, tensors still look like a single copy's."""
 
@@ -121,9 +149,17 @@ class Copies(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        rule = self._rules.get(func)
-        result = NotImplemented if rule is None else rule(self, *args, **kwargs)
-        return func(*args, **kwargs) if result is NotImplemented else result
+        rule = self._rules.get(func, _declined)
+        if not (func in _PRODUCTS and args and (dtype := autocast_type(args[0]))):
+            result = rule(self, *args, **kwargs)
+            return func(*args, **kwargs) if result is NotImplemented else result
+        # vmap passes autocast by. And a rule's backward pass, and the norms that clip, need the
+        # weights' own type throughout, so only its result is cast.
+        with without_autocast(args[0].device):
+            if (result := rule(self, widened(args[0]), *args[1:], **kwargs)) is not NotImplemented:
+                return result.to(dtype)
+            args, kwargs = tree_map_only(Tensor, lambda t: t.to(dtype), (args, kwargs))
+            return func(*args, **kwargs)
 
     def stacked(self, function: Callable[..., Any], *tensors: Tensor | None) -> Any:
         """Call `function` once for all copies: its tensors and results are `[copies, ...]`."""

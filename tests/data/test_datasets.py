@@ -154,7 +154,7 @@ def test_a_bad_row_is_named(kind, x, y, message):
         ([X], None, "Client 0 is a Tensor, not a data set"),
         ([DataLoader(GOOD)], None, "Client 0 is a DataLoader"),
         ([TensorDataset(X, torch.eye(4).long())], None, "one-hot"),
-        ([TensorDataset(X, torch.ones(4, 2, 2).long())], None, r"of shape \(2, 2\)"),
+        ([TensorDataset(X, torch.ones(4, 2, 0).long())], None, r"of shape \(2, 0\)"),
         ([TensorDataset(X, torch.full((4, 2), -100))], None, "nothing to learn"),
         ([TensorDataset(X, Y / 0)], None, "row 0: the label is NaN or infinite"),
         ([[({"a": 1}, 0), ({"b": 1}, 0)]], None, "row 1: the item has input 'b'"),

@@ -121,6 +121,7 @@ def test_tokens_count_equally_and_ignored_ones_not_at_all():
         {
             "loss": F.cross_entropy(scores.transpose(1, 2), y).item(),
             "accuracy": sk.accuracy_score(y[counts], scores.argmax(2)[counts]),
+            "perplexity": F.cross_entropy(scores.transpose(1, 2), y).exp().item(),
         }
     )
     assert np.isnan(found.by_client()["accuracy"][2])

@@ -153,7 +153,7 @@ def partitioned(source: Source, partitioner: Any, rng: np.random.Generator) -> S
 
 def _columns(source: Source, rows: Indices) -> dict[str, np.ndarray]:
     columns = {"row": rows}
-    if (labels := source.examples.labels) is not None and source.target.kind != "tokens":
+    if (labels := source.examples.labels) is not None and source.target.kind in ("class", "number"):
         columns["label"] = labels.reshape(len(labels), -1)[:, 0].numpy()[rows]
     if source.owners is not None and source.client_names is not None:
         columns["client"] = np.array(source.client_names)[source.owners[rows]]

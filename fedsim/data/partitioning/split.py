@@ -33,6 +33,7 @@ NATURAL = "natural"
 SCORED_CLIENTS = 10_000
 SCORED_CLIENTS_ON_DEMAND = 1000  # whose rows must be made again for each evaluation
 _QUANTILES = 10
+_BY_PLACE = {"tokens": "token", "pixels": "pixel", "image": "pixel"}
 _BY_LABEL = ("dirichlet", "shards")
 
 
@@ -149,8 +150,8 @@ def _check_sizes(sizes: Indices, least: int | None, may_be_empty: bool) -> None:
 
 def _require_strata(source: Source, partition: str) -> None:
     skews = f"data.partition: {partition!r} divides rows by their label"
-    if source.target.kind == "tokens":
-        raise InputError(f'{skews}, but these have one for each token. Use "iid" or "quantity".')
+    if place := _BY_PLACE.get(source.target.kind):
+        raise InputError(f'{skews}, but these have one for each {place}. Use "iid" or "quantity".')
     if source.examples.labels is None:
         raise InputError(
             f"{skews}, but finding those would mean reading every row. List them in the data "
@@ -161,10 +162,12 @@ def _require_strata(source: Source, partition: str) -> None:
 def _strata(source: Source) -> Indices:
     """What rows are skewed and dealt by: their class, or the tenth in which their number falls."""
     labels = source.examples.labels
-    if labels is None or source.target.kind == "tokens":
+    if labels is None or source.target.kind in _BY_PLACE:
         return np.zeros(len(source.examples), dtype=np.int64)
     if source.target.kind == "class":
         return labels.numpy()
+    if source.target.kind == "labels":  # the first that it has; those with none come last
+        return np.pad(labels.numpy() >= 0.5, [(0, 0), (0, 1)], constant_values=True).argmax(axis=1)
     values = labels.reshape(len(labels), -1)[:, 0].numpy()
     edges = np.quantile(values[: source.train_rows], np.arange(1, _QUANTILES) / _QUANTILES)
     return np.searchsorted(edges, values)

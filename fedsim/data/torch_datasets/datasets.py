@@ -19,11 +19,12 @@ from fedsim.data.checks import (
     naming_rows,
     owner_numbers,
 )
-from fedsim.data.examples import Block, Resident, concatenate, join_blocks
+from fedsim.data.examples import Block, Examples, Resident, concatenate, join_blocks
 from fedsim.data.federation import Indices
 from fedsim.data.paths import SPLITS
 from fedsim.data.source import UNASSIGNED, Source
 from fedsim.data.torch_datasets.items import Collator, LazyRows, Survey, survey
+from fedsim.data.torch_datasets.text import read_texts
 from fedsim.data.torch_datasets.views import ByClient, Rows
 from fedsim.errors import InputError, describe
 from fedsim.randomness import seeded_globals, stream
@@ -45,18 +46,34 @@ def from_datasets(
     """Each of the three is one data set, or a list or dict with one for each client."""
     clients = _by_client(train)
     given = {"training": train, "validation": validation, "test": test}
-    collator = Collator()
-    parts, sizes, owners = [], {}, []
-    for split, datasets in given.items():
-        if datasets is not None:
-            named, numbers = _named(datasets, split, clients)
-            part, sizes[split] = _open(named, split, collator, seed, num_classes)
+    named = {
+        split: _named(each, split, clients) for split, each in given.items() if each is not None
+    }
+    every = [pair for datasets, _ in named.values() for pair in datasets.items()]
+    for name, dataset in every:
+        _check_kind(dataset, name)
+    texts, collator = read_texts(every, seed), Collator()
+    examples: Examples
+    if texts and texts.is_ragged:
+        sizes = {split: [*map(len, datasets.values())] for split, (datasets, _) in named.items()}
+        for split in (split for split in sizes if not any(sizes[split])):
+            raise _empty(split)
+        target, examples = infer_target(texts.seen_labels, num_classes), texts.examples()
+        first = texts.rows[0][0]
+    else:
+        parts, sizes = [], {}
+        for split, (datasets, _) in named.items():
+            part, sizes[split] = _open(datasets, split, collator, seed, num_classes)
             parts.append(part)
-            owners.append(np.repeat(numbers, sizes[split]))
-    seen = torch.cat([p.y if isinstance(p, Resident) else p.seen_labels for p in parts])
-    target = infer_target(seen, num_classes)
+        seen = [p.y if isinstance(p, Resident) else p.seen_labels for p in parts]
+        target = infer_target(torch.cat([y for _, y in texts.rows] if texts else seen), num_classes)
+        examples = concatenate(
+            [p if isinstance(p, Resident) else p.examples(target) for p in parts]
+        )
+        first = (parts[0] if isinstance(parts[0], Resident) else parts[0].sample).x
+    owners = [np.repeat(numbers, sizes[split]) for split, (_, numbers) in named.items()]
     source = Source(
-        concatenate([p if isinstance(p, Resident) else p.examples(target) for p in parts]),
+        examples,
         target,
         test_rows=sum(sizes.get("test", [])),
         validation_rows=sum(sizes.get("validation", [])),
@@ -66,8 +83,7 @@ def from_datasets(
         source = replace(source, client_names=tuple(clients), owners=np.concatenate(owners))
     if weights is None:
         return source
-    first = parts[0] if isinstance(parts[0], Resident) else parts[0].sample
-    all_weights = torch.ones(len(source.examples), dtype=float_type(first.x))
+    all_weights = torch.ones(len(source.examples), dtype=float_type(first))
     vectors = _weights(weights, clients, sizes["training"], all_weights.dtype)
     all_weights[: source.train_rows] = torch.cat(vectors)
     return replace(source, weights=all_weights)
@@ -105,8 +121,6 @@ def _open(
     datasets: dict[str, Any], split: str, collator: Collator, seed: int, num_classes: int | None
 ) -> tuple[Resident | Survey, list[int]]:
     """The rows of one split, and how many each data set has."""
-    for name, dataset in datasets.items():
-        _check_kind(dataset, name)
     if all(map(_is_plain, datasets.values())) or any(map(_is_stream, datasets.values())):
         blocks, sizes = [], []
         for number, (name, dataset) in enumerate(datasets.items()):
@@ -119,9 +133,13 @@ def _open(
             return Resident(*join_blocks(blocks)), sizes
     elif any(sizes := [len(dataset) for dataset in datasets.values()]):
         return survey(LazyRows(datasets, collator, seed), num_classes), sizes
+    raise _empty(split)
+
+
+def _empty(split: str) -> InputError:
     if split == "training":
-        raise InputError("No client has any rows. Pass at least one data set that is not empty.")
-    raise InputError(f"The {split} set has no rows. Leave it out to hold out clients' rows.")
+        return InputError("No client has any rows. Pass at least one data set that is not empty.")
+    return InputError(f"The {split} set has no rows. Leave it out to hold out clients' rows.")
 
 
 def _check_kind(dataset: Any, name: str) -> None:

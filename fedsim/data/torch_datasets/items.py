@@ -12,7 +12,15 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from fedsim.data.checks import BadRow, check_inputs, checked_labels, float_type, naming_rows, refuse
+from fedsim.data.checks import (
+    BadRow,
+    check_inputs,
+    checked_labels,
+    float_type,
+    mask_labels,
+    naming_rows,
+    refuse,
+)
 from fedsim.data.examples import SAME_DRAWS, Block, Moment, OnDemand, Resident
 from fedsim.data.federation import Indices, Target
 from fedsim.inputs import Inputs, each_input
@@ -23,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 FIRST_LOOK = 16  # rows, for the shapes and to check the listed labels
 LABEL_SAMPLE = 1000  # rows, for the number of classes when nothing else gives it
+MASK_SAMPLE = 100
 _LABEL_KEYS = ("labels", "label")  # Hugging Face's
 
 
@@ -38,7 +47,7 @@ class Collator:
         labels: list[Tensor] = []
         try:
             for item in items:
-                x, y = _tensors(item)
+                x, y = item_tensors(item)
                 self._compare(x, y, row_axes=0)
                 inputs.append(x)
                 labels.append(y.reshape(1) if y.numel() == 1 else y)
@@ -76,7 +85,8 @@ class Collator:
         if found[name][0] != first[name][0]:
             raise BadRow(
                 f"the {name} has shape {found[name][0]}, but earlier ones have {first[name][0]}. "
-                "Resize or pad them to one shape."
+                "Resize or pad them to one shape. Text may differ in length if its items have "
+                "input_ids and attention_mask, and do not come from an IterableDataset."
             )
         raise BadRow(
             f"the {name} is {found[name][1]}, but the first is {first[name][1]}. "
@@ -89,12 +99,14 @@ def _checked(x: Inputs, y: Tensor) -> Block:
     return x, checked_labels(y, float_type(x))
 
 
-def _tensors(item: Any) -> Block:
+def item_tensors(item: Any) -> Block:
     if isinstance(item, Mapping) and (key := next((k for k in _LABEL_KEYS if k in item), None)):
         item = {name: value for name, value in item.items() if name != key}, item[key]
     if not isinstance(item, tuple | list) or len(item) != 2:
         raise BadRow(
             "the item is not a pair. A data set must yield (input, label), or a dict with 'labels'."
+            + " A causal language model's are its input_ids."
+            * (isinstance(item, Mapping) and "input_ids" in item)
         )
     x, y = item
     if not isinstance(x, Mapping):
@@ -114,7 +126,7 @@ def _copy(value: Any, role: str) -> Tensor:
     except (TypeError, ValueError, RuntimeError) as error:
         raise BadRow(
             f"the {role} is a {type(value).__name__} that torch cannot make a tensor of. "
-            "Have the data set yield tensors, arrays or numbers."
+            "Have the data set yield only tensors, arrays or numbers."
         ) from error
 
 
@@ -180,10 +192,10 @@ class Survey:
     def examples(self, target: Target) -> OnDemand:
         def read(rows: Indices, moment: Moment | None) -> Block:
             x, y = self.rows.read(rows, moment)
-            if target.kind != "number":
+            if target.kind in ("class", "tokens", "pixels"):
                 with naming_rows(lambda index: self.rows.place(rows[index])):
                     refuse(
-                        y >= target.outputs,
+                        (mask_labels(y, target.outputs) if y.ndim > 2 else y) >= target.outputs,
                         f"the label is beyond the {target.outputs:,} classes that were expected. "
                         "Give their number in data.num_classes.",
                     )
@@ -206,7 +218,7 @@ def survey(rows: LazyRows, num_classes: int | None) -> Survey:
         logger.warning("A data set's `targets` or `labels` are not what it yields, and go unused.")
         labels = None
     if labels is None and not (has_numbers or num_classes) and len(chosen) < rows.count:
-        chosen, sample = sample_of(LABEL_SAMPLE)
+        chosen, sample = sample_of(LABEL_SAMPLE if sample.y.ndim < 3 else MASK_SAMPLE)
         if len(chosen) < rows.count:
             logger.info(
                 "The number of classes comes from a sample of %s of %s rows. "

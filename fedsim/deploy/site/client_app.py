@@ -132,7 +132,7 @@ class Site:
         own = clients.evaluator.personal_models(round, state, [self._client])
         entries = {name.partition("/")[2]: tensor for name, tensor in (own or {}).items()}
         model.load_state_dict(entries, strict=False)
-        outputs.write_model(self._home, model)
+        outputs.write_model(self._home, model, clients.save_frozen)
         totals = {
             split: part.totals() for split, part in scores.items() if not clients.privacy.is_private
         }

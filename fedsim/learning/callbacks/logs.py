@@ -22,6 +22,7 @@ _SETS = ("train", "validation", "test")
 _OF_THE_RUN = (
     *("rounds.csv", "statistics.csv", "clients.csv", "classes.csv", "summary.json", "schema.json"),
     *("experiment.toml", "ledger.jsonl", "report.html", "model.safetensors", "clients.safetensors"),
+    *("trained.safetensors", "adapter"),
 )
 
 

@@ -1,0 +1,48 @@
+"""What is particular to the models of transformers and PEFT. Neither package is imported."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from fedsim.data.checks import IGNORED
+from fedsim.inputs import Inputs, cloned, first_input
+
+
+def _is_a(model: nn.Module, package: str, name: str) -> bool:
+    kinds = type(model).__mro__
+    return any(k.__name__ == name and k.__module__.startswith(f"{package}.") for k in kinds)
+
+
+def is_peft(model: Any) -> bool:
+    return _is_a(model, "peft", "PeftModel")
+
+
+def transformer_in(model: Any) -> Any:
+    """The model itself or the base of its adapters, if that is one of transformers'."""
+    base = model.get_base_model() if is_peft(model) else model
+    return base if _is_a(base, "transformers", "PreTrainedModel") else None
+
+
+def call_settings(base: Any) -> dict[str, Any]:
+    """Fields of a `Convention`."""
+    taken, config = inspect.signature(base.forward).parameters, base.config
+    has_decoder = getattr(config, "is_encoder_decoder", False) and base.can_generate()
+    return {
+        "options": (("use_cache", False),) if "use_cache" in taken else (),
+        "takes_labels": has_decoder and "labels" in taken,
+        "padding_id": max(0, getattr(config, "pad_token_id", None) or 0),
+    }
+
+
+def is_causal(call: Callable[..., Any], x: Inputs, shape: Sequence[int]) -> bool:
+    """Whether the model's own loss shifts its labels. If so it does not score the first, and its
+    mean over that one alone is NaN.
+    """
+    labels = torch.full(tuple(shape), IGNORED, device=first_input(x).device)
+    labels[:, 0] = 0
+    output = call(cloned(x), labels=labels)
+    loss = output[0] if isinstance(output, tuple) else getattr(output, "loss", None)
+    return loss is not None and not loss.ndim and not bool(loss > 0)
