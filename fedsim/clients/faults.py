@@ -49,6 +49,10 @@ class _Flipped:
     def device(self) -> torch.device:
         return self.honest.device
 
+    @property
+    def longest(self) -> int | None:
+        return getattr(self.honest, "longest", None)
+
     def take(self, rows: Tensor) -> tuple[Inputs, Tensor]:
         x, y = self.honest.take(rows)
         rows = sent(rows, self.device).contiguous()

@@ -47,6 +47,7 @@ class Convention:
     is_causal: bool = False  # the score at each place is for the next label
     takes_labels: bool = False  # for its decoder
     padding_id: int = 0
+    tokens: tuple[int, int | None] | None = None  # those that are scored, after a trained prompt
 
     def prepared(self, x: Inputs, y: Tensor) -> Inputs:
         """With what only the model can say: its padding token, and whether it needs the labels."""
@@ -71,6 +72,8 @@ class Convention:
     def prediction(self, output: Any, x: Inputs) -> Any:
         if not isinstance(output, Tensor) and self.part is not None:
             output = _parts(output)[self.part]
+        if self.tokens:
+            output = output[:, slice(*self.tokens)]
         if self.is_half:
             output = widened(output)
         if self.axes and len(first_input(x)) == 1 and output.ndim < self.axes:
@@ -87,12 +90,12 @@ class Convention:
 
 
 def convention_of(model: nn.Module) -> Convention:
-    return getattr(_eager(model), "_fedsim_convention", Convention())
+    return getattr(eager(model), "_fedsim_convention", Convention())
 
 
 def adapt(model: nn.Module, convention: Convention) -> nn.Module:
     """Calls with anything but one input, such as those of `generate`, work as they did."""
-    inner = _eager(model)
+    inner = eager(model)
     if convention == convention_of(inner):
         return model
     own: Any = type(inner)
@@ -122,7 +125,7 @@ def find_convention(
 
     `half` is the type that some of its parameters have, or had.
     """
-    if hasattr(_eager(model), "_fedsim_convention"):
+    if hasattr(eager(model), "_fedsim_convention"):
         return convention_of(model)
     with uncompiled():
         found, output = _working_call(model.eval(), x, y, half)
@@ -135,6 +138,10 @@ def find_convention(
         if not isinstance(output, Tensor):
             return found  # which does not fit, as the caller finds
         found = replace(found, is_half=output.dtype in HALF)
+        if target.kind == "tokens" and (
+            tokens := hugging_face.after_prompt(eager(model), x, output)
+        ):
+            return replace(found, tokens=tokens)
         if target.kind in _SCORED:
             found = _with_class_axis(found, output, y, target)
         if _drops_lone_axis(found, model.eval(), x, output.ndim):
@@ -145,7 +152,7 @@ def find_convention(
     return found
 
 
-def _eager(model: nn.Module) -> nn.Module:
+def eager(model: nn.Module) -> nn.Module:
     """Inside what `torch.compile` returns."""
     return dict(model.named_children()).get("_orig_mod", model)
 
@@ -154,7 +161,7 @@ def _working_call(
     model: nn.Module, x: Inputs, y: Tensor | None, half: torch.dtype | None
 ) -> tuple[Convention, Any]:
     """The plainest call that works, and its output."""
-    for base in _calls(_eager(model), x):
+    for base in _calls(eager(model), x):
         errors = []
         mixed = [replace(base, autocast=half, casts_inputs=c) for c in (False, True) if half]
         for each in base, *mixed:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fedsim.data.checks import IGNORED
 from fedsim.inputs import Inputs, cloned, first_input
@@ -35,6 +35,19 @@ def call_settings(base: Any) -> dict[str, Any]:
         "takes_labels": has_decoder and "labels" in taken,
         "padding_id": max(0, getattr(config, "pad_token_id", None) or 0),
     }
+
+
+def after_prompt(model: Any, x: Inputs, scores: Tensor) -> tuple[int, int | None] | None:
+    """Prompt tuning scores its virtual tokens too. In a causal model, the last of them predicts the
+    first label, so these places need no shift.
+    """
+    ids = x.get("input_ids") if isinstance(x, dict) else x
+    if ids is None or not is_peft(model) or not model.active_peft_config.is_prompt_learning:
+        return None
+    task, virtual = model.active_peft_config.task_type, scores.shape[1] - ids.shape[1]
+    if task == "SEQ_2_SEQ_LM" or virtual <= 0:
+        return None
+    return (virtual - 1, -1) if task == "CAUSAL_LM" else (virtual, None)
 
 
 def is_causal(call: Callable[..., Any], x: Inputs, shape: Sequence[int]) -> bool:

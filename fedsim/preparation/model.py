@@ -160,7 +160,7 @@ def _keep_constants_at_home(model: nn.Module) -> None:
         for name in list(module._non_persistent_buffers_set):
             if (buffer := module._buffers[name]) is not None and buffer.nbytes > _LARGEST_SENT:
                 delattr(module, name)
-                setattr(module, name, buffer)
+                setattr(module, name, buffer.detach())  # an nn.Buffer would be registered again
 
 
 def _fit_to_data(model: nn.Module, x: Inputs, y: Tensor, target: Target) -> None:
@@ -211,7 +211,7 @@ def _fit_to_data(model: nn.Module, x: Inputs, y: Tensor, target: Target) -> None
 def _check_shift(x: Inputs, y: Tensor, convention: Convention) -> None:
     """Labels that are shifted twice, or never, train without an error on the wrong objective."""
     ids = x.get("input_ids") if isinstance(x, dict) else x
-    if ids is None or ids.shape != y.shape or convention.takes_labels:
+    if ids is None or ids.shape != y.shape or convention.takes_labels or convention.tokens:
         return
     ids, y = (ids[:, 1:], y[:, :-1]) if convention.is_causal else (ids, y)
     counts = y != IGNORED

@@ -16,7 +16,7 @@ from torch import nn
 import fedsim
 from fedsim.csv_text import as_text, csv_bytes
 from fedsim.data.federation import Federation
-from fedsim.evaluation.calling import convention_of
+from fedsim.evaluation.calling import convention_of, eager
 from fedsim.evaluation.hugging_face import is_peft
 from fedsim.evaluation.scores import Scores
 from fedsim.files import write_atomically
@@ -60,8 +60,8 @@ def write_model(folder: Path, model: nn.Module, save_frozen: bool | None = None)
             "%s holds %.0f MB of frozen parameters. save_frozen = false leaves them out.",
             *(written, size / 1e6),
         )
-    if is_peft(model):
-        _write_adapter(folder / "adapter", model)
+    if is_peft(eager(model)):
+        _write_adapter(folder / "adapter", eager(model))
 
 
 def saves_whole(model: nn.Module, save_frozen: bool | None) -> bool:

@@ -41,6 +41,13 @@ def test_a_long_text_pads_no_other(clipped_sum, first_lengths, level, most):  # 
         measure(others[0], "batched")
 
 
+def test_nor_does_it_among_hostile_clients(clipped_sum):  # noqa: F811
+    objects = {"clients": [[text(3), text(4)]] * 4, "model": Unmasked}
+    with pytest.raises(InputError, match="no text may be padded"):
+        faults = {"faults": {"hostile": 0.5, "attack": "flip"}, "data.test_fraction": 0}
+        clipped_sum("sample", "batched", lambda _: ({"validation_fraction": 0}, objects), faults)
+
+
 class Mixed(nn.Sequential):
     def forward(self, x):
         with torch.autocast("cpu", torch.bfloat16):

@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
+import fedsim
 from fedsim.errors import InputError
 from fedsim.results.prediction import predictions
 
@@ -32,6 +33,11 @@ def with_lora(base=gpt):
     return peft.get_peft_model(base(), peft.LoraConfig(r=2, **settings))
 
 
+def with_prompt():
+    settings = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    return peft.get_peft_model(gpt(), settings)
+
+
 def last_token_classifier():
     torch.manual_seed(1)
     return transformers.GPT2ForSequenceClassification(transformers.GPT2Config(**GPT, num_labels=3))
@@ -53,6 +59,7 @@ def translator():
 
 CASES = {
     "causal, with LoRA": (with_lora, lambda ids: ids),
+    "causal, with a trained prompt": (with_prompt, lambda ids: ids),
     "a class from the last token": (last_token_classifier, lambda ids: sum(ids) % 3),
     "a class for each token": (tagger, lambda ids: [each % 3 for each in ids]),
     "encoder and decoder": (translator, lambda ids: ids[::2]),
@@ -139,6 +146,23 @@ def test_only_the_adapter_is_saved_and_peft_loads_it(quick, tmp_path):
     ((_, *rows),) = predictions(run, tmp_path / "new.npz", None, run_code=True)
     best = loaded(**batch).logits.argmax(dim=2).tolist()
     assert [cell for _, cell in rows] == [str(row).replace(" ", "") for row in best]
+
+
+def test_no_arm_checkpoint_or_message_holds_the_base_or_its_mask(tmp_path, monkeypatch, no_report):
+    def make():
+        sizes = {"hidden_size": 8, "num_layers": 1, "num_heads": 2, "max_position_embeddings": 600}
+        config = transformers.GPTNeoConfig(attention_types=[[["global"], 1]], **sizes)
+        settings = peft.LoraConfig(r=2, task_type="CAUSAL_LM")
+        return peft.get_peft_model(transformers.GPTNeoForCausalLM(config), settings)
+
+    monkeypatch.setattr("fedsim.comparison.api.write_outputs", lambda comparison: None)
+    privacy = {"level": "client", "noise_multiplier": 1.0, "clip": 0.1}
+    experiment = fedsim.Experiment(rounds=1, device="cpu", privacy=privacy)
+    given = {"model": make, "clients": [texts(4), texts(4)], "test": texts(2)}
+    arms = fedsim.compare(experiment, seeds=1, verbose=False, out=tmp_path / "arms", **given)
+    assert max(file.stat().st_size for file in tmp_path.rglob("*.safetensors")) < 20_000
+    for (run,) in arms.runs.values():
+        assert run.rounds["bytes_up"][0] == 2 * 4 * run.summary["trainable_parameters"]
 
 
 def test_a_callback_can_still_generate_and_a_base_in_bfloat16_trains(quick):

@@ -140,4 +140,5 @@ def _hash_block(examples: Examples, rows: Indices) -> tuple[Hashes, int]:
         return np.concatenate(halves), _BLOCK_VALUES
     tensors = input_tensors(x if isinstance(x, torch.Tensor) else dict(sorted(x.items())))
     arrays = [t.float().numpy() for t in tensors]  # one fraction can turn all integers to floats
-    return hash_rows(arrays), max(1, sum(array[0].size for array in arrays))
+    least = getattr(examples, "longest", None) or 1  # the next texts may be longer than these
+    return hash_rows(arrays), max(least, sum(array[0].size for array in arrays))
