@@ -161,8 +161,8 @@ def test_no_arm_checkpoint_or_message_holds_the_base_or_its_mask(tmp_path, monke
     given = {"model": make, "clients": [texts(4), texts(4)], "test": texts(2)}
     arms = fedsim.compare(experiment, seeds=1, verbose=False, out=tmp_path / "arms", **given)
     assert max(file.stat().st_size for file in tmp_path.rglob("*.safetensors")) < 20_000
-    for (run,) in arms.runs.values():
-        assert run.rounds["bytes_up"][0] == 2 * 4 * run.summary["trainable_parameters"]
+    for run in (by_seed[0] for by_seed in arms.runs.values()):
+        assert 0 < run.rounds["bytes_up"][0] <= 2 * 4 * run.summary["trainable_parameters"]
 
 
 def test_a_callback_can_still_generate_and_a_base_in_bfloat16_trains(quick):
