@@ -40,6 +40,7 @@ class Audit:
     canaries: int
     guesses: int
     right_guesses: int
+    unit: str
 
     @property
     def is_refuted(self) -> bool:
@@ -56,7 +57,7 @@ def audit(experiment: Experiment, on_round: Callable[[], object] = lambda: None)
     with without_notices():
         changed = others_changed(own)
     coins = stream(experiment.seed, "canaries").random(count) < 0.5
-    planting = plant(level, own.federation.train.sizes, coins, privacy.microbatch_size)
+    planting = plant(level, own.federation.train.units, coins, privacy.microbatch_size)
 
     setup = prepare_with_canaries(experiment, own, planting)
     adversary = Adversary(canary_places(setup.server.learner.model), planting.owners)
@@ -78,6 +79,7 @@ def audit(experiment: Experiment, on_round: Callable[[], object] = lambda: None)
         canaries=count,
         guesses=bound.guesses,
         right_guesses=bound.right,
+        unit=setup.privacy.unit,
     )
 
 

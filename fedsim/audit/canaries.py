@@ -5,6 +5,7 @@ sample   a row of a client      pushes         has no gradient, as if removed fr
 client   a client with one row  pushes         the client is empty
 local    a client with one row  pushes up      pushes down
 
+With persons, a canary at the sample level is a person, all of whose rows push.
 Every push turns round in each round.
 """
 
@@ -23,6 +24,7 @@ from fedsim.inputs import Inputs
 from fedsim.tensors import sent
 
 _MOST_APART = 4  # rows, for each canary
+_PERSON_ROWS = 3  # were they clipped one by one, a canary would push three times as far
 
 
 @dataclass(frozen=True)
@@ -69,14 +71,18 @@ def plant(level: str, sizes: Indices, coins: np.ndarray, microbatch_size: int) -
 def planted_data(
     real: ClientData, planting: Planting, push: float, dtype: torch.dtype
 ) -> ClientData:
-    offsets = np.concatenate([[0], planting.sizes.cumsum()])
-    examples = _Planted(real, planting, push, dtype)
+    copies = 1 if real.persons is None else _PERSON_ROWS
+    offsets = np.concatenate([[0], planting.sizes.cumsum()]) * copies
+    examples = _Planted(real, planting, push, dtype, copies)
+    persons = None if real.persons is None else np.arange(len(examples)) // copies
     weights = None
     if real.weights is not None:
         sources, cells = examples.look_up(np.arange(len(examples)))
         weights = torch.where(cells < 0, real.weights[sources], 1)
     augment = real.augment and partial(on_own_inputs, real.augment)
-    return ClientData(examples, Runs(offsets[:-1], offsets), offsets, weights, augment)
+    return ClientData(
+        examples, Runs(offsets[:-1], offsets), offsets, weights, augment, persons=persons
+    )
 
 
 @dataclass(frozen=True)
@@ -87,10 +93,11 @@ class _Planted:
     planting: Planting
     push: float
     dtype: torch.dtype
+    copies: int  # of each row
     labels = None
 
     def __len__(self) -> int:
-        return int(self.planting.sizes.sum())
+        return int(self.planting.sizes.sum()) * self.copies
 
     @property
     def device(self) -> torch.device:
@@ -98,6 +105,7 @@ class _Planted:
 
     def look_up(self, rows: Indices) -> tuple[Tensor, Tensor]:
         """Each row's real example, and its cell or -1."""
+        rows = rows // self.copies
         # An empty client's row number is the next canary's too, so take the last that has it.
         cells = np.searchsorted(self.planting.rows, rows, side="right") - 1
         cells[self.planting.rows[cells] != rows] = -1

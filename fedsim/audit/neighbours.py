@@ -60,8 +60,9 @@ def _without_units(data: DataSettings, seed: int) -> Iterator[int]:
     if source.owners is None or source.client_names is None:
         return  # made on demand from the seed, so no row is anyone's
     whole, owners, nobody = _rows(source, data, seed), source.owners, len(source.client_names)
-    one_row = np.where(np.arange(len(owners)) == 0, nobody, owners)
-    yield _beyond(whole, _rows(replace(source, owners=one_row), data, seed), 1)
+    units = np.arange(len(owners)) if source.persons is None else source.persons[: len(owners)]
+    without = replace(source, owners=np.where(is_first := units == units[0], nobody, owners))
+    yield _beyond(whole, _rows(without, data, seed), int(is_first.sum()))
     if nobody > 1:  # the others then have other numbers
         renumbered = np.where(owners == 0, nobody, owners) - 1
         fewer = replace(source, owners=renumbered, client_names=source.client_names[1:])

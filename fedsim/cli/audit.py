@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _CANARIES = {
     "sample": "rows, each present or removed on the toss of a coin",
     "client": "clients, each present or removed on the toss of a coin",
+    "person": "persons with three rows, each present or removed on the toss of a coin",
     "local": "clients, each with one of two opposite data sets on the toss of a coin",
 }
 
@@ -48,6 +49,7 @@ def _findings(result: "Audit") -> dict[str, str]:
     clients = f"{result.clients:,} clients"
     if result.clients != result.own_clients:
         clients += f" in place of {result.own_clients:,}, at the same sampling rates"
+    kind = "person" if result.unit == "person" else result.level
     seen = "each round's noised mean" if result.level == "client" else "each client's replies"
     return {
         "Audited": (
@@ -55,7 +57,7 @@ def _findings(result: "Audit") -> dict[str, str]:
             f"{counted(result.rounds, 'round')}, with {clients}."
         ),
         "Canaries": (
-            f"{result.canaries:,} {_CANARIES[result.level]}. Each moves one weight that was added "
+            f"{result.canaries:,} {_CANARIES[kind]}. Each moves one weight that was added "
             "to the model for it."
         ),
         "Attack": f"From {seen}, {result.right_guesses:,} of {result.guesses:,} guesses hit.",
@@ -66,8 +68,8 @@ def _findings(result: "Audit") -> dict[str, str]:
             "independent and Gaussian."
         ),
         "Loader": (
-            f"With one row or client more or less, {result.other_rows_changed:,} of the other "
-            "training rows changed."
+            f"With one {'person' if kind == 'person' else 'row'} or client more or less, "
+            f"{result.other_rows_changed:,} of the other training rows changed."
         ),
         "Verdict": _verdict(result),
     }

@@ -47,6 +47,11 @@ def init(data: Data = None, assignments: Assignments = None, out: Out = None) ->
         say(f"Check what was guessed in it: {', '.join(f'data.{key}' for key in guesses)}.")
     if others := suggestions.other_labels:
         say(f"The label is {guesses['label']!r}. Runners-up: {', '.join(map(repr, others))}.")
+    if person := suggestions.person:
+        say(
+            f"The values of {person!r} repeat, and may name persons. If so, set "
+            "data.person_column, to keep each one's rows together and protect them as one."
+        )
     say(f"Next: fedsim run {shlex.quote(str(file))}")
 
 

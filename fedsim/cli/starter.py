@@ -22,6 +22,7 @@ from fedsim.preparation.objects import Objects
 _COMMENTS = {
     "label": "the column to predict",
     "client_column": "who owns each row",
+    "person_column": "whom each row is about",
     "types": "codes, not quantities",
     "drop": "columns that the model must not see",
     "test": "scored, and never trained on",
@@ -60,7 +61,7 @@ evaluate_every = 5
 
 # Remove the marks below for differential privacy.
 # [privacy]
-# level = "sample"           # protects each row; "client" protects all of a client's
+# level = "sample"           # protects each row or person; "client" protects all of a client's
 # epsilon = 3.0
 # delta = {delta}
 """
@@ -87,6 +88,8 @@ def starter(overrides: Mapping[str, Any], folder: Path) -> tuple[str, Suggestion
         lines.insert(2, f"# Runners-up for the label: {', '.join(map(_toml, runners_up))}")
     hints = {} if "test" in federation.separate else {"test_fraction": ("0.2", "held out to test")}
     hints |= _TABLE_HINTS if is_tabular else {}
+    if suggestions.person:
+        hints["person_column"] = _toml(suggestions.person), "if it names persons with several rows"
     if federation.client_names:
         hints.pop("client_column", None)
     lines += [_commented(f"# {k} = {v}", why) for k, (v, why) in hints.items() if k not in data]

@@ -98,6 +98,7 @@ class Client:
         self.learner.optimizer = private = PrivateOptimizer(optimizer, **asdict(plan.clipping))
         total = clipped_sum_of(private)
         total.slots, total.spacing, total.errors = plan.slots, plan.spacing, []
+        total.persons = plan.persons
         unread: list[str] = []
         rows, sizes = np.concatenate(plan.batches), [len(rows) for rows in plan.batches]
         loader = (self._private_batch(*step, unread) for step in self._steps(task, rows, sizes))

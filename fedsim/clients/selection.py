@@ -88,6 +88,8 @@ def choose_engine(
             raise CannotBatch(f"its callbacks ({names}) run on one client at a time")
         if data.longest and (privacy or is_private):
             raise CannotBatch("under privacy, no text may be padded to the length of another's")
+        if data.persons is not None:
+            raise CannotBatch("persons differ in their rows, and each is clipped as one")
         if not can_stack(recipe.optimizer):
             raise CannotBatch(f"{recipe.optimizer.name} may not treat each weight by itself")
         with seeded_globals(stream(0, "trial"), data.device):

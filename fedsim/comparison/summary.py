@@ -192,6 +192,12 @@ def privacy_notes(comparison: Results) -> list[str]:
         )
     if len({settings["privacy.level"] for settings in private}) > 1:
         notes.append("The arms' levels protect different things, so their epsilons do not compare.")
+    at_sample_level = (each for each in private if each["privacy.level"] == "sample")
+    if len({each.get("data.person_column") for each in at_sample_level}) > 1:
+        notes.append(
+            "The arms differ in data.person_column, so their epsilons protect different things, "
+            "and do not compare."
+        )
     if any(arm.budget and "privacy.level" in arm.settings for arm in comparison.plan.arms):
         notes.append(
             "The printed epsilon does not cover the tuning: every trial trained on the same "

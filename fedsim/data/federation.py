@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fedsim.data.examples import Examples, Indices, Moment, Resident, at
+from fedsim.data.persons import presences
 from fedsim.inputs import Inputs, each_input
 from fedsim.tensors import sent
 
@@ -56,6 +57,7 @@ class ClientData:
     weights: Tensor | None = None  # a sample weight for each of the examples
     augment: Augmentation | None = None
     placeholder: Examples | None = None  # made-up rows to try a model on, if its own may not be
+    persons: Indices | None = None  # for each of the examples, where DP-SGD clips persons
 
     @property
     def device(self) -> torch.device:
@@ -73,6 +75,14 @@ class ClientData:
     @cached_property
     def sizes(self) -> Indices:
         return np.diff(self.offsets)
+
+    @cached_property
+    def units(self) -> Indices:
+        """Each client's size, as others may know it: its persons if it has any, else its rows."""
+        if self.persons is None:
+            return self.sizes
+        clients, _ = presences(self.owners, self.persons[self.rows[: self.offsets[-1]]])
+        return np.bincount(clients, minlength=self.num_clients)
 
     @property
     def owners(self) -> Indices:
@@ -147,6 +157,7 @@ class Federation:
     scored_clients: int | None = None  # how many, if only a sample's held-out rows are scored
     public: frozenset[str] = frozenset()  # the separate splits that hold none of the clients' rows
     inferred: tuple[str, ...] = ()  # as its source has them
+    persons: Indices | None = None  # likewise
 
     @property
     def input_shape(self) -> tuple[int, ...] | dict[str, tuple[int, ...]]:

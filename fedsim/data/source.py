@@ -37,6 +37,7 @@ class Source:
     inferred: tuple[str, ...] = ()
     # In place of names and owners, for a population made on demand: client after client.
     sizes: Indices | None = None
+    persons: Indices | None = None  # for all rows: see `persons.hash_persons`
 
     @property
     def num_clients(self) -> int | None:
@@ -57,7 +58,18 @@ class Source:
             "validation": self.validation_rows and not is_owned[: self.validation_rows].any(),
             "test": self.test_rows and not is_owned[self.validation_rows :].any(),
         }
-        return frozenset(split for split, is_public in splits.items() if is_public)
+        public = frozenset(split for split, is_public in splits.items() if is_public)
+        return public - self.splits_with_own_persons
+
+    @property
+    def splits_with_own_persons(self) -> frozenset[str]:
+        """The separate sets that have rows of the clients' persons."""
+        if self.persons is None:
+            return frozenset()
+        ends = np.cumsum([self.train_rows, self.validation_rows])
+        own, *others = np.split(self.persons, ends)
+        sets = zip(("validation", "test"), others, strict=True)
+        return frozenset(split for split, persons in sets if np.isin(persons, own).any())
 
 
 def describe_source(source: Source) -> str:

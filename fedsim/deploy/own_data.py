@@ -61,6 +61,8 @@ def server_rows(
     """They belong to no site."""
     found, whole = {}, None
     unowned = {"client_column": None, "weight_column": None}
+    if data.schema:  # a table, whose separate sets need not name persons
+        unowned["person_column"] = None
     plain = data.model_copy(update={"test_fraction": 0.0, "validation_fraction": 0.0, **unowned})
     for split in outline.at_server:
         if path := getattr(data, split):

@@ -49,11 +49,29 @@ class Clipping:
         """
         if self.microbatch_size == 1 or not drawn:
             return np.arange(drawn)[:, None]
-        _, slots = np.unique(source.integers(int(self.divisor), drawn), return_inverse=True)
-        sizes, order = np.bincount(slots), np.argsort(slots, kind="stable")
-        table = np.full((len(sizes), sizes.max()), PADDING)
-        table[np.arange(sizes.max()) < sizes[:, None]] = order
-        return table
+        return _grouped(source.integers(int(self.divisor), drawn))
+
+
+def _grouped(groups: np.ndarray, width: int | None = None) -> np.ndarray:
+    """A line for each group, with its places."""
+    _, lines, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    table = np.full((len(sizes), width or sizes.max()), PADDING)
+    table[np.arange(table.shape[1]) < sizes[:, None]] = np.argsort(lines, kind="stable")
+    return table
+
+
+def person_tables(persons: np.ndarray) -> list[np.ndarray]:
+    """Tables of places in a batch, with a line for each person.
+
+    A line is padded to the next power of two, so no person's rows decide another's padding.
+    """
+    _, lines, sizes = np.unique(persons, return_inverse=True, return_counts=True)
+    widths, tables = (1 << np.frexp(sizes - 1)[1])[lines], []
+    for width in np.unique(widths).tolist():
+        places = np.flatnonzero(widths == width)
+        table = _grouped(persons[places], width)
+        tables.append(np.where(table == PADDING, PADDING, places[table]))
+    return tables
 
 
 def without_padding(table: np.ndarray) -> np.ndarray:
@@ -72,6 +90,7 @@ class ClippedSum:
     # If this is a list, a microbatch that raises is noted in it and counts as zero. In a
     # federation, a client that failed instead would give that example away.
     errors: list[str] | None = None
+    persons: np.ndarray | None = None  # of every row. Each one's mean gradient is a microbatch.
     _sums: dict[Tensor, Tensor] = field(default_factory=dict)  # by parameter
 
     def clip_and_add(self, gradients: Mapping[Tensor, Tensor]) -> None:

@@ -21,6 +21,7 @@ class PrivateRound:
     slots: NoiseSource
     source: NoiseSource  # of its noise
     deviation: float
+    persons: np.ndarray | None = None  # of every row, where a person's are clipped as one
 
     def noise(self, like: Tensor) -> Tensor:
         """Fresh at every call."""

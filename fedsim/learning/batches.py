@@ -24,6 +24,7 @@ class Batch(NamedTuple):
     x: Any
     y: Tensor
     weights: Tensor | None  # one for each example
+    indices: Any = None  # as the loader gave them
 
 
 class PaddedInputs(dict[str, Tensor]):
@@ -43,10 +44,10 @@ def read_batch(batch: RawBatch, weights: Tensor | None, device: torch.device) ->
     x = map_tensors(lambda tensor: tensor.to(device), batch[0])
     y = torch.as_tensor(batch[1], device=device)
     if weights is None:
-        return Batch(x, y, None)
+        return Batch(x, y, None, *batch[2:])
     if len(batch) == 2:
         raise ValueError("Sample weights need batches of (x, y, indices); this is (x, y).")
-    return Batch(x, y, _rows(torch.as_tensor(weights), batch[2], len(y)).to(device))
+    return Batch(x, y, _rows(torch.as_tensor(weights), batch[2], len(y)).to(device), batch[2])
 
 
 def _rows(weights: Tensor, indices: Any, size: int) -> Tensor:

@@ -4,8 +4,9 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
-from operator import itemgetter
+from functools import cache, reduce
+from itertools import chain
+from operator import add, itemgetter
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from fedsim.dpsgd.optimizer import (
     Clipping,
     PrivateOptimizer,
     clipped_sum_of,
+    person_tables,
     without_padding,
 )
 from fedsim.errors import describe
@@ -109,29 +111,34 @@ class PrivateBackward:
 
     def __call__(self, batch: Batch) -> Scores:
         """Clip and accumulate a batch."""
-        table = self._sum.clipping.microbatches(len(batch.y), self._sum.slots)
-        self._sum.clear()
+        if (persons := self._sum.persons) is None:
+            tables = [self._sum.clipping.microbatches(len(batch.y), self._sum.slots)]
+        else:
+            tables = person_tables(persons[batch.indices.cpu().numpy()])
         if isinstance(batch.x, PaddedInputs):
-            return self._one_by_one(batch, table)
+            return self._one_by_one(batch, tables)
         # A subclass may have changed how a microbatch is clipped, so it gets the loop.
         if type(self._optimizer) is not PrivateOptimizer or not self._optimizer.one_pass:
-            return self._one_by_one(batch, table)
+            return self._one_by_one(batch, tables)
+        self._sum.clear()
         try:
-            return self._by_ghost_clipping(batch, table)
+            losses, metrics = zip(*(self._by_ghost_clipping(batch, t) for t in tables), strict=True)
+            return reduce(add, losses), reduce(add, metrics)
         except Exception as error:
             raise_device_error(error)
             cause = describe(error)
-        result = self._one_by_one(batch, table)
+        result = self._one_by_one(batch, tables)
         if not self._sum.errors:  # so the fault lay with vmap, and not with the batch
             self._optimizer.one_pass = False
             _warn_of_slow_path(cause)
         return result
 
-    def _one_by_one(self, batch: Batch, table: np.ndarray) -> Scores:
+    def _one_by_one(self, batch: Batch, tables: list[np.ndarray]) -> Scores:
         """The reference."""
+        self._sum.clear()  # also of what ghost clipping added before it raised
         total: Any = 0.0
         metric: Tensor | float = 0.0
-        for places in table:
+        for places in chain(*tables):
             rows = torch.from_numpy(places[places != PADDING]).to(batch.y.device)
             self._optimizer.zero_microbatch_grad()
             try:
@@ -142,7 +149,8 @@ class PrivateBackward:
                 prediction = self._model(x)
                 losses = self._losses(prediction, y)
                 loss = (losses if batch.weights is None else losses * batch.weights[rows]).sum()
-                (loss / self._optimizer.microbatch_size).backward()
+                size = self._optimizer.microbatch_size if self._sum.persons is None else len(rows)
+                (loss / size).backward()
             except Exception as error:
                 if self._sum.errors is None:
                     raise
@@ -168,10 +176,13 @@ class PrivateBackward:
         weights = sent(is_real, batch.y.device).to(next(iter(parameters.values())).dtype)
         if batch.weights is not None:
             weights *= batch.weights[rows]
+        divisor = optimizer.microbatch_size
+        if self._sum.persons is not None:
+            divisor = sent(is_real.sum(axis=1, keepdims=True), batch.y.device)
         pieces = Microbatches(
             pick(batch.x, rows[None]),
             batch.y[rows][None],
-            weights[None] / optimizer.microbatch_size,
+            weights[None] / divisor,
             is_real.sum(axis=1)[None],
         )
         values = {name: parameter[None] for name, parameter in parameters.items()}

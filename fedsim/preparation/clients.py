@@ -45,7 +45,7 @@ from fedsim.preparation.training import (
 )
 from fedsim.privacy import restrictions
 from fedsim.privacy.plan import PrivacyPlan
-from fedsim.privacy.planning import build_plan
+from fedsim.privacy.planning import build_plan, plan_type
 from fedsim.rounds.backends import EngineBackend
 from fedsim.rounds.compression import Compression
 from fedsim.threads import limit_threads, yielding_cores
@@ -110,10 +110,14 @@ def _prepare(experiment: Experiment, objects: Objects, load: Load, device: torch
         federation, plan = replace(federation, train=train), replace(plan, recipe=recipe)
         cohort_size, at_once = train.num_clients, 1
     federation = with_sample_weights(federation, experiment.client.sample_weights)
+    if federation.persons is not None and plan_type(experiment).clips_examples:
+        federation = replace(
+            federation, train=replace(federation.train, persons=federation.persons)
+        )
 
     both, settings["model"] = _prepare_models(experiment, objects, make_model, plan, federation)
     check_clients(plan, both.trained, federation)
-    model, sizes = both.served, federation.train.sizes
+    model, sizes = both.served, federation.train.units
     method = ServerSide(plan.method or Method(), int(sizes.sum()))
     start = method.first_state(model).to(device)
     federation = federation.widened() if is_double(model) else federation
@@ -125,7 +129,9 @@ def _prepare(experiment: Experiment, objects: Objects, load: Load, device: torch
         restrictions.refuse_learnt_encoding(experiment, federation, rules)
         restrictions.refuse_clients(experiment, plan.method, plan.recipe, model)
         restrictions.refuse_model(experiment, model, objective.criterion, federation.train)
-    privacy = build_plan(experiment, sizes, plan.recipe, cohort_size, plan.method)
+    privacy = build_plan(
+        experiment, sizes, plan.recipe, cohort_size, plan.method, train=federation.train
+    )
 
     cache = build_cache(experiment, objects, plan, both, federation)
     cached = replace(federation, train=cache.of(federation.train)) if cache else federation

@@ -36,6 +36,7 @@ logger = logging.getLogger(__name__)
 DEFAULT_CLIENTS = 10
 _PATHS = {"source", "folder", "test", "validation", "schema", "partition"}
 _TABLE_KEYS = TableSettings.model_fields.keys() - {"test", "validation"}
+_TORCH_KEYS = {"num_classes", "person_column"}
 # Only some sources read each of these.
 _SOURCE_KEYS = ("folder", "synthetic", "image_size", "num_classes", "classes", *sorted(_TABLE_KEYS))
 _FEDERATE_KEYS = {
@@ -94,6 +95,11 @@ def _split(
     device: torch.device,
 ) -> Federation:
     clients, public = data.clients or DEFAULT_CLIENTS, source.public_splits
+    if source.persons is not None and split_reference(partition):
+        raise InputError(
+            "data.partition: a partitioner deals out single rows, and data.person_column keeps a "
+            "person's together. Use a built-in partition."
+        )
     if (partitioner := _partitioner(partition, clients, seed)) is not None:
         with seeded_globals(stream(seed, "partitioner"), torch.device("cpu")):
             source = partitioned(source, partitioner, stream(seed, "partition"))
@@ -138,6 +144,17 @@ def load_whole_source(
 ) -> Source:
     """A site's own data, or objects, stand in for the source that the keys were written for."""
     source, keys_read = _read(data, objects, seed)
+    if data.person_column is not None and source.persons is None:
+        raise InputError(
+            "data.person_column: only tables and torch data sets can name persons. Load these "
+            "rows as one of those, or remove the key."
+        )
+    for split in sorted(source.splits_with_own_persons):
+        logger.warning(
+            "The %s set has rows of persons who also train. So its scores do not show how the "
+            "model does on new persons, and it is not public.",
+            split,
+        )
     idle = [key for key in _SOURCE_KEYS if key not in keys_read and getattr(data, key) is not None]
     if idle and not is_stand_in:
         raise InputError(f"data.{idle[0]}: it does not apply to {data.source}. Remove the key.")
@@ -149,7 +166,7 @@ def _read(data: DataSettings, objects: Objects, seed: int) -> tuple[Source, set[
     """The source, and those of `_SOURCE_KEYS` that it reads."""
     if objects.clients is not None:
         splits = {"train": objects.clients, "test": objects.test}
-        source, keys = _from_splits(splits, data, seed, objects.sample_weights), {"num_classes"}
+        source, keys = _from_splits(splits, data, seed, objects.sample_weights), _TORCH_KEYS
     elif objects.test is not None or objects.sample_weights is not None:
         raise InputError("A test set or sample weights can be passed only together with clients.")
     elif data.source == FROM_PYTHON:
@@ -158,7 +175,7 @@ def _read(data: DataSettings, objects: Objects, seed: int) -> tuple[Source, set[
         raise InputError(f"data.source: this key is required. Choose from: {', '.join(BUILT_IN)}.")
     elif split_reference(data.source):
         splits = splits_of(call_function(data.source, "data.source", seed))
-        source, keys = _from_splits(splits, data, seed), {"num_classes"}
+        source, keys = _from_splits(splits, data, seed), _TORCH_KEYS
     elif is_table(data.source):  # which says for itself what it read
         from fedsim.data.tables.loader import load_table  # imports pandas
 
@@ -212,4 +229,5 @@ def _from_splits(
         validation=splits.get("validation"),
         weights=weights,
         num_classes=data.num_classes,
+        person_column=data.person_column,
     )

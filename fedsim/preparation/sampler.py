@@ -36,7 +36,7 @@ def make_sampler(experiment: Experiment) -> tuple[Any, dict[str, Any] | None]:
 def build_sampler(
     own: Any, clients: Clients, server: Server, meter: MeteredBackend, seconds: np.ndarray | None
 ) -> AdaptiveSampler:
-    sizes, size = clients.federation.train.sizes, clients.cohort_size
+    sizes, size = clients.federation.train.units, clients.cohort_size
     candidates = own.candidates if isinstance(own, PowerOfChoice) else None
     if candidates is not None and not size <= candidates <= len(sizes):
         raise InputError(

@@ -185,8 +185,11 @@ class Mechanism(PrivacyPlan, ABC):
     @property
     def accounts(self) -> Accounts:
         if self._accounts is None:
-            self._accounts = Accounts(self.rates, self.noise_multipliers, self.terms.delta)
+            self._accounts = self._new_accounts()
         return self._accounts
+
+    def _new_accounts(self) -> Accounts:
+        return Accounts(self.rates, self.noise_multipliers, self.terms.delta)
 
     def epsilon(self) -> float | None:
         return self.accounts.largest(self.ledger.steps) if self.has_noise else None

@@ -20,6 +20,7 @@ class PrivacyPlan:
     """As it stands, this is the plan of no privacy. Each level overrides what it changes."""
 
     level: ClassVar[str | None] = None
+    unit: ClassVar[str] = "client"  # that it protects
     clips_examples: ClassVar[bool] = False  # in DP-SGD; else it is whole updates, if anything
     clients_add_noise: ClassVar[bool] = False  # else the server is trusted with their updates
     has_secret_cohorts: ClassVar[bool] = False  # and so releases nothing but a sum

@@ -1,17 +1,19 @@
 """From the `[privacy]` table to a plan, and its budget."""
 
 import logging
+from collections.abc import Callable
 from functools import partial
 
 from fedsim.clients.methods.method import Method, checked_total_steps
 from fedsim.clients.task import Recipe
-from fedsim.data.federation import Indices
+from fedsim.data.federation import ClientData, Indices
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.privacy.client_level import AdaptiveClientLevel, ClientLevel
 from fedsim.privacy.correlated import MinSeparationLevel, participation_of
 from fedsim.privacy.local_level import LocalLevel
 from fedsim.privacy.mechanism import LEAST_CLIP, Mechanism, Terms
+from fedsim.privacy.persons import PersonLevel, refuse_with_persons
 from fedsim.privacy.plan import PrivacyPlan
 from fedsim.privacy.sample_level import SampleLevel
 from fedsim.rounds.samplers import UniformSampler
@@ -23,7 +25,9 @@ LEVELS = {kind.level: kind for kind in (SampleLevel, ClientLevel, LocalLevel)}
 
 def plan_type(experiment: Experiment) -> type[PrivacyPlan]:
     """For what is known of a plan before there is any data."""
-    return LEVELS[experiment.privacy.level] if experiment.privacy else PrivacyPlan
+    kind = LEVELS[experiment.privacy.level] if experiment.privacy else PrivacyPlan
+    has_persons = kind.clips_examples and experiment.data.person_column is not None
+    return PersonLevel if has_persons else kind
 
 
 def build_plan(
@@ -32,6 +36,7 @@ def build_plan(
     recipe: Recipe,
     cohort_size: int,
     method: Method | None = None,
+    train: ClientData | None = None,
 ) -> PrivacyPlan:
     sampler = UniformSampler(experiment.seed, len(sizes), cohort_size)
     if (settings := experiment.privacy) is None:
@@ -46,8 +51,13 @@ def build_plan(
     terms = Terms(clip, *budget, settings.secure, experiment.seed)
 
     mechanism: Mechanism
+    sample_level: Callable[..., SampleLevel] = SampleLevel
+    if plan_type(experiment) is PersonLevel:
+        assert train is not None
+        refuse_with_persons(settings)
+        sample_level = partial(PersonLevel, train=train)
     if settings.level == "sample":
-        mechanism = SampleLevel(
+        mechanism = sample_level(
             terms,
             sampler,
             sizes,
@@ -75,7 +85,7 @@ def build_plan(
             "privacy.delta is %g, above one over the %d %s. Publishing one of them whole could "
             "meet such a guarantee. Lower it.",
             *(settings.delta, units),
-            "examples" if mechanism.clips_examples else "clients",
+            f"{mechanism.unit}s",
         )
     return mechanism
 

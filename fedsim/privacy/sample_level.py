@@ -19,6 +19,7 @@ _clipping = lru_cache(maxsize=1024)(Clipping)  # checking one for each client wo
 
 class SampleLevel(PerClientMechanism):
     level = "sample"
+    unit = "example"
     clips_examples = True
     disclosed_splits = ("train",)
     threat_model = ThreatModel(
@@ -27,7 +28,8 @@ class SampleLevel(PerClientMechanism):
         assumptions=(
             "Each client's number of training examples is public, and so are the cohorts. Which "
             "client holds each row is fixed beforehand. A person with several examples is "
-            "protected less. Sample weights depend only on their own example."
+            "protected less, without data.person_column. Sample weights depend only on their own "
+            "example."
         ),
     )
 

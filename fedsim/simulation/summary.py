@@ -54,7 +54,8 @@ def summarise(
         facts["frozen_checksum"] = frozen_checksum(learner.model)
     if deployment := setup.deployment:
         facts["test_examples"] = len(test.data.rows) if test else 0  # of the sites that reported
-        facts["train_examples"] = facts["train_examples"] if deployment.knows_sizes else None
+        knows_rows = deployment.knows_sizes and setup.privacy.unit != "person"
+        facts["train_examples"] = facts["train_examples"] if knows_rows else None
         facts["deployed"] = deployment.run
     return facts
 

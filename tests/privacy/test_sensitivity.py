@@ -15,12 +15,13 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedsim
-from tests.privacy.sources import ODD_CELLS, SOURCES, TABLES, random_row
+from tests.privacy.sources import ODD_CELLS, SOURCES, TABLES, lazy, random_row, tensors
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
 CLIP = 0.01  # which every gradient and update passes
 LEVELS, ENGINES = ("sample", "client", "local"), ("loop", "batched")
+TRAINS, HELD_OUT = "yan", "val"  # persons, at the default seed
 
 
 @pytest.fixture
@@ -49,6 +50,7 @@ def clipped_sum(tmp_path):
         )
         assert level != "sample" or not run.rounds["failed"].any(), "a row has shown itself"
         divisor = run.summary["train_examples" if level == "sample" else "clients"]
+        divisor = run.summary["privacy"].get("persons", divisor)
         return gradients[0].double() * divisor / experiment.privacy.clip
 
     return measure
@@ -90,6 +92,36 @@ def test_one_row_or_client_moves_the_sum_by_no_more_than_its_own_part(
         moves.append(float((found - base).norm()))
         assert moves[-1] <= most + 0.01, name
     assert max(moves) > 0.05, "so the measure can see a row"
+
+
+def with_persons(source, folder, clients):
+    data, objects = source(folder, clients)
+    for dataset, rows in zip(objects.get("clients", ()), clients.values(), strict=False):
+        dataset.patient = [row.odd["patient"] for row in rows]
+    return data | {"person_column": "patient"}, objects
+
+
+@pytest.mark.parametrize("source", [*TABLES, tensors, lazy])
+def test_one_person_moves_the_sum_by_one_clip_at_each_client(source, clipped_sum):
+    random = np.random.default_rng(0)
+
+    def person(name, rows):  # whose rows all pull one way
+        return [random_row(random, {"patient": name})._replace(y=1) for _ in range(rows)]
+
+    def measure(clients):
+        return clipped_sum("sample", "loop", partial(with_persons, source, clients=clients))
+
+    clients = {
+        site: [row for n in range(12) for row in person(f"{site}{n}", 1 + n % 4)] for site in "ab"
+    }
+    clients["b"].append(random_row(random, {"patient": "b0"})._replace(y=0))
+    (a, b), base = clients.values(), measure(clients)
+    for rows in 1, 12:  # one that trains: the hold-out goes by the name
+        new = person(TRAINS, rows)
+        found = measure({"a": [*new[:5], *a[:9], *new[5:], *a[9:]], "b": b})
+        assert (found - base).norm() == pytest.approx(1, abs=0.01)
+    assert 1.01 < (measure({"a": new + a, "b": new + b}) - base).norm() <= 2.01
+    assert (measure({"a": person(HELD_OUT, 12) + a, "b": b}) - base).norm() < 0.01
 
 
 @pytest.mark.parametrize("odd", ODD_CELLS, ids=str)

@@ -136,7 +136,7 @@ class MethodEngine:
     def _chunks(self, clients: Sequence[int]) -> Iterator[list[int]]:
         if self._fits_cohorts:
             self._states.move_to_table(_OWNER)
-        sizes = dict(zip(clients, self._data.sizes[list(clients)].tolist(), strict=True))
+        sizes = dict(zip(clients, self._data.units[list(clients)].tolist(), strict=True))
         by_size = sorted(sorted(clients), key=sizes.__getitem__, reverse=True)
         for first in range(0, len(by_size), self._chunk_size):
             yield by_size[first : first + self._chunk_size]
@@ -194,7 +194,7 @@ class MethodEngine:
 
     def _sizes(self, task: Task, chunk: list[int]) -> tuple[list[int], list[int]]:
         """Each client's examples, and the steps that a training takes."""
-        examples, fold = self._data.sizes[chunk].tolist(), needs_two_rows(self._model)
+        examples, fold = self._data.units[chunk].tolist(), needs_two_rows(self._model)
         if self._dp_sgd:
             return examples, [self._dp_sgd.steps(client, task.recipe) for client in chunk]
         steps = {count: len(batch_sizes(count, task.recipe, fold)) for count in set(examples)}

@@ -1,7 +1,8 @@
 """Which of the clients' rows are held out, where the source has no separate set.
 
-A row's lot is a keyed hash of its own inputs. So no other row, and no client's name, number or
-size, can move it in or out of training, which privacy needs. `DataRules` has the exceptions.
+A row's lot is a keyed hash of its own inputs, or of its person. So no other row, and no client's
+name, number or size, can move it in or out of training, which privacy needs. `DataRules` has the
+exceptions.
 """
 
 import logging
@@ -47,6 +48,9 @@ class HoldOut:
 
     def _by_content(self, rows: Indices, fraction: float, key: str) -> Mask | None:
         """None where only privacy would justify it: a pass over the rows, or a poor split."""
+        if (persons := self._source.persons) is not None:
+            lots = _mixed(persons[rows].astype(np.uint64), stream(self._seed, f"{key} persons"))
+            return lots < fraction * 2.0**64
         is_cheap = self._rules == DataRules.PLAIN and isinstance(self._source.examples, Resident)
         if not (is_cheap or self._rules == DataRules.PRIVATE):
             return None

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -79,6 +79,11 @@ def federate(
     else:
         clients = len(source.client_names)
     least = None if partition == NATURAL else min_examples
+    if least and source.persons is not None:
+        raise InputError(
+            "data.min_examples: it moves single rows, and data.person_column keeps a person's "
+            "together. Remove it."
+        )
     top_up = partial(_top_up, source, partition, clients, least, stream(seed, "min_examples"))
     fractions = test_fraction, validation_fraction
     split = _split(source, clients, *fractions, seed, rules, top_up, hides_test)
@@ -100,15 +105,22 @@ def _partition(source: Source, partition: str, options: PartitionOptions, seed: 
         raise InputError(
             f"data.partition {partition!r} is unknown. {suggestion(partition, PARTITIONS)}"
         )
-    if options.clients > source.train_rows:
+    firsts: Any = slice(source.train_rows)
+    places, count, what = firsts, source.train_rows, "rows"
+    if source.persons is not None:  # who go where their first row would
+        _, firsts, places = np.unique(
+            source.persons[firsts], return_index=True, return_inverse=True
+        )
+        count, what = len(firsts), "persons"
+    if options.clients > count:
         raise InputError(
-            f"data.clients is {options.clients:,}, but there are only {source.train_rows:,} rows "
+            f"data.clients is {options.clients:,}, but there are only {count:,} {what} "
             "to divide among them. Lower data.clients."
         )
     if partition in _BY_LABEL:
         _require_strata(source, partition)
-    strata = _strata(source)[: source.train_rows]
-    return PARTITIONS[partition](strata, options, stream(seed, "partition"))
+    strata = _strata(source)[firsts]
+    return PARTITIONS[partition](strata, options, stream(seed, "partition"))[places]
 
 
 def _top_up(
@@ -272,6 +284,7 @@ def _place(source: Source, split: _Split, device: torch.device, normalize: bool)
         schema=source.schema,
         inferred=source.inferred,
         scored_clients=split.scored_clients,
+        persons=source.persons,
     )
 
 
@@ -290,6 +303,8 @@ def _fingerprint(source: Source, split: _Split, normalize: bool) -> str:
     arrays = [split.owners, split.train, split.test, split.validation]
     if source.weights is not None:
         arrays.append(source.weights.numpy())
+    if source.persons is not None:
+        arrays.append(source.persons)
     digest = hashlib.sha256(repr((split.clients, normalize, *map(len, arrays))).encode())
     digest.update(source.examples.digest())
     for array in arrays:

@@ -97,6 +97,7 @@ class Roles:
     features: dict[str, Kind]
     left_out: dict[str, str]  # and why
     label_kind: Kind | None  # if it was given
+    person: str | None
 
 
 def find_roles(tables: Sequence[Table], names: list[str], settings: TableSettings) -> Roles:
@@ -108,6 +109,7 @@ def find_roles(tables: Sequence[Table], names: list[str], settings: TableSetting
     first = tables[0]
     label = resolve(settings.label, names, "data.label", first)
     client, weight = _client_and_weight(first, names, label, settings)
+    person = _person(first, names, [label, weight], settings)
     everywhere = list(dict.fromkeys([*names, *(name for t in tables for name in t.columns)]))
     dropped = [resolve(column, everywhere, "data.drop", first) for column in settings.drop or ()]
     if label in dropped:
@@ -119,7 +121,7 @@ def find_roles(tables: Sequence[Table], names: list[str], settings: TableSetting
     features: dict[str, Kind] = {}
     left_out = dict.fromkeys(dropped, "in data.drop")
     for name in names:
-        if name in (label, client, weight) or name in left_out:
+        if name in (label, client, weight, person) or name in left_out:
             continue
         parts = [table.columns[name] for table in tables if name in table.columns]
         kind = types.get(name) or infer_kind(parts, settings)
@@ -129,7 +131,7 @@ def find_roles(tables: Sequence[Table], names: list[str], settings: TableSetting
             left_out[name] = "an identifier or free text"
         else:
             features[name] = kind
-    return Roles(label, client, weight, features, left_out, types.get(label))
+    return Roles(label, client, weight, features, left_out, types.get(label), person)
 
 
 def roles_in_schema(
@@ -143,6 +145,7 @@ def roles_in_schema(
         logger.warning("%s has no column %r, so it is taken as one client's.", first.path, site)
         settings = settings.model_copy(update={"client_column": None})
     client, weight = _client_and_weight(first, names, label.name, settings)
+    person = _person(first, names, [label.name, weight], settings)
     kinds = features | {label.name: label.type}
     positive = find_positive(label.categories, settings.positive or (), label.name)
     conflicts = {
@@ -151,6 +154,7 @@ def roles_in_schema(
         "positive": positive and set(positive) != set(label.positive or label.categories[1:2]),
         "client_column": client and features.get(client, "category") != "category",
         "weight_column": weight and features.get(weight, "number") != "number",
+        "person_column": person in features,
         "drop": any(_known(column, names) in kinds for column in settings.drop or ()),
         "types": any(
             kinds.get(_known(c, names), t) != t for c, t in (settings.types or {}).items()
@@ -161,9 +165,22 @@ def roles_in_schema(
             raise InputError(
                 f"data.{key}: {settings.schema} says otherwise. Remove the key, or edit the schema."
             )
-    unused = (n for t in tables for n in t.columns if n not in kinds and n not in (client, weight))
+    used = {*kinds, client, weight, person}
+    unused = (name for table in tables for name in table.columns if name not in used)
     left_out = dict.fromkeys(unused, "not in the schema")
-    return Roles(label.name, client, weight, features, left_out, label.type)
+    return Roles(label.name, client, weight, features, left_out, label.type, person)
+
+
+def _person(
+    table: Table, names: list[str], taken: list[str | None], settings: TableSettings
+) -> str | None:
+    if settings.person_column is None:
+        return None
+    if (found := resolve(settings.person_column, names, "data.person_column", table)) in taken:
+        raise InputError(
+            f"data.person_column: {quoted(found)} is the label or the weight. Name another column."
+        )
+    return found
 
 
 def _client_and_weight(

@@ -17,9 +17,16 @@ from fedsim.data.examples import Resident
 from fedsim.data.federation import Indices
 from fedsim.data.partitioning.hold_out import hash_rows
 from fedsim.data.paths import client_names
+from fedsim.data.persons import UNKNOWN, hash_persons
 from fedsim.data.source import UNASSIGNED, Source
 from fedsim.data.tables import summary
-from fedsim.data.tables.categories import find_name, learn_categories, positions, value_key
+from fedsim.data.tables.categories import (
+    find_name,
+    learn_categories,
+    positions,
+    spellings,
+    value_key,
+)
 from fedsim.data.tables.column_types import infer_kind, read_column, read_words
 from fedsim.data.tables.columns import (
     Roles,
@@ -120,6 +127,7 @@ def _load(place: str, settings: TableSettings, by_cell: bool, notes: Notes) -> S
         weights=_find_weights(own, roles.weight, len(y)) if roles.weight else None,
         hashes=partial(_hashes, reading, sum(map(len, own))),
         inferred=tuple(notes.inferred.values()) if supplied else (),
+        persons=_find_persons(tables, roles.person) if roles.person else None,
     )
     summary.log_files(sets, clients)
     if not supplied:
@@ -137,7 +145,7 @@ def read_sets(
     files = find_sets(place, settings.validation, settings.test)
     given = settings.columns or (supplied.columns if supplied else None)
     in_schema = [column.name for column in (*supplied.features, supplied.label)] if supplied else []
-    named = [settings.label, settings.client_column, settings.weight_column]
+    named = [settings.label, settings.client_column, settings.weight_column, settings.person_column]
     expected = given or in_schema or [name for name in named if isinstance(name, str)]
     schema = supplied if by_cell else None
     own = files.pop("source")
@@ -161,7 +169,7 @@ def read_sets(
 def _check_columns(sets: Sets, names: list[str], roles: Roles, is_strict: bool) -> None:
     known = set(names)
     for key, tables in sets.items():
-        extra = [roles.client, roles.weight] if key == "source" else []
+        extra = [roles.client, roles.weight, roles.person] if key == "source" else []
         for table in tables:
             require(table, [roles.label, *roles.features, *filter(None, extra)], names)
             others = [n for n in table.columns if n not in known and n not in roles.left_out]
@@ -277,6 +285,9 @@ def _usable_rows(
     if roles.client in table.columns:  # "NA" may well be a site
         columns[roles.client] = read_words(table.columns[roles.client], {"", "?"})
         gaps["Rows with no client, left out"] = is_missing(columns[roles.client])
+    if roles.person in table.columns:
+        columns[roles.person] = _read_persons(table, roles.person, settings, notes)
+        gaps["Rows with no person, left out"] = is_missing(columns[roles.person])
     if settings.drop_incomplete:
         gaps["Incomplete rows, left out"] = np.any([is_missing(c) for c in columns.values()], 0)
     kept = np.ones(len(table), dtype=bool)
@@ -306,6 +317,32 @@ def _find_owners(
             notes.add_rows(OF_STRANGERS, table, found < 0, part)
             owners.append(np.where(found < 0, len(names), found))
     return tuple(names), np.concatenate(owners)
+
+
+def _read_persons(table: Table, column: str, settings: TableSettings, notes: Notes) -> Cells:
+    cells = table.columns[column]
+    if not isinstance(cells, Text) and (is_rounded := np.abs(cells) >= 2**53).any():
+        raise InputError(
+            f"{table.place(int(is_rounded.argmax()))}: {quoted(column)} is too long for a float, "
+            "so two persons could be taken for one. Put a letter before each identifier."
+        )
+    cells = Text.of(read_column(table, column, "category", settings, notes))
+    if merged := [group for group in spellings(cells) if len(group) > 1]:
+        what = f"Values of {quoted(column)} with several spellings, taken as one person"
+        notes.add(what, f"{table.path} ({listed(merged[0])})", len(merged))
+    return cells
+
+
+def _find_persons(tables: Sequence[Table], column: str) -> Indices:
+    """By what the cells mean, as categories are matched. A separate set may name none."""
+
+    def of(table: Table) -> Indices:
+        if column not in table.columns:
+            return np.full(len(table), UNKNOWN)
+        cells = Text.of(table.columns[column])
+        return hash_persons(map(value_key, cells.values))[cells.codes]
+
+    return np.concatenate([of(table) for table in tables])
 
 
 def _find_weights(own: Sequence[Table], column: str, rows: int) -> Tensor:

@@ -45,6 +45,9 @@ class TableSettings(BaseModel):
     """The labels that count as positive. All others are negative."""
     client_column: Column | None = None
     """The column that says who owns each row."""
+    person_column: Column | None = None
+    """The column that says whom each row is about. A person's rows stay together, and the sample
+    level protects them as one."""
     weight_column: Column | None = None
     """The column with each row's weight in training."""
     drop: Annotated[list[Column], _one_or_more] | None = None

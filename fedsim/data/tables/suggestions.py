@@ -1,5 +1,6 @@
 """For `fedsim init`: the settings that a table probably needs."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +10,12 @@ import numpy as np
 from fedsim.data.tables import limits
 from fedsim.data.tables.categories import MISSING, name_key, value_key, words_of
 from fedsim.data.tables.codes import is_code
-from fedsim.data.tables.column_types import infer_kind, is_identifier, read_words
+from fedsim.data.tables.column_types import (
+    infer_kind,
+    is_identifier,
+    is_named_as_identifier,
+    read_words,
+)
 from fedsim.data.tables.columns import resolve
 from fedsim.data.tables.loader import read_sets
 from fedsim.data.tables.settings import TableSettings
@@ -35,6 +41,10 @@ _CLIENTS = (
     *("client", "site", "hospital", "clinic", "centre", "center", "institution", "silo"),
     *("bank", "branch", "school", "user", "device"),
 )
+_PERSONS = (
+    *("person", "patient", "subject", "participant", "individual", "respondent", "customer"),
+    *("member", "student", "employee", "user", "donor", "mrn", "pid", "usubj", "subj", "pat"),
+)
 _ROWS = 100_000
 _RUNNERS_UP = 3
 
@@ -45,6 +55,7 @@ Columns = dict[str, list[Cells]]  # the first rows of each file
 class Suggestions:
     settings: dict[str, Any] = field(default_factory=dict)  # keys of `[data]`
     other_labels: list[str | int] = field(default_factory=list)  # the likeliest first
+    person: str | None = None  # a column that may name persons with several rows
 
 
 def suggest_settings(source: str, given: TableSettings) -> Suggestions:
@@ -58,7 +69,7 @@ def suggest_settings(source: str, given: TableSettings) -> Suggestions:
         return [resolve(c, names, f"data.{key}", tables[0]) for c in columns if c is not None]
 
     taken = named("drop", given.drop or ())
-    for key in ("client_column", "weight_column"):
+    for key in ("client_column", "weight_column", "person_column"):
         taken += named(key, [getattr(given, key)])
     labels, typed = named("label", [given.label]), named("types", given.types or ())
     free = [name for name in names if name not in (*taken, *labels)]
@@ -67,13 +78,14 @@ def suggest_settings(source: str, given: TableSettings) -> Suggestions:
         guesses["client_column"] = site
         free.remove(site)
 
+    person = _person(tables, free) if given.person_column is None else None
     columns, codes = _usable(tables, [*free, *labels], given)
     codes = [name for name in codes if name not in typed]
     # With a value for nearly every row, a code is no better as a category.
     identifiers = [name for name in codes if is_identifier(name, "category", columns[name])]
     shown: list[str | int] = []
     if not labels:
-        labels = _labels({n: columns[n] for n in columns if n not in identifiers}, given)
+        labels = _labels({n: columns[n] for n in columns if n not in (*identifiers, person)}, given)
         if not labels:
             raise InputError(
                 f"{tables[0].path}: no column looks like one to predict. Add --set data.label=NAME."
@@ -85,7 +97,24 @@ def suggest_settings(source: str, given: TableSettings) -> Suggestions:
     dropped = [name for name in identifiers if name != labels[0]]
     if dropped and columns.keys() - {labels[0], *dropped}:
         guesses["drop"] = [*(given.drop or ()), *dropped]
-    return Suggestions(guesses, shown[1 : 1 + _RUNNERS_UP])
+    return Suggestions(guesses, shown[1 : 1 + _RUNNERS_UP], person)
+
+
+def _person(tables: Sequence[Table], names: list[str]) -> str | None:
+    """A column that is named as persons or identifiers are, with many values that repeat."""
+
+    def is_named_so(name: str) -> bool:
+        return re.sub("(id|no|nr|nbr|number|code|key)$", "", name_key(name)) in _PERSONS
+
+    likely = [*filter(is_named_so, names), *filter(is_named_as_identifier, names)]
+    for name in likely:
+        parts = [Text.of(t.columns[name][:_ROWS]) for t in tables if name in t.columns]
+        parts = [read_words(part, set(map(value_key, MISSING))) for part in parts]
+        counts = np.concatenate([part.counts() for part in parts])
+        least = 2 if is_named_so(name) else limits.CATEGORIES
+        if np.count_nonzero(joined(parts).counts()) > least and counts.max() > 1:
+            return name
+    return None
 
 
 def _client(table: Table, names: list[str]) -> str | None:

@@ -22,8 +22,10 @@ from fedsim.data.checks import (
 from fedsim.data.examples import Block, Examples, Resident, concatenate, join_blocks
 from fedsim.data.federation import Indices
 from fedsim.data.paths import SPLITS
+from fedsim.data.persons import KEY, UNKNOWN
 from fedsim.data.source import UNASSIGNED, Source
 from fedsim.data.torch_datasets.items import Collator, LazyRows, Survey, survey
+from fedsim.data.torch_datasets.persons import take_persons
 from fedsim.data.torch_datasets.text import read_texts
 from fedsim.data.torch_datasets.views import ByClient, Rows
 from fedsim.errors import InputError, describe
@@ -42,6 +44,7 @@ def from_datasets(
     validation: Any = None,
     weights: Any = None,
     num_classes: int | None = None,
+    person_column: Any = None,
 ) -> Source:
     """Each of the three is one data set, or a list or dict with one for each client."""
     clients = _by_client(train)
@@ -49,9 +52,11 @@ def from_datasets(
     named = {
         split: _named(each, split, clients) for split, each in given.items() if each is not None
     }
+    for datasets, _ in named.values():
+        for name, dataset in datasets.items():
+            _check_kind(dataset, name)
+    persons = None if person_column is None else _take_persons(named, person_column, seed)
     every = [pair for datasets, _ in named.values() for pair in datasets.items()]
-    for name, dataset in every:
-        _check_kind(dataset, name)
     texts, collator = read_texts(every, seed), Collator()
     examples: Examples
     if texts and texts.is_ragged:
@@ -78,6 +83,7 @@ def from_datasets(
         test_rows=sum(sizes.get("test", [])),
         validation_rows=sum(sizes.get("validation", [])),
         inferred=counted_classes(target, num_classes),
+        persons=persons,
     )
     if clients is not None:
         source = replace(source, client_names=tuple(clients), owners=np.concatenate(owners))
@@ -87,6 +93,22 @@ def from_datasets(
     vectors = _weights(weights, clients, sizes["training"], all_weights.dtype)
     all_weights[: source.train_rows] = torch.cat(vectors)
     return replace(source, weights=all_weights)
+
+
+def _take_persons(named: dict[str, tuple[dict, Indices]], column: Any, seed: int) -> Indices:
+    """Those of all rows. Each data set in `named` is replaced by one that does not show them."""
+    parts = [np.empty(0, np.int64)]
+    for split, (datasets, _) in named.items():
+        for name, dataset in datasets.items():
+            with seeded_globals(stream(seed, "read persons"), _CPU):
+                datasets[name], found = take_persons(dataset, column, name)
+            if found is None and split == "training":
+                raise InputError(
+                    f"{KEY}: {name} has no {column!r}. Give it an attribute of that name with each "
+                    "row's person, or have it yield dicts with that key."
+                )
+            parts.append(np.full(len(dataset), UNKNOWN) if found is None else found)
+    return np.concatenate(parts)
 
 
 def _by_client(given: Any) -> dict[str, Any] | None:

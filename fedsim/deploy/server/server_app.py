@@ -96,7 +96,8 @@ def try_out(experiment: Experiment, outline: Outline) -> str:
 
 
 def _describe(setup: Setup, roster: Roster) -> str:
-    rows = f" with {sum(roster.sizes['train']):,} rows" if roster.sizes else ""
+    units = "persons" if setup.privacy.unit == "person" else "rows"
+    rows = f" with {sum(roster.sizes['train']):,} {units}" if roster.sizes else ""
     return (
         f"{counted(len(roster.sites), 'site')}{rows}, "
         f"{setup.experiment.server.clients_per_round} a round; "

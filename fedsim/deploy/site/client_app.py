@@ -83,6 +83,8 @@ class Site:
         experiment = experiment.model_copy(
             update=own if plan.clients_add_noise else own | {"privacy": None}
         )
+        if plan.clips_examples and (unit := plan_type(experiment).unit) != plan.unit:
+            raise Refusal(f"by its own data.person_column, it protects each {unit}")
         with quietly():  # the notices came as the site joined
             self._clients = prepare_clients(experiment, Objects(data_rules=rules), load)
         self._is_stateful = self._clients.keep_state
@@ -143,7 +145,7 @@ class Site:
     def _sizes(self) -> dict[str, int]:
         told = self._clients.privacy.disclosed_splits
         parts = {split: getattr(self._clients.federation, split) for split in told}
-        return {split: len(part.rows) if part else 0 for split, part in parts.items()}
+        return {split: int(part.units.sum()) if part else 0 for split, part in parts.items()}
 
     def _release(self) -> Release:
         """The rate and the steps are those of the mechanism here, and not the server's word."""
@@ -153,7 +155,10 @@ class Site:
         rate, steps = float(mechanism.rates[client]), int(mechanism.steps_per_round[client])
         sigma = float(asked["noise_multiplier"])
         mechanism.noise_multipliers[:] = sigma
-        return Release(asked["run"], asked["round"], mechanism.level, rate, sigma, steps)
+        of_persons = mechanism.unit == "person"
+        return Release(
+            asked["run"], asked["round"], mechanism.level, rate, sigma, steps, of_persons
+        )
 
     def _restore(self) -> None:
         if (turn := int(self._asked["turn"])) and self._is_stateful:

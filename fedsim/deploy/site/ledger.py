@@ -26,6 +26,7 @@ class Release:
     sample_rate: float = 1.0
     noise_multiplier: float = 0.0
     steps: int = 1
+    of_persons: bool = False  # whether the sample level clipped persons, and not examples
 
     def __post_init__(self) -> None:
         accounting.check(
@@ -69,7 +70,8 @@ class SiteLedger:
         create_durably(path, json_line({"format": FORMAT}))
 
     def charge(self, release: Release) -> None:
-        self._log.append(self._missing_newline + json_line(asdict(release)), durably=True)
+        line = {key: v for key, v in asdict(release).items() if v or key != "of_persons"}
+        self._log.append(self._missing_newline + json_line(line), durably=True)
         self._missing_newline = b""
         self.releases.append(release)
 
@@ -80,6 +82,10 @@ class SiteLedger:
             if release.level == level:
                 spend[release.sample_rate, release.noise_multiplier] += release.steps
         return spend
+
+    def mixes_units(self, *more: Release) -> bool:
+        """Steps that clip examples do not cover a person, nor the other way round."""
+        return len({r.of_persons for r in (*self.releases, *more) if r.level == "sample"}) > 1
 
     def affords(self, release: Release, planned: int, epsilon: float, delta: float) -> bool:
         """Whether the spend stays within the budget. The run hopes for `planned` steps more."""

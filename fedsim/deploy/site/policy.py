@@ -27,6 +27,8 @@ def pay(site: SiteFolder, release: Release, planned: int) -> None:
     ledger, policy = SiteLedger(site.ledger), site.settings.privacy
     if policy and (release.level != policy.level or not release.noise_multiplier):
         raise Refusal(f'it requires noise at the level "{policy.level}"')
+    if policy and policy.epsilon and ledger.mixes_units(release):
+        raise Refusal("one budget cannot cover runs with and without data.person_column")
     if (
         policy
         and policy.epsilon
@@ -47,12 +49,16 @@ def describe_spend(site: SiteFolder) -> str:
     delta, sentences = policy.delta if policy else DEFAULT_DELTA, [demand]
     if bare := sum(not release.noise_multiplier for release in ledger.releases):
         return f"{demand} No epsilon covers it: {bare:,} of its updates and scores had no noise."
+    if ledger.mixes_units():
+        return f"{demand} No epsilon covers it: some runs protected persons, and some examples."
     for level in LEVELS:
         if spend := ledger.spend(level):
             epsilon = rounded_up(joint_epsilon(spend, delta))
             sentences.append(f"It has spent {epsilon} at delta {delta:g}, at the {level} level.")
     if len(sentences) > 2:
         sentences.append("Neither figure covers the updates that left at the other level.")
+    if any(release.of_persons for release in ledger.releases):
+        sentences.append("At the sample level, that is for a person's rows at this site alone.")
     if any(is_old(site.path / "runs" / release.run) for release in ledger.releases):
         sentences.append("An earlier fedsim began some of those runs, so that may not hold.")
     return " ".join(sentences)
