@@ -19,6 +19,7 @@ from fedsim.extend import Method
 from fedsim.preparation.objects import Objects
 from fedsim.preparation.setup import prepare
 from fedsim.privacy import persons
+from fedsim.privacy.planning import build_plan
 from fedsim.simulation.forecast import forecast
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -224,8 +225,13 @@ def test_what_would_split_a_person_is_refused(settings, message, tmp_path):
 
 
 def test_noise_that_sites_share_is_refused():
+    clients = prepare(BASE, Objects(clients=[visits(range(9))] * 3)).clients
+    train, recipe = clients.federation.train, clients.plan.recipe
+    shared = BASE.model_copy(
+        update={"privacy": BASE.privacy.model_copy(update={"noise": "shared"})}
+    )
     with pytest.raises(InputError, match="several clips"):
-        persons.refuse_with_persons(BASE.privacy.model_copy(update={"noise": "shared"}))
+        build_plan(shared, train.units, recipe, 3, train=train)
 
 
 @pytest.mark.parametrize(
@@ -282,6 +288,13 @@ def test_the_forecast_is_the_runs_own_composed_epsilon(tmp_path):
     foreseen, run = forecast(BASE.updated(settings)), simulate(tmp_path, settings)
     assert foreseen["guarantee"] == run.summary["privacy"]["guarantee"]
     assert "up to 2 clients" in foreseen["guarantee"]["Protects"]
+
+
+def test_a_comparison_says_when_its_arms_protect_different_units(tmp_path):
+    arms = {"persons": {}, "rows": {"data.person_column": None}}
+    experiment = BASE.updated(table(tmp_path) | {"data.test_fraction": 0.3, "arms": arms})
+    comparison = fedsim.compare(experiment, seeds=1, out=tmp_path / "comparison", verbose=False)
+    assert "differ in data.person_column" in str(comparison)
 
 
 @pytest.mark.parametrize("clips_rows", [False, True])
