@@ -8,6 +8,7 @@ import ast
 import random
 from collections.abc import Iterator
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 
 from encoder import PRETRAINED
@@ -35,22 +36,26 @@ def load() -> list[tuple[dict[str, Tensor], int]]:
 def labelled_lines() -> dict[str, int]:
     lines: dict[str, int] = {}
     for label, library in enumerate(LIBRARIES):
-        for line in _first_lines(library):
+        for line in chain.from_iterable(map(first_lines, source_files(library))):
             lines.setdefault(line, label)
             if len(lines) == (label + 1) * LINES_EACH:
                 break
     return lines
 
 
-def _first_lines(library: str) -> Iterator[str]:
-    folder = Path(find_spec(library).origin).parent
-    files = sorted(
-        file for file in folder.rglob("*.py") if "tests" not in file.relative_to(folder).parts
-    )
+def source_files(*libraries: str) -> list[Path]:
+    """In a fixed, shuffled order."""
+    files = []
+    for folder in (Path(find_spec(library).origin).parent for library in libraries):
+        found = folder.rglob("*.py")
+        files += sorted(file for file in found if "tests" not in file.relative_to(folder).parts)
     random.Random(0).shuffle(files)
-    for file in files:
-        for node in ast.walk(ast.parse(file.read_bytes())):
-            if isinstance(node, ast.FunctionDef | ast.ClassDef):
-                line = (ast.get_docstring(node) or "").partition("\n")[0]
-                if len(line.split()) >= 5:
-                    yield line
+    return files
+
+
+def first_lines(file: Path) -> Iterator[str]:
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            line = (ast.get_docstring(node) or "").partition("\n")[0]
+            if len(line.split()) >= 5:
+                yield line

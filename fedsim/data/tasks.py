@@ -35,7 +35,7 @@ _LABELS = {
 def with_task(source: Source, task: str | None, num_classes: int | None) -> Source:
     """The source's reader goes by the labels' shape and type alone."""
     kind = source.target.kind
-    if TASKS.get(kind) == task or (task is None and (kind == "class" or source.schema)):
+    if TASKS.get(kind) == task or (task is None and not _may_be_binary(source)):
         return source
     examples, known = source.examples, source.examples.labels
     x, y = examples.take(torch.linspace(0, len(examples) - 1, _SEEN if known is None else 1).long())
@@ -58,6 +58,14 @@ def with_task(source: Source, task: str | None, num_classes: int | None) -> Sour
         )
     target = Target("labels", y.shape[1]) if task == "multi-label" else Target("pixels", 2)
     return replace(source, target=target, inferred=inferred)
+
+
+def _may_be_binary(source: Source) -> bool:
+    """It reads one row at most."""
+    if source.target.kind in ("class", "pixels") or source.schema:
+        return False
+    _, y = source.examples.take(torch.zeros(1, dtype=torch.int64))
+    return y.numel() > 1 and bool(((y == 0) | (y == 1)).all())
 
 
 def _is_for_tokens(x: Inputs, y: Tensor) -> bool:

@@ -23,7 +23,10 @@ def is_peft(model: Any) -> bool:
 def transformer_in(model: Any) -> Any:
     """The model itself or the base of its adapters, if that is one of transformers'."""
     base = model.get_base_model() if is_peft(model) else model
-    return base if _is_a(base, "transformers", "PreTrainedModel") else None
+    if not _is_a(base, "transformers", "PreTrainedModel"):
+        return None
+    # A subclass whose `forward` takes only x is the user's own wrapper.
+    return base if len(inspect.signature(base.forward).parameters) > 1 else None
 
 
 def call_settings(base: Any) -> dict[str, Any]:

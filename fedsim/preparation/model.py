@@ -95,13 +95,10 @@ def as_the_model_takes_it(federation: Federation, model: nn.Module) -> Federatio
 
 
 def _prepared(examples: Any, convention: Convention) -> Examples:
-    if not isinstance(examples, OnDemand):
-        is_held = hasattr(examples, "x")  # an audit's rows come from prepared ones
-        return (
-            replace(examples, x=convention.prepared(examples.x, examples.y))
-            if is_held
-            else examples
-        )
+    if hasattr(examples, "x"):
+        return replace(examples, x=convention.prepared(examples.x, examples.y))
+    if not isinstance(examples, OnDemand):  # an audit's, which come from prepared ones
+        return examples
 
     def read(rows: Indices, moment: Moment | None) -> Block:
         x, y = examples.read(rows, moment)
@@ -138,7 +135,10 @@ def _check_types(model: nn.Module) -> None:
         )
     for name, buffer in model.named_buffers():
         if buffer.is_complex() or buffer.layout != torch.strided:
-            raise InputError(f"model: the buffer {name} is complex or sparse.")
+            raise InputError(
+                f"model: the buffer {name} is complex or sparse, so it cannot be sent. Store it "
+                "dense, and by torch.view_as_real."
+            )
 
 
 def _train_in_float32(model: nn.Module) -> None:

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 import fedsim
 from fedsim.csv_text import as_text, csv_bytes
@@ -51,11 +51,8 @@ def write_model(folder: Path, model: nn.Module, save_frozen: bool | None = None)
     written, stale = files if is_whole else reversed(files)
     save_tensors(folder / written, state)
     (folder / stale).unlink(missing_ok=True)
-    if (
-        save_frozen is None
-        and is_whole
-        and (size := sum(p.nbytes for p in backbone(model).values()))
-    ):
+    size = sum(parameter.nbytes for parameter in backbone(model).values())
+    if size and is_whole and save_frozen is None:
         logger.info(
             "%s holds %.0f MB of frozen parameters. save_frozen = false leaves them out.",
             *(written, size / 1e6),
@@ -78,10 +75,8 @@ def _write_adapter(folder: Path, model: Any) -> None:
         for file in Path(scratch).rglob("adapter_*"):
             (target := folder / file.relative_to(scratch)).parent.mkdir(exist_ok=True, parents=True)
             write_atomically(target, file.read_bytes())
-    saved = sum(
-        t.numel() for file in folder.rglob("*.safetensors") for t in load_tensors(file).values()
-    )
-    if saved < sum(parameter.numel() for parameter in trainable(model).values()):
+    saved = (t for file in folder.rglob("*.safetensors") for t in load_tensors(file).values())
+    if sum(map(Tensor.numel, saved)) < sum(map(Tensor.numel, trainable(model).values())):
         logger.warning(
             "%s lacks some of what trained, which is not PEFT's. Name those layers in the "
             "adapter's modules_to_save, or load the model with run.model.",

@@ -182,6 +182,20 @@ def test_a_callback_can_still_generate_and_a_base_in_bfloat16_trains(quick):
     assert run.summary["test_loss"] == pytest.approx(own, rel=1e-2)
 
 
+def test_a_subclass_that_takes_x_and_gives_a_tensor_is_called_and_saved_as_any_module(quick):
+    class Own(transformers.GPT2ForSequenceClassification):
+        def forward(self, x):
+            return super().forward(**x).logits
+
+    def make():
+        model = Own(transformers.GPT2Config(**GPT, num_labels=3))
+        model.transformer.requires_grad_(False)
+        return model
+
+    run = quick({"rounds": 1}, model=make, clients=[texts(20, lambda ids: sum(ids) % 3)])
+    assert load_file(run.path / "model.safetensors").keys() == make().state_dict().keys()
+
+
 def test_labels_that_are_shifted_twice_or_never_do_not_pass_in_silence(quick, caplog):
     class Wrapped(nn.Module):
         def __init__(self):

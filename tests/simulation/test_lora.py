@@ -38,3 +38,27 @@ def test_only_the_adapters_and_the_head_move(name, tmp_path, no_report):
     unpadded = model.head(model.encoder(ids[:, :5]).last_hidden_state.mean(dim=1))
     padded = model({"input_ids": ids, "attention_mask": (ids > 0).long()})
     torch.testing.assert_close(padded, unpadded, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["plain", "private"])
+def test_the_language_models_loss_is_its_own_and_peft_loads_its_adapter(name, tmp_path, no_report):
+    if os.environ.get("FEDSIM_TEST_DOWNLOADS") != "1":
+        pytest.skip("downloads a model from the Hugging Face Hub: set FEDSIM_TEST_DOWNLOADS=1")
+    peft = pytest.importorskip("peft", reason="needs the extra called lora")
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenize = AutoTokenizer.from_pretrained(pretrained := "distilbert/distilgpt2")
+    tokenize.pad_token = tokenize.eos_token
+    lines = ["Return the mean of an array.", "Draw a line.", "Fit the model to the training data."]
+    texts = [{**text, "labels": text["input_ids"]} for text in map(tokenize, lines)]
+    small = {"rounds": 1, "server.clients_per_round": 2, "device": "cpu"}
+    experiment = fedsim.Experiment.load(FOLDER / f"language_{name}.toml", small)
+    given = {"clients": [texts[:2], texts[1:]], "test": texts}
+    run = fedsim.simulate(experiment, out=tmp_path / "run", verbose=False, **given)
+    assert sum(file.stat().st_size for file in run.path.rglob("*")) < 2e6
+
+    base = AutoModelForCausalLM.from_pretrained(pretrained)
+    model = peft.PeftModel.from_pretrained(base, run.path / "adapter")
+    batch = tokenize(lines, padding=True, return_tensors="pt")
+    loss = model(**batch, labels=batch.input_ids.masked_fill(batch.attention_mask == 0, -100)).loss
+    assert run.summary["test_loss"] == pytest.approx(loss.item(), rel=1e-5)
