@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from fedsim.results.metrics import Metric, main_metric
+from fedsim.results.metrics import METRICS, Metric, main_metric
 from fedsim.results.report import charts
 from fedsim.results.report.charts import BLUE, GREEN, GREY, Chart
 from fedsim.results.report.page import Section
@@ -24,6 +24,7 @@ class Line:
     dashes: str = "-"
 
 
+_USUAL = ("perplexity", "iou", "micro_f1", "psnr")  # what the field of each task goes by
 _LOSS = [
     Line("train_loss", "training", GREY),
     Line("validation_loss", "validation", GREEN),
@@ -36,8 +37,23 @@ def curves_section(rounds: pd.DataFrame) -> Section:
     if rounds.empty:
         return Section(title, ["No round has been completed."])
     metric = main_metric(rounds)
+    main = _metric_chart(rounds, metric)
+    usual = [_metric_chart(rounds, m) for m in METRICS if m.name in _USUAL and m.column in rounds]
+    loss = line_chart(
+        "Loss",
+        rounds,
+        _LOSS,
+        "Training loss is measured by clients as they fit their own rows, so it can lie well "
+        "below the loss on held-out rows.",
+    )
+    notes = [] if main else [f"{metric.title} on held-out rows was not measured in any round."]
+    notes += charts.undrawable_notes(rounds)
+    return Section(title, notes, charts=[chart for chart in (main, *usual, loss) if chart])
+
+
+def _metric_chart(rounds: pd.DataFrame, metric: Metric) -> Chart | None:
     whose = ", personal models" if f"global_{metric.column}" in rounds else ""
-    main = line_chart(
+    return line_chart(
         metric.title,
         rounds,
         [
@@ -48,16 +64,6 @@ def curves_section(rounds: pd.DataFrame) -> Section:
         f"The {metric.label} on held-out rows. {more_rounds(metric)}",
         percent=metric.is_share,
     )
-    loss = line_chart(
-        "Loss",
-        rounds,
-        _LOSS,
-        "Training loss is measured by clients as they fit their own rows, so it can lie well "
-        "below the loss on held-out rows.",
-    )
-    notes = [] if main else [f"{metric.title} on held-out rows was not measured in any round."]
-    notes += charts.undrawable_notes(rounds)
-    return Section(title, notes, charts=[chart for chart in (main, loss) if chart])
 
 
 def more_rounds(metric: Metric) -> str:
