@@ -91,7 +91,7 @@ def test_climbing_finds_the_peak_and_tries_nothing_twice(distance, clip, trials)
 
 
 def test_each_case_has_a_file_that_its_search_can_reach():
-    assert set(FOLDER.rglob("*.toml")) == {start.path for start in STARTS}
+    assert set(FOLDER.glob("*/*.toml")) == {start.path for start in STARTS}
     for start in STARTS:
         reachable = [
             replace(start, distance=start.distance * 2**i, clip=start.clip * 4**j).to_toml()

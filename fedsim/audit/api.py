@@ -86,7 +86,8 @@ def audit(experiment: Experiment, on_round: Callable[[], object] = lambda: None)
 def _train(setup: Setup, adversary: Adversary, on_round: Callable[[], object]) -> int:
     """Returns the number of rounds that the budget paid for."""
     server, privacy, rounds = setup.server, setup.privacy, 0
-    if privacy.clients_add_noise:  # so the server may be the adversary
+    sees_each = privacy.clients_add_noise and not privacy.shares_noise
+    if sees_each:  # as the server does, which may be the adversary
         setup.clients.backend.transforms = [*setup.clients.backend.transforms, adversary.tap]
     moving = trainable(server.learner.model).values()
     with setup.clients.kernels(), standalone_flower(), TemporaryDirectory() as scratch:
@@ -94,7 +95,7 @@ def _train(setup: Setup, adversary: Adversary, on_round: Callable[[], object]) -
             callbacks.folder = Path(scratch)
         while rounds < setup.experiment.rounds and not privacy.is_spent:
             server.run_round(rounds := rounds + 1)
-            if not privacy.clients_add_noise:  # the model follows from this alone
+            if not sees_each:  # the model follows from this alone
                 adversary.see(-flatten(p.grad for p in moving if p.grad is not None))
             adversary.end_round(rounds)
             on_round()

@@ -67,6 +67,8 @@ def _settings(experiment: Experiment, own: Setup, planting: Planting) -> Experim
         changes["client.compression"] = None
     if isinstance(own.privacy, AdaptiveClientLevel) and own.privacy.has_noise:
         changes["privacy.count_noise"] = own.privacy.count_noise  # else it follows the cohort
+    if experiment.privacy and (honest := experiment.privacy.honest_sites):
+        changes["privacy.honest_sites"] = honest * planting.multiple
     model = ModelSettings(loss=experiment.model.loss)
     return experiment.updated(changes).model_copy(update={"model": model})
 

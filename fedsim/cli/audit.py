@@ -35,12 +35,13 @@ def audit(file: ExperimentFile, assignments: Assignments = None, as_json: AsJson
     if as_json:
         say(json.dumps(asdict(result) | {"refuted": result.is_refuted}))
     else:
-        say_guarantee(_findings(result))
+        is_shared = bool(experiment.privacy and experiment.privacy.noise == "shared")
+        say_guarantee(_findings(result, is_shared or result.level == "client"))
     if result.is_refuted:
         raise typer.Exit(1)
 
 
-def _findings(result: "Audit") -> dict[str, str]:
+def _findings(result: "Audit", saw_only_means: bool) -> dict[str, str]:
     from fedsim.privacy.guarantee import rounded_up
 
     claim = "Nothing, as there is no noise."
@@ -50,7 +51,7 @@ def _findings(result: "Audit") -> dict[str, str]:
     if result.clients != result.own_clients:
         clients += f" in place of {result.own_clients:,}, at the same sampling rates"
     kind = "person" if result.unit == "person" else result.level
-    seen = "each round's noised mean" if result.level == "client" else "each client's replies"
+    seen = "each round's noised mean" if saw_only_means else "each client's replies"
     return {
         "Audited": (
             f"The {result.level} level on the {result.engine} engine, for "

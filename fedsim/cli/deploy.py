@@ -23,6 +23,8 @@ app = typer.Typer(no_args_is_help=True, help="Run an experiment across machines,
 
 ServerPath = Annotated[Path, typer.Argument(metavar="DIR", help="The server's folder, from init.")]
 
+SitePath = Annotated[Path, typer.Argument(metavar="DIR", help="This site's folder, from init.")]
+
 
 @app.command()
 def local(
@@ -77,6 +79,9 @@ def init(
     say(f"Wrote {out / 'server'}, and under {out / 'sites'}: {', '.join(names)}.")
     say("Send each site its own folder and no other, by a way that you trust. Then:")
     say(f"  fedsim deploy server {shlex.quote(str(out / 'server'))}")
+    if experiment.server.secure_aggregation:
+        say("  fedsim deploy fingerprint FOLDER    (at each site, which tells the others itself)")
+        say("  fedsim deploy approve FOLDER NAME=FINGERPRINT ...    (at each site)")
     say("  fedsim deploy client FOLDER --data PATH    (at each site)")
     say(f"  fedsim deploy start {shlex.quote(str(out / 'server'))}")
 
@@ -91,8 +96,40 @@ def server(folder: ServerPath) -> None:
 
 
 @app.command()
+def fingerprint(folder: SitePath) -> None:
+    """For secure aggregation: make this site's signing key, once, and show its fingerprint."""
+    from fedsim.deploy.folders import SiteFolder
+    from fedsim.deploy.site.signing import own_fingerprint
+
+    site = SiteFolder.open(folder)
+    say(f"{site.settings.name}={own_fingerprint(site)}")
+
+
+@app.command()
+def approve(
+    folder: SitePath,
+    pairs: Annotated[
+        list[str],
+        typer.Argument(metavar="NAME=FINGERPRINT...", help="From each site, not from the server."),
+    ],
+) -> None:
+    """For secure aggregation: trust these other sites' signing keys."""
+    from fedsim.deploy.folders import SiteFolder
+    from fedsim.deploy.site import signing
+
+    given = {}
+    for pair in pairs:
+        name, _, value = pair.partition("=")
+        if not (name and value) or name in given:
+            raise InputError(f"{pair}: write NAME=FINGERPRINT, once for a site.")
+        given[name] = value
+    missing = signing.approve(SiteFolder.open(folder), given)
+    say(f"Yet to approve: {', '.join(missing)}." if missing else "Every site is approved.")
+
+
+@app.command()
 def client(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="This site's folder, from init.")],
+    folder: SitePath,
     data: Annotated[
         str | None, typer.Option(metavar="PATH", help="This site's own data. It stays here.")
     ] = None,

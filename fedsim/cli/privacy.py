@@ -76,7 +76,7 @@ def _calculate(
 def _print(answer: dict[str, Any]) -> None:
     from fedsim.privacy.guarantee import rounded_up
 
-    for key in ("noise_multiplier", "sample_rate", "steps"):
+    for key in filter(answer.__contains__, ("noise_multiplier", "sample_rate", "steps")):
         low, high = answer.get("ranges", {}).get(key, [answer[key]] * 2)
         show = str if key == "steps" else rounded_up
         span = show(high) if low == high else f"{show(low)} to {show(high)}, by client"

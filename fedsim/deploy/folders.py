@@ -10,7 +10,7 @@ from pydantic import Field, ValidationError, model_validator
 from fedsim.deploy.formats import check_format
 from fedsim.errors import InputError, describe, suggestion
 from fedsim.experiment.bounds import parse_toml
-from fedsim.experiment.sections import Positive, Section, explain
+from fedsim.experiment.sections import Count, Positive, Section, explain
 from fedsim.results.folder import holding
 from fedsim.text import read_text
 
@@ -33,12 +33,15 @@ class SiteTerms(Section):
     level: Literal["sample", "local"]
     epsilon: Positive | None = None
     delta: Annotated[float, Field(gt=0, lt=1)] = DEFAULT_DELTA
+    honest_sites: Count | None = None  # the most that shared noise may rely on; else it is declined
+    against: Literal["everyone", "server"] = "everyone"  # whom the budget holds against, under it
 
 
 class SiteFile(Section):
     format: int
     name: str
     server: str
+    secure_aggregation: bool = False  # whether it insists on that
     privacy: SiteTerms | None = None
 
     @model_validator(mode="after")

@@ -7,7 +7,8 @@ it can say so to any other version, NAME, DECLINED and the way that facts are pa
 import json
 from typing import Any
 
-from flwr.app import ConfigRecord, MessageType, RecordDict
+import numpy as np
+from flwr.app import Array, ArrayRecord, ConfigRecord, MessageType, RecordDict
 
 import fedsim
 from fedsim.files import parse_json
@@ -19,6 +20,7 @@ JOIN = f"{MessageType.QUERY}.join"  # will it take part, and with how many examp
 
 DECLINED = 100  # an error's code, well clear of Flower's own
 RECORD = "fedsim"
+WORD = np.dtype("<u8")  # of a masked reply
 
 
 class Refusal(Exception):
@@ -45,3 +47,14 @@ def facts(content: RecordDict) -> dict[str, Any]:
     if not (isinstance(text, str) and isinstance(found := parse_json(text), dict)):
         raise ValueError("it is not a message of fedsim's")
     return found
+
+
+def masked(reply: bytes) -> RecordDict:
+    return RecordDict({"masked": ArrayRecord({"words": Array(np.frombuffer(reply, WORD))})})
+
+
+def masked_words(content: RecordDict, length: int) -> np.ndarray:
+    array = content.array_records.get("masked", ArrayRecord()).get("words")
+    if array is None or (words := array.numpy()).shape != (length,) or words.dtype != WORD:
+        raise ValueError(f"expected {length:,} masked integers")
+    return words

@@ -16,11 +16,12 @@ from fedsim.data.tables.files import is_table
 from fedsim.deploy import keys
 from fedsim.deploy.bundle import write_app, write_experiment
 from fedsim.deploy.deployable import deployable
-from fedsim.deploy.folders import AUTHORITY, FORMAT
+from fedsim.deploy.folders import AUTHORITY, FORMAT, SiteFolder
 from fedsim.deploy.outline import Form, Outline
 from fedsim.deploy.own_data import refuse_normalizing
 from fedsim.deploy.server import proxy
 from fedsim.deploy.server.server_app import try_out
+from fedsim.deploy.site import signing
 from fedsim.deploy.site.ledger import SiteLedger
 from fedsim.errors import InputError, suggestion
 from fedsim.experiment import Experiment
@@ -78,13 +79,22 @@ def set_up(
             for name in outline.sites:
                 site = _folder(out / "sites" / name, certificates)
                 write_experiment(at_sites, outline, site)
-                key = _write_site(site, experiment, address, given.get(name))
+                key = _write_site(site, experiment, outline, address, given.get(name))
                 write_atomically(server / "keys" / f"{name}.pub", keys.public_line(key))
+            if is_rehearsal and experiment.server.secure_aggregation:
+                _approve_each_other([SiteFolder.open(out / "sites" / n) for n in outline.sites])
         except OSError as error:
             raise InputError(
                 f"{error.filename or out} cannot be written: {error.strerror}."
             ) from error
     return outline.sites
+
+
+def _approve_each_other(sites: list[SiteFolder]) -> None:
+    """Whoever runs this knows every key, so real sites make their own."""
+    fingerprints = {site.settings.name: signing.own_fingerprint(site) for site in sites}
+    for site in sites:
+        signing.approve(site, fingerprints)
 
 
 def _outlined(
@@ -164,12 +174,21 @@ def _write_server(
 
 
 def _write_site(
-    folder: Path, experiment: Experiment, address: str, key: EllipticCurvePublicKey | None
+    folder: Path,
+    experiment: Experiment,
+    outline: Outline,
+    address: str,
+    key: EllipticCurvePublicKey | None,
 ) -> EllipticCurvePublicKey:
     text = tomli_w.dumps({"format": FORMAT, "name": folder.name, "server": address})
+    if experiment.server.secure_aggregation:
+        text += "secure_aggregation = true  # this site declines any run without it\n"
     privacy = experiment.privacy
     if privacy and plan_type(experiment).clients_add_noise and privacy.noise_multiplier != 0:
         terms = privacy.model_dump(include={"level", "epsilon", "delta"}, exclude_none=True)
+        if privacy.noise == "shared":
+            honest = privacy.honest_sites or len(outline.sites)
+            terms |= {"honest_sites": honest, "against": "server"}
         text += _TERMS + tomli_w.dumps({"privacy": terms})
     write_atomically(folder / "site.toml", text)
     SiteLedger.create(folder / "ledger.jsonl")

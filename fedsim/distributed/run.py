@@ -46,7 +46,8 @@ def _lead(experiment: Experiment, folder: Path, resume: bool) -> Run:
             others = group.gather(None)[1:]
         _check(setup, others)
         may_merge = setup.server.strategy.needs_only_mean or setup.privacy.has_secret_cohorts
-        may_merge &= not experiment.server.buffer  # whose updates arrive one by one
+        # These take updates one by one.
+        may_merge &= not (experiment.server.buffer or setup.privacy.secure_aggregation)
         setup.meter.backend = backend = RanksBackend(setup.clients, ranks, may_merge)
         logger.info("%d ranks share each round.", ranks)
         return run_prepared(setup, folder, resume, [], verbose=True)

@@ -294,6 +294,8 @@ class ServerSettings(Section):
     """Who is in a cohort. By default it is a uniform draw, or at the client level a Poisson one."""
     buffer: Count | None = None
     """FedBuff: step after this many updates, while `clients_per_round` clients train at once."""
+    secure_aggregation: bool = False
+    """The server sees only the sum of the updates. Every site is then in every round."""
     evaluate_every: Count = 10
     """Rounds between scores on the test data. The last round is always scored."""
     callbacks: Annotated[list[CallbackSettings] | None, OR_NONE] = None
@@ -364,8 +366,11 @@ class PrivacySettings(Section):
     """At the sample level, how many examples are clipped together, on average."""
     count_noise: Positive | None = None
     """The noise on an adaptive clip's count. A twentieth of the expected cohort by default."""
-    noise: Literal["independent", "correlated"] = "independent"
-    """At the client level, `correlated` noise partly cancels over rounds, and needs no sampling."""
+    noise: Literal["independent", "correlated", "shared"] = "independent"
+    """At the client level, `correlated` noise partly cancels over rounds, and needs no sampling.
+    At the sample level, under secure aggregation, each site adds a part of `shared` noise."""
+    honest_sites: Count | None = None
+    """For shared noise: how many sites are trusted to add their part. By default, all."""
     min_separation: Count | None = None
     """In place of Poisson cohorts: the fewest rounds from one of a client's turns to its next."""
     max_participations: Count | None = None
@@ -399,6 +404,10 @@ class PrivacySettings(Section):
                 'correlated noise, min_separation and max_participations need level = "client" '
                 "and a fixed clip"
             )
+        if self.noise == "shared" and self.level != "sample":
+            raise ValueError('shared noise needs level = "sample"')
+        if self.honest_sites and self.noise != "shared":
+            raise ValueError('honest_sites needs noise = "shared"')
         if self.count_noise is not None and self.clip != "adaptive":
             raise ValueError('count_noise needs clip = "adaptive"')
         if self.microbatch_size != 1 and self.level != "sample":

@@ -22,6 +22,7 @@ FEDERATING = (
     "faults",
     "server.sampler",
     "server.buffer",
+    "server.secure_aggregation",
     "client.compression",
 )
 
@@ -35,7 +36,11 @@ def without_federation(experiment: Experiment, objects: Objects) -> tuple[Experi
         each.model_dump() for each in experiment.server.callbacks or () if each.name not in idle
     ]
     given = [each for each in objects.callbacks if type(each).__name__ not in idle]
-    replaced = {"server.strategy": {"name": "FedAvg"}, "server.callbacks": named or None}
+    replaced: dict[str, object] = {
+        "server.strategy": {"name": "FedAvg"},
+        "server.callbacks": named or None,
+    }
+    replaced["server.secure_aggregation"] = False
     plain = experiment.updated(dict.fromkeys(FEDERATING) | replaced)
     logger.info(
         "A baseline has no strategy, method, sampler, buffer, compression or faults, and alone "

@@ -130,8 +130,9 @@ def _prepare(experiment: Experiment, objects: Objects, load: Load, device: torch
         restrictions.refuse_clients(experiment, plan.method, plan.recipe, model)
         restrictions.refuse_model(experiment, model, objective.criterion, federation.train)
     privacy = build_plan(
-        experiment, sizes, plan.recipe, cohort_size, plan.method, train=federation.train
+        experiment, sizes, plan.recipe, cohort_size, plan.method, federation.train, start.parameters
     )
+    privacy.secure_aggregation = experiment.server.secure_aggregation
 
     cache = build_cache(experiment, objects, plan, both, federation)
     cached = replace(federation, train=cache.of(federation.train)) if cache else federation
@@ -156,7 +157,13 @@ def _prepare(experiment: Experiment, objects: Objects, load: Load, device: torch
         privacy=privacy,
         compression=compression,
         backend=EngineBackend(
-            engines.engine, plan.recipe, sizes, seed, attack + transforms, dropout, privacy.secure
+            engines.engine,
+            privacy.client_recipe(plan.recipe),
+            sizes,
+            seed,
+            attack + transforms,
+            dropout,
+            privacy.secure,
         ),
         evaluator=LocalEvaluator(
             model,

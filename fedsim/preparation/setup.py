@@ -21,11 +21,13 @@ from fedsim.preparation.round_hooks import RoundHooks
 from fedsim.preparation.sampler import build_sampler, make_sampler
 from fedsim.preparation.strategy import build_strategy, strategy_factory
 from fedsim.preparation.timing import build_clock
+from fedsim.privacy import secure_aggregation
 from fedsim.privacy.plan import PrivacyPlan
 from fedsim.privacy.planning import plan_budget
 from fedsim.privacy.restrictions import old_faults, refuse_schedule
 from fedsim.rounds.clock import Clock
 from fedsim.rounds.fedbuff import AsynchronousSchedule, Buffer
+from fedsim.rounds.records import Assignment
 from fedsim.rounds.server import Server, Stateful
 from fedsim.rounds.server_update import ServerUpdate
 from fedsim.rounds.traffic import MeteredBackend, state_bytes
@@ -108,12 +110,15 @@ def prepare(
     make_strategy = strategy_factory(experiment, objects)
     callbacks, callback_tables = make_callbacks("server", experiment.server, objects.callbacks)
     own_sampler, sampler_table = make_sampler(experiment)
+    secure_aggregation.refuse_settings(experiment)
     refuse_schedule(experiment)
 
     clients = prepare_clients(experiment, objects, load)
     federation, privacy = clients.federation, clients.privacy
     check_server_callbacks(callbacks, clients.plan.method, clients.model)
     strategy, settings = build_strategy(experiment, objects, make_strategy, clients, is_resumed)
+    if privacy.secure_aggregation:
+        secure_aggregation.refuse_roster(privacy.weights, clients.cohort_size, strategy)
     parts: dict[str, Stateful] = {}
     if (method := clients.plan.method) and updates_server(method):
         check_server_update(method, strategy, experiment)
@@ -175,6 +180,8 @@ def _metered(experiment: Experiment, clients: Clients) -> MeteredBackend:
     if clients.compression:
         up += clients.compression.message_bytes - clients.start.parameters.nbytes
     privacy, is_buffered = clients.privacy, bool(experiment.server.buffer)
+    if privacy.secure_aggregation:
+        up = 8 * (privacy.encoding(Assignment(0, [], clients.start), 1).length + 1)
     expected = clients.cohort_size if privacy.has_secret_cohorts else None
     return MeteredBackend(clients.backend, privacy.weights, down, up, expected, is_buffered)
 

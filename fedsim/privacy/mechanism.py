@@ -25,6 +25,7 @@ from fedsim.privacy.accounting.per_client import Accounts, calibrate_each
 from fedsim.privacy.guarantee import ThreatModel, guarantee
 from fedsim.privacy.ledger import Ledger
 from fedsim.privacy.plan import PrivacyPlan
+from fedsim.privacy.secure_aggregation import PROMISE
 from fedsim.randomness import stream
 from fedsim.rounds.records import Assignment, Outcome
 from fedsim.rounds.samplers import Sampler
@@ -105,6 +106,9 @@ class Mechanism(PrivacyPlan, ABC):
         self.allowed_steps = wanted = self.ledger.steps + self.planned_steps(rounds)
         if self.terms.epsilon is not None:
             self.allowed_steps = self.accounts.affordable(self.terms.epsilon, wanted)
+        if self.secure_aggregation:  # the run ends with the first budget
+            turns = (self.allowed_steps - self.ledger.steps) // self.steps_per_round.clip(1)
+            self.allowed_steps = self.ledger.steps + turns.min() * self.steps_per_round
         self.falls_short = bool((self.allowed_steps < wanted).any())
 
     @property
@@ -211,12 +215,18 @@ class Mechanism(PrivacyPlan, ABC):
     def guarantee(self, epsilon: float | None) -> dict[str, str]:
         return guarantee(self.level, self.threat_model, epsilon, self.terms.delta, self.secure)
 
+    def statement(self, epsilon: float | None, steps: np.ndarray) -> dict[str, str]:
+        """The guarantee, and what the run promises beside it. `steps` spend `epsilon`."""
+        return self.guarantee(epsilon) | (
+            {"Secure aggregation": PROMISE} if self.secure_aggregation else {}
+        )
+
     def summary(self, is_running: bool, warning: str | None) -> dict[str, Any]:
         """A running run states no epsilon: a kill would leave its figure too low."""
         epsilon = None if is_running else self.epsilon()
         charged = self.noise_multipliers[self.ledger.steps > 0]
         unknown = {"Guarantee": "Not stated until the run ends. ledger.jsonl has the spend so far."}
-        stated = unknown if is_running else self.guarantee(epsilon)
+        stated = unknown if is_running else self.statement(epsilon, self.ledger.steps)
         return {
             "epsilon": epsilon,
             "delta": None if epsilon is None else self.terms.delta,

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from fedsim.clients.task import Recipe
 from fedsim.data.federation import Indices
 from fedsim.dpsgd.steps import Planner
 from fedsim.learning.state import ModelState
@@ -13,6 +14,7 @@ from fedsim.rounds.aggregators import Aggregator, AllUpdates, WeightedMean
 from fedsim.rounds.fedbuff import Buffer
 from fedsim.rounds.records import Assignment, Outcome
 from fedsim.rounds.samplers import Sampler
+from fedsim.rounds.secure_sum import Encoding, FixedPoint, SecureSum
 from fedsim.rounds.transforms import Transform
 
 
@@ -23,6 +25,7 @@ class PrivacyPlan:
     unit: ClassVar[str] = "client"  # that it protects
     clips_examples: ClassVar[bool] = False  # in DP-SGD; else it is whole updates, if anything
     clients_add_noise: ClassVar[bool] = False  # else the server is trusted with their updates
+    shares_noise: ClassVar[bool] = False  # so that only the sum has all of it
     has_secret_cohorts: ClassVar[bool] = False  # and so releases nothing but a sum
     disclosed_splits: ClassVar[tuple[str, ...]] = ("train", "test", "validation")  # their sizes
 
@@ -30,6 +33,7 @@ class PrivacyPlan:
         self.sampler = sampler
         self.weights = weights  # of each client in the mean
         self.buffer: Buffer | None = None  # in place of that mean
+        self.secure_aggregation = False
         self.dp_sgd: Planner | None = None
         self.secure = False
         self.clip: float | None = None
@@ -45,6 +49,9 @@ class PrivacyPlan:
         """The only way to spend budget. Returns those of `clients` that are paid for."""
         return set(clients)
 
+    def client_recipe(self, recipe: Recipe) -> Recipe:
+        return recipe
+
     def transforms(self) -> list[Transform]:
         return []
 
@@ -53,8 +60,15 @@ class PrivacyPlan:
     ) -> Aggregator:
         if self.buffer:
             return self.buffer.for_round(assignments[0].round, start, needs_only_mean)
+        if self.secure_aggregation:
+            encoding = self.encoding(assignments[0], int(self.weights.sum()))
+            return SecureSum(encoding, len(self.weights))
         mean = WeightedMean(start, assignments, self.weights, has_losses=not self.is_private)
         return mean if needs_only_mean else AllUpdates(mean)
+
+    def encoding(self, assignment: Assignment, total_weight: int) -> Encoding:
+        """Of replies, for secure aggregation."""
+        return FixedPoint(assignment.start, self.weights, total_weight, not self.is_private)
 
     def observed(self, outcome: Outcome) -> Outcome:
         """With what a simulation knows and the server is not told. It goes into the record."""

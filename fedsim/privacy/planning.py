@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
+from torch import Tensor
+
 from fedsim.clients.methods.method import Method, checked_total_steps
 from fedsim.clients.task import Recipe
 from fedsim.data.federation import ClientData, Indices
@@ -16,6 +18,7 @@ from fedsim.privacy.mechanism import LEAST_CLIP, Mechanism, Terms
 from fedsim.privacy.persons import PersonLevel, refuse_with_persons
 from fedsim.privacy.plan import PrivacyPlan
 from fedsim.privacy.sample_level import SampleLevel
+from fedsim.privacy.shared_noise import SharedNoise, refuse_unproven
 from fedsim.rounds.samplers import UniformSampler
 
 logger = logging.getLogger(__name__)
@@ -37,6 +40,7 @@ def build_plan(
     cohort_size: int,
     method: Method | None = None,
     train: ClientData | None = None,
+    parameters: Tensor | None = None,
 ) -> PrivacyPlan:
     sampler = UniformSampler(experiment.seed, len(sizes), cohort_size)
     if (settings := experiment.privacy) is None:
@@ -56,7 +60,12 @@ def build_plan(
         assert train is not None
         refuse_with_persons(settings)
         sample_level = partial(PersonLevel, train=train)
-    if settings.level == "sample":
+    if settings.noise == "shared":
+        assert parameters is not None
+        refuse_unproven(experiment, recipe, method, len(sizes), parameters)
+        honest = settings.honest_sites or len(sizes)
+        mechanism = SharedNoise(terms, sampler, sizes, recipe, honest, len(parameters))
+    elif settings.level == "sample":
         mechanism = sample_level(
             terms,
             sampler,

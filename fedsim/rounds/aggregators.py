@@ -149,7 +149,7 @@ class _NamedSums:
 
     def mean(self, total: Tensor) -> Weights:
         starts = self._starts.items()
-        return {n: _shifted(start.to(self._place), self._sums[n] / total) for n, start in starts}
+        return {n: shifted(start.to(self._place), self._sums[n] / total) for n, start in starts}
 
 
 class AllUpdates:
@@ -191,7 +191,7 @@ class AllUpdates:
         )
 
 
-def _shifted(buffer: Tensor, change: Tensor) -> Tensor:
+def shifted(buffer: Tensor, change: Tensor) -> Tensor:
     """A counter or a flag keeps its type, and takes the nearest value."""
     if buffer.is_floating_point():
         return (buffer.double() + change).to(buffer.dtype)

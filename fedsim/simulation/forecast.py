@@ -7,12 +7,16 @@ from fedsim.experiment import Experiment
 from fedsim.preparation.objects import Objects
 from fedsim.preparation.setup import prepare
 from fedsim.privacy.mechanism import Mechanism
+from fedsim.privacy.secure_aggregation import WITHOUT_NOISE
 
 
 def forecast(experiment: Experiment) -> dict[str, Any]:
     """Where clients differ, the plain keys are those of the one that spends most."""
     # Neither the device nor the engine bears on the spend.
     experiment = experiment.updated({"device": "cpu", "engine": "loop"})
+    if experiment.server.secure_aggregation and not experiment.privacy:
+        prepare(experiment, Objects())  # for what it refuses
+        return {"epsilon": None, "delta": None, "guarantee": WITHOUT_NOISE}
     mechanism = experiment.privacy and prepare(experiment, Objects()).privacy
     if not isinstance(mechanism, Mechanism):
         raise InputError("There is no [privacy] table. Add one, with a level and an epsilon.")
@@ -34,5 +38,5 @@ def forecast(experiment: Experiment) -> dict[str, Any]:
         "ranges": ranges,
         "level": mechanism.level,
         "stops_early": mechanism.falls_short,
-        "guarantee": mechanism.guarantee(epsilon),
+        "guarantee": mechanism.statement(epsilon, steps),
     }

@@ -55,7 +55,9 @@ class Journal:
         self._next_save = -math.inf
         # With secure noise, a lost round would be paid for twice. And sites keep their own state
         # for only one round back.
-        has_remote_state = setup.deployment and setup.clients.keep_state
+        has_remote_state = setup.deployment and (
+            setup.clients.keep_state or setup.privacy.secure_aggregation
+        )
         self._saves_every_round = bool(setup.privacy.secure or has_remote_state)
         self._has_warned = False
         if (folder / CHECKPOINT).exists():

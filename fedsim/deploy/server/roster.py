@@ -4,7 +4,7 @@ import json
 import logging
 import secrets
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ class Roster:
     sites: list[str]
     outline: str  # its digest
     sizes: dict[str, list[int]]  # of each split that the sites may tell of
+    offers: dict[str, Any] = field(default_factory=dict)  # each site's signed key, for its masks
 
     def heading(self, client: int) -> dict[str, Any]:
         """What every message to this client's site says."""
@@ -43,7 +44,8 @@ class Roster:
         }
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, **asdict(self)}) + "\n"
+        content = {key: value for key, value in asdict(self).items() if value or key != "offers"}
+        return json.dumps({"format": FORMAT, **content}) + "\n"
 
     @classmethod
     def load(cls, folder: Path) -> "Roster":
@@ -98,4 +100,7 @@ def call_roll(
         return before
     found = [protocol.facts(a) for a in answers.values() if isinstance(a, RecordDict)]
     sizes = {split: [each[split] for each in found] for split in told}
-    return Roster(name, roster.sites, outline, sizes)
+    offers = {
+        s: each["offer"] for s, each in zip(roster.sites, found, strict=True) if "offer" in each
+    }
+    return Roster(name, roster.sites, outline, sizes, offers)

@@ -15,6 +15,7 @@ from fedsim.deploy.outline import Outline
 from fedsim.deploy.own_data import server_rows
 from fedsim.deploy.server.backend import RemoteBackend, Sites
 from fedsim.deploy.server.evaluator import RemoteEvaluator
+from fedsim.deploy.server.masked_backend import MaskedBackend
 from fedsim.deploy.server.messenger import Messenger
 from fedsim.deploy.server.placeholder_data import as_known, load_placeholders
 from fedsim.deploy.server.roster import ROSTER, Roster, call_roll
@@ -54,8 +55,10 @@ def coordinate(app: Path, grid: Grid, folder: Path, resume: bool) -> None:
         )
         sites = Sites(messenger, roster, setup.server.rounds_trained)
         sizes, least = setup.federation.train.sizes, experiment.deploy.min_replies
-        setup.meter.backend = RemoteBackend(
-            sites, sizes, setup.privacy, least, setup.clients.compression
+        setup.meter.backend = (
+            MaskedBackend(sites, setup.privacy)
+            if setup.privacy.secure_aggregation
+            else RemoteBackend(sites, sizes, setup.privacy, least, setup.clients.compression)
         )
         if isinstance(sampler := setup.server.sampler, AdaptiveSampler):
             sampler.facts.withheld["losses"] = "deployed sites are not asked for their losses."

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from fedsim.deploy.own_data import site_rows
 from fedsim.deploy.protocol import Refusal
 from fedsim.deploy.site import kept_state, policy, run_rules
 from fedsim.deploy.site.ledger import Release
+from fedsim.deploy.site.masks import Masks
 from fedsim.errors import RunError
 from fedsim.experiment import Experiment
 from fedsim.experiment.loader import anchored
@@ -31,10 +33,16 @@ from fedsim.learning.state import Weights
 from fedsim.preparation.clients import prepare_clients
 from fedsim.preparation.objects import Objects
 from fedsim.preparation.setup import rules_for
+from fedsim.privacy.accounting.skellam import MOST_NOISE
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.planning import plan_type
+from fedsim.privacy.secure_aggregation import refuse_settings
+from fedsim.privacy.shared_noise import SharedNoise
 from fedsim.results import outputs
+from fedsim.rounds.aggregators import Aggregator
 from fedsim.rounds.messages import compressed, pack_reply, unpack_assignment, unpack_state
+from fedsim.rounds.records import Assignment
+from fedsim.rounds.secure_sum import OUT_OF_RANGE, SecureSum
 from fedsim.simulation.identity import model_digest
 
 logger = logging.getLogger(__name__)
@@ -66,7 +74,8 @@ class Site:
         outline, name = Outline.read(folder.path), folder.settings.name
         _check_asker(asked, name, outline.digest(folder.path))
         experiment = deployable(Experiment.load(app / EXPERIMENT))
-        policy.check_policy(folder, experiment.privacy)
+        policy.check_policy(folder, experiment, len(outline.sites))
+        refuse_settings(experiment)
         plan = plan_type(experiment)
         self._folder, self._asked, self._client = folder, asked, folder.number_in(outline.sites)
         self._home = folder.path / "runs" / asked["run"]
@@ -79,7 +88,11 @@ class Site:
             whose = outline, self._client, data
             return site_rows(data_settings, *whose, seed, device, rules, key), {}
 
-        own = {"data": Experiment.load(folder.path / EXPERIMENT).data, "server": ServerSettings()}
+        server = ServerSettings(secure_aggregation=experiment.server.secure_aggregation)
+        self._masks = None
+        if server.secure_aggregation:
+            self._masks = Masks(folder, outline.sites, asked["run"], self._home)
+        own = {"data": Experiment.load(folder.path / EXPERIMENT).data, "server": server}
         experiment = experiment.model_copy(
             update=own if plan.clients_add_noise else own | {"privacy": None}
         )
@@ -96,31 +109,58 @@ class Site:
         if self._asked["model"] != model_digest(self._clients.model):
             raise Refusal("its model differs from the server's, in layout or frozen parameters")
         logger.info("Joining run %s. %s", self._asked["run"], policy.describe_spend(self._folder))
-        return protocol.with_facts(**self._sizes())
+        offer = {"offer": self._masks.offer()} if self._masks else {}
+        return protocol.with_facts(**self._sizes(), **offer)
 
     def train(self, content: RecordDict) -> RecordDict | Error:
-        clients, round, turn = self._clients, int(self._asked["round"]), int(self._asked["turn"])
+        clients, round = self._clients, int(self._asked["round"])
         assignment = unpack_assignment(content, round, [self._client], clients.start)
-        self._restore()
-        if callbacks := self._clients.plan.recipe.callbacks:
-            callbacks.folder = self._home
-        policy.pay(self._folder, self._release(), self._asked.get("planned", 0))
+        if self._masks:
+            return self._train_masked(assignment, self._masks)
         outbox: list[Weights] = []
         if clients.compression:
             clients.compression.outbox = outbox
         aggregator = clients.privacy.aggregator(assignment.start, [assignment], True)
-        for result in clients.backend.train([assignment]):
-            aggregator.add(result)
+        self._pay_and_train(assignment, aggregator)
         aggregate = aggregator.finish()
-        if failure := aggregate.failures.get(self._client):
-            if failure == NOT_FINITE:
+        if error := self._conclude(round, aggregate.failures):
+            return error
+        reply = pack_reply(aggregate.mean) if aggregate.mean else RecordDict()
+        return compressed(reply, *outbox) if outbox else reply
+
+    def _train_masked(self, assignment: Assignment, masks: Masks) -> RecordDict | Error:
+        privacy, round, asked = self._clients.privacy, assignment.round, self._asked
+        offers, total = asked.get("offers"), asked.get("total_weight")
+        if not (type(total) is int and 0 < privacy.weights[self._client] <= total):
+            raise Refusal("its weight is no share of the total that the server states")
+        release = self._release()
+        noise = release.level, release.noise_multiplier, release.honest_sites, privacy.clip
+        context = masks.context(assignment, offers, total, *noise)
+        if (reply := masks.sent(round, context)) is None:
+            own = SecureSum(privacy.encoding(assignment, total), len(privacy.weights))
+            self._pay_and_train(assignment, own)
+            if error := self._conclude(round, own.failures):
+                return error
+            reply = masks.seal(round, context, offers, own.words)
+        return protocol.masked(reply)
+
+    def _pay_and_train(self, assignment: Assignment, aggregator: Aggregator) -> None:
+        self._restore()
+        if callbacks := self._clients.plan.recipe.callbacks:
+            callbacks.folder = self._home
+        policy.pay(self._folder, self._release(), self._asked.get("planned", 0))
+        for result in self._clients.backend.train([assignment]):
+            aggregator.add(result)
+
+    def _conclude(self, round: int, failures: dict[int, str]) -> Error | None:
+        if failure := failures.get(self._client):
+            if failure in (NOT_FINITE, OUT_OF_RANGE):
                 return Error(0, failure)
             raise RunError(failure)
         if self._is_stateful:
-            kept_state.save(self._home, turn + 1, self._clients.plan.states)
+            kept_state.save(self._home, int(self._asked["turn"]) + 1, self._clients.plan.states)
         logger.info("Trained in round %d.", round)
-        reply = pack_reply(aggregate.mean) if aggregate.mean else RecordDict()
-        return compressed(reply, *outbox) if outbox else reply
+        return None
 
     def evaluate(self, content: RecordDict) -> RecordDict:
         """The site keeps the model. Its scores leave only if it adds no noise of its own."""
@@ -156,9 +196,15 @@ class Site:
         sigma = float(asked["noise_multiplier"])
         mechanism.noise_multipliers[:] = sigma
         of_persons = mechanism.unit == "person"
-        return Release(
+        release = Release(
             asked["run"], asked["round"], mechanism.level, rate, sigma, steps, of_persons
         )
+        if not isinstance(mechanism, SharedNoise):
+            return release
+        if sigma > MOST_NOISE:
+            raise Refusal(f"it draws no shared noise above a multiplier of {MOST_NOISE:g}")
+        honest, coordinates = mechanism.honest_sites, mechanism.coordinates
+        return replace(release, honest_sites=honest, coordinates=coordinates)
 
     def _restore(self) -> None:
         if (turn := int(self._asked["turn"])) and self._is_stateful:

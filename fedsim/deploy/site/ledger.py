@@ -1,6 +1,7 @@
 """All that a deployed site has released, over every run, and the budget that it holds them to."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,8 +13,11 @@ from fedsim.deploy.formats import check_format
 from fedsim.errors import InputError, describe
 from fedsim.files import AppendLog, create_durably, json_line, parse_json, write_atomically
 from fedsim.privacy import accounting
+from fedsim.privacy.accounting import skellam
 
 FORMAT = 1
+
+_OPTIONAL = ("of_persons", "honest_sites", "coordinates")  # a line has them only where they apply
 
 Spend = Counter[tuple[float, float]]  # the steps taken at each sample rate and noise multiplier
 
@@ -27,11 +31,22 @@ class Release:
     noise_multiplier: float = 0.0
     steps: int = 1
     of_persons: bool = False  # whether the sample level clipped persons, and not examples
+    # Under shared noise. The site's own share has a variance of 1 / honest_sites of the whole.
+    honest_sites: int | None = None
+    coordinates: int | None = None
 
     def __post_init__(self) -> None:
         accounting.check(
             sample_rate=self.sample_rate, noise_multiplier=self.noise_multiplier, steps=self.steps
         )
+        shared = self.honest_sites, self.coordinates
+        if shared != (None, None) and not all(type(n) is int and n > 0 for n in shared):
+            raise ValueError("honest_sites and coordinates must both be counts")
+
+    def kind(self, against: str) -> skellam.Kind:
+        """Against everyone, only the site's own share of the noise counts."""
+        shares = self.honest_sites if self.honest_sites and against == "everyone" else 1
+        return self.sample_rate, self.noise_multiplier / math.sqrt(shares), self.coordinates
 
 
 class SiteLedger:
@@ -70,7 +85,7 @@ class SiteLedger:
         create_durably(path, json_line({"format": FORMAT}))
 
     def charge(self, release: Release) -> None:
-        line = {key: v for key, v in asdict(release).items() if v or key != "of_persons"}
+        line = {key: v for key, v in asdict(release).items() if v or key not in _OPTIONAL}
         self._log.append(self._missing_newline + json_line(line), durably=True)
         self._missing_newline = b""
         self.releases.append(release)
@@ -86,6 +101,17 @@ class SiteLedger:
     def mixes_units(self, *more: Release) -> bool:
         """Steps that clip examples do not cover a person, nor the other way round."""
         return len({r.of_persons for r in (*self.releases, *more) if r.level == "sample"}) > 1
+
+    def has_shared_noise(self, level: str) -> bool:
+        return any(each.honest_sites for each in self.releases if each.level == level)
+
+    def shared_epsilon(self, against: str, delta: float, *more: Release) -> float:
+        """Of the sample level, once any of its noise is shared. It covers Gaussian steps too."""
+        spend = Counter[skellam.Kind]()
+        for release in (*self.releases, *more):
+            if release.level == "sample":
+                spend[release.kind(against)] += release.steps
+        return skellam.epsilon(spend, delta)
 
     def affords(self, release: Release, planned: int, epsilon: float, delta: float) -> bool:
         """Whether the spend stays within the budget. The run hopes for `planned` steps more."""
