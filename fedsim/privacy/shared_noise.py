@@ -182,11 +182,6 @@ def refuse_unproven(
                 "the step comes after the sum. Give sgd with a rate alone, and put the rest in "
                 "server.optimizer",
             ),
-            (
-                getattr(privacy, "statistics_epsilon", None),
-                "privacy.statistics_epsilon",
-                "the accounts hold only the training steps",
-            ),
             (recipe.clippings, "client.callbacks", raw),
             (privacy.microbatch_size != 1, "privacy.microbatch_size", "each example is clipped"),
             (
