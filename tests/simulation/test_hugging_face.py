@@ -226,3 +226,16 @@ def test_a_data_set_of_hugging_faces_is_padded_for_each_batch(quick):
     assert run.summary["input_shape"] == {"input_ids": [-1], "attention_mask": [-1]}
     same = quick({"rounds": 1, "client.batch_size": 2}, out="list", **given | {"clients": [items]})
     torch.testing.assert_close(run.state_dict(), same.state_dict())
+
+
+@pytest.mark.parametrize("case", ["causal, with LoRA", "encoder and decoder"])
+def test_for_a_gpu_the_ids_of_texts_of_any_length_are_checked_on_the_host(
+    quick, monkeypatch, caplog, case
+):
+    monkeypatch.setattr("fedsim.data.token_ids.needs_checks", lambda model, x: True)
+    make, label = CASES[case]
+    *clients, test = (texts(6, label) for _ in range(3))
+    clients[1][4] = clients[1][4] | {"input_ids": [*clients[1][4]["input_ids"][:-1], WORDS]}
+    run = quick(ONE_STEP | {"engine": "loop"}, model=make, clients=clients, test=test)
+    assert run.summary["failed_clients"] == 1
+    assert f"has the index {WORDS}, but the model's embedding takes 0 to {WORDS - 1}" in caplog.text
