@@ -27,7 +27,7 @@ from fedsim.privacy.planning import plan_type
 from fedsim.randomness import seeded_globals, stream
 from fedsim.rounds.strategy_adapter import has_run
 from fedsim.rounds.strategy_state import SavedStrategy
-from fedsim.vmap.inspection import draws_random_numbers, trial_copy, without_dropout
+from fedsim.vmap.inspection import draws_random_numbers, trace, trial_copy, without_dropout
 
 logger = logging.getLogger(__name__)
 
@@ -208,7 +208,9 @@ def _refuse_other_gradients(model: nn.Module, criterion: Criterion, x: Inputs, y
             noise = torch.zeros(1, device=y.device).expand(learner.model_dim)
             learner.fit_batch((cloned(x), y), dp_noise=noise)
             sums.append(flatten(p.grad for p in probe.parameters() if p.grad is not None))
-    if not (sums[0] - sums[1]).norm() <= 5e-2 * sums[1].norm() + 1e-4:
+    # In bfloat16, rounding alone moves a deep model's gradient by 5%. Either way it is clipped.
+    share = 0.25 if trace(probe, x).is_half else 5e-2
+    if not (sums[0] - sums[1]).norm() <= share * sums[1].norm() + 1e-4:
         raise InputError(
             "Sample-level privacy cannot train this model: in a trial, its gradients under vmap "
             'differed from those of one example at a time. Use plain torch, or level = "client".'
