@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -43,7 +43,7 @@ from fedsim.learning.batches import Criterion, Metric
 from fedsim.preparation.objects import Objects
 from fedsim.preparation.setup import Setup, rules_for
 from fedsim.results.folder import how_to_resume
-from fedsim.simulation.api import named_experiment
+from fedsim.simulation.api import named_experiment, stored_task
 from fedsim.terminal import showing_notices
 
 logger = logging.getLogger(__name__)
@@ -134,6 +134,7 @@ def compare(
     arms[0][0].reference([arm for arm, _ in arms], reference)  # a slip need not wait for the data
     folder = output_folder(out, name, resume)
     check_usable(folder, resume)
+    earlier = read_plan(folder) if (folder / PLAN).exists() else None
     objects = Objects(
         model=model,
         clients=clients,
@@ -147,9 +148,8 @@ def compare(
         sample_weights=sample_weights,
         optimizer=optimizer,
         server_optimizer=server_optimizer,
-        data_rules=read_plan(folder).data_rules
-        if (folder / PLAN).exists()
-        else rules_for(*(each for _, each in arms)),
+        data_rules=earlier.data_rules if earlier else rules_for(*(each for _, each in arms)),
+        stored_task=_stored_task(folder),
         data_cache=DataCache(),
     )
     _refuse_idle_variation([arm for arm, _ in arms], space, objects)
@@ -227,6 +227,13 @@ def _check_numbers(trials: Any, target: Any, jobs: Any, is_tuned: bool) -> None:
             raise InputError(f"{name}: should be a whole number from 1 to {most:,}, not {value!r}.")
     if target is not None and not (type(target) in (int, float) and 0 < target < math.inf):
         raise InputError(f"target: should be a number above 0, such as 0.8, not {target!r}.")
+
+
+def _stored_task(folder: Path) -> str | None:
+    """Of its earlier runs, so that more seeds have the same. A damaged run fails by itself."""
+    with suppress(InputError):
+        return stored_task(folder.glob("*/seed-*"))
+    return None
 
 
 def _refuse_idle_variation(arms: Sequence[Arm], tuned: Iterable[str], objects: Objects) -> None:

@@ -140,6 +140,26 @@ def refuse_remembering(model: nn.Module, x: Inputs) -> None:
         )
 
 
+def forget_after_each_pass(model: nn.Module) -> None:
+    """From now on, whatever a forward pass assigns in the model or in a copy of it is put back.
+
+    For texts, where no trial can try every length: some models keep tables for the longest so far.
+    """
+    before: list[list[tuple[dict[str, Any], dict[str, Any]]]] = []
+
+    def note(root: nn.Module, _: Any) -> None:
+        tables = (table for each in root.modules() for table in (vars(each), each._buffers))
+        before.append([(table, dict(table)) for table in tables])
+
+    def put_back(*_: Any) -> None:
+        for table, entries in before.pop():
+            table.clear()
+            table.update(entries)
+
+    model.register_forward_pre_hook(note, prepend=True)
+    model.register_forward_hook(put_back, always_call=True)
+
+
 def refuse_scripts(model: nn.Module) -> None:
     if any(isinstance(module, Scripted) for module in model.modules()):
         raise InputError(

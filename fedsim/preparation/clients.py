@@ -16,6 +16,7 @@ from fedsim.clients.methods.personalization import LocalLayers
 from fedsim.clients.methods.server_side import ServerSide
 from fedsim.data.federation import Federation
 from fedsim.data.rules import DataRules
+from fedsim.dpsgd.refusals import forget_after_each_pass
 from fedsim.errors import InputError
 from fedsim.evaluation.evaluator import LocalEvaluator
 from fedsim.evaluation.objective import Objective
@@ -129,6 +130,9 @@ def _prepare(experiment: Experiment, objects: Objects, load: Load, device: torch
         restrictions.refuse_learnt_encoding(experiment, federation, rules)
         restrictions.refuse_clients(experiment, plan.method, plan.recipe, model)
         restrictions.refuse_model(experiment, model, objective.criterion, federation.train)
+        if federation.train.longest:
+            for each in {both.trained, both.served}:
+                forget_after_each_pass(each)
     privacy = build_plan(
         experiment, sizes, plan.recipe, cohort_size, plan.method, federation.train, start.parameters
     )

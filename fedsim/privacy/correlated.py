@@ -44,7 +44,8 @@ class MinSeparationSampler:
             picked = source.choice(free, min(self._size, len(free)), replace=False)
             self._turns[picked] += 1
             self._free_from[picked] = self._drawn + self._participation.separation
-        return Cohort(np.sort(picked).tolist(), placeholders=self._size)
+        # The account counts turns apart in releases, so a skipped round would bring them nearer.
+        return Cohort(np.sort(picked).tolist(), placeholders=self._size, may_be_skipped=False)
 
 
 class MinSeparationLevel(ClientLevel):

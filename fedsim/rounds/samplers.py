@@ -12,6 +12,7 @@ from fedsim.randomness import stream
 class Cohort:
     clients: list[int]
     placeholders: int | None = None  # if it is secret: how many nodes a strategy is shown instead
+    may_be_skipped: bool = True  # by a strategy that sends nothing
 
     @property
     def nodes(self) -> list[int]:

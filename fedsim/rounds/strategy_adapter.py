@@ -61,6 +61,10 @@ class StrategyAdapter:
             if len(self._sent) < len(sent) or not self._sent.keys() <= set(nodes):
                 raise ValueError("it must write only to the grid's nodes, and once to each")
             assignments = [self._read(round, start, *group) for group in messages.grouped(sent)]
+            if not (assignments or cohort.may_be_skipped):
+                raise ValueError(
+                    "it sent nothing, and with a minimum separation every round counts"
+                )
             if cohort.placeholders is None or not assignments:
                 return assignments
             if [each.clients for each in assignments] != [nodes]:

@@ -1,7 +1,7 @@
 """`fedsim.simulate`."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -99,11 +99,16 @@ def simulate(
         return run_prepared(setup, folder, resume, [] if on_round is None else [on_round], verbose)
 
 
+def stored_task(folders: Iterable[Path]) -> str | None:
+    """The `data.task` that these runs share. Guessed anew, it might now come out otherwise."""
+    runs = (load_run(folder) for folder in folders if (folder / "summary.json").exists())
+    tasks = {TASKS.get(run.summary["target"]["kind"]) for run in runs}
+    return tasks.pop() if len(tasks) == 1 else None
+
+
 def prepare_in(folder: Path, resume: bool, experiment: Experiment, objects: Objects) -> Setup:
     if resume and (rules := stored_rules(folder / CHECKPOINT)):
-        is_summarised = (folder / "summary.json").exists()
-        task = TASKS.get(load_run(folder).summary["target"]["kind"]) if is_summarised else None
-        objects = replace(objects, data_rules=rules, stored_task=task)
+        objects = replace(objects, data_rules=rules, stored_task=stored_task([folder]))
         return prepare(experiment, objects, is_resumed=True)
     return prepare(experiment, objects)
 

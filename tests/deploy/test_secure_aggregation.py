@@ -58,6 +58,18 @@ def test_deployed_simulated_and_unmasked_runs_agree(settings, post, simulate, tm
     assert deployed.summary["train_loss"] == pytest.approx(plain.summary["train_loss"], abs=1e-5)
 
 
+def test_unequal_sites_mask_alike_though_each_has_its_own_noise(post):
+    run = post(SECURE | {"privacy": {"level": "sample", "epsilon": 4.0}}).deploy()
+    assert (run.summary["status"], run.rounds["clients"].min()) == ("finished", 3)
+
+
+def test_a_site_whose_update_is_out_of_range_is_not_asked_to_train_again(post):
+    federation = post(SECURE | {"client.optimizer.lr": 1e20})
+    with pytest.raises(RunError):
+        federation.deploy()
+    assert len(exchanges(federation, "ash", 1)) == 1
+
+
 def test_one_reply_or_two_look_uniform_and_all_three_sum_exactly(post, monkeypatch):
     federation, bare, seal = post(SECURE | {"model.hidden": [500]}), [], Masks.seal
     monkeypatch.setattr(Masks, "seal", lambda *given: bare.append(given[-1]) or seal(*given))

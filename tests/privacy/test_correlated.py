@@ -7,6 +7,7 @@ from itertools import combinations, pairwise
 import numpy as np
 import pytest
 import torch
+from flwr.serverapp.strategy import FedAvg
 from scipy import linalg, optimize, stats
 
 import fedsim
@@ -116,6 +117,15 @@ def test_the_ledger_is_enough_to_work_out_the_calibrated_epsilon(noise, tmp_path
     exact = exact_epsilon(np.linalg.norm(moved) / header["noise_multipliers"][0])
     assert 1.98 <= exact <= summary["epsilon"] <= 2
     assert "at least 3 rounds apart" in summary["privacy"]["guarantee"]["Assumes"]
+
+
+def test_a_strategy_may_not_bring_turns_nearer_by_skipping_rounds(tmp_path):
+    class Resting(FedAvg):
+        def configure_train(self, server_round, *others):
+            return super().configure_train(server_round, *others) if server_round == 1 else []
+
+    with pytest.raises(RuntimeError, match="every round counts"):
+        run(tmp_path, 5, CORRELATED | {"noise_multiplier": 5.0}, strategy=Resting)
 
 
 def stopping_at(number):

@@ -256,6 +256,11 @@ def test_identifiers_that_a_float_would_round_are_refused(tmp_path):
         prepare(BASE.updated(settings), Objects())
 
 
+def test_nor_may_a_float_merge_two_that_differ_in_a_last_zero(tmp_path):
+    with pytest.raises(InputError, match="has a fraction"):
+        prepare(BASE.updated(table(tmp_path, [*range(2000), "1.1", "1.10"])), Objects())
+
+
 def test_a_run_resumes_only_with_the_same_persons(tmp_path):
     client = visits(range(20))
 

@@ -41,6 +41,34 @@ def test_a_long_text_pads_no_other(clipped_sum, first_lengths, level, most):  # 
         measure(others[0], "batched")
 
 
+class Stretching(Unmasked):
+    """As dynamic rotary embeddings do, it keeps a number and a buffer for the longest text."""
+
+    def __init__(self):
+        super().__init__()
+        self.longest = 8
+        self.register_buffer("scale", torch.ones(()), persistent=False)
+
+    def forward(self, input_ids, attention_mask):
+        if input_ids.shape[1] > self.longest:
+            self.longest, self.scale = input_ids.shape[1], -self.scale
+        return self.table(input_ids).sum(dim=1) * self.scale * (1 if self.longest == 8 else 3)
+
+
+@pytest.mark.parametrize(("level", "most"), [("sample", 1), ("client", 2)])
+def test_a_long_text_leaves_no_trace_in_the_model(clipped_sum, level, most):  # noqa: F811
+    clients = [[text(3 + n % 3) for n in range(15)] for _ in range(6)]
+    others = [
+        [[*clients[0][:9], text(length), *clients[0][9:]], *clients[1:]] for length in (19, 28, 41)
+    ]
+
+    def measure(clients):
+        return clipped_sum(level, "auto", lambda _: ({}, {"clients": clients, "model": Stretching}))
+
+    base = measure(clients)
+    assert 0.01 < max((measure(other) - base).norm() for other in others) <= most + 0.01
+
+
 def test_nor_does_it_among_hostile_clients(clipped_sum):  # noqa: F811
     objects = {"clients": [[text(3), text(4)]] * 4, "model": Unmasked}
     with pytest.raises(InputError, match="no text may be padded"):

@@ -326,6 +326,11 @@ def _read_persons(table: Table, column: str, settings: TableSettings, notes: Not
             f"{table.place(int(is_rounded.argmax()))}: {quoted(column)} is too long for a float, "
             "so two persons could be taken for one. Put a letter before each identifier."
         )
+    if not isinstance(cells, Text) and (has_fraction := cells % 1 > 0).any():
+        raise InputError(
+            f"{table.place(int(has_fraction.argmax()))}: {quoted(column)} has a fraction, so 1.1 "
+            "and 1.10 would be one person. Put a letter before each identifier."
+        )
     cells = Text.of(read_column(table, column, "category", settings, notes))
     if merged := [group for group in spellings(cells) if len(group) > 1]:
         what = f"Values of {quoted(column)} with several spellings, taken as one person"

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 from flwr.app import MessageType, RecordDict
 
-from fedsim.clients.engine import describe_failures
+from fedsim.clients.engine import NOT_FINITE, describe_failures
 from fedsim.deploy import protocol
 from fedsim.deploy.server.backend import Sites
 from fedsim.deploy.server.messenger import NOT_CONNECTED, Answer, Declined
 from fedsim.privacy.plan import PrivacyPlan
 from fedsim.rounds.messages import pack_assignment
 from fedsim.rounds.records import Assignment
-from fedsim.rounds.secure_sum import Masked, lost_round
+from fedsim.rounds.secure_sum import OUT_OF_RANGE, Masked, lost_round
 
 logger = logging.getLogger(__name__)
 
@@ -56,8 +56,13 @@ class MaskedBackend:
             answers = messenger.ask(MessageType.TRAIN, missing, write, None, check)
             if not (failures := {c: each for c, each in answers.items() if isinstance(each, str)}):
                 break
-            if not tries_left or any(isinstance(each, Declined) for each in failures.values()):
+            if not tries_left or any(map(_is_final, failures.values())):
                 raise lost_round(failures, messenger.names)
             missing, who = sorted(failures), describe_failures(failures, messenger.names)
             logger.warning("Round %d asks again, for want of %s.", assignment.round, who)
         yield from (Masked.of_site(client, words) for client, words in replies.items())
+
+
+def _is_final(failure: str) -> bool:
+    """A site that trained in vain would draw new noise, which the run has not charged."""
+    return isinstance(failure, Declined) or NOT_FINITE in failure or OUT_OF_RANGE in failure

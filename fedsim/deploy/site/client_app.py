@@ -134,7 +134,8 @@ class Site:
         if not (type(total) is int and 0 < privacy.weights[self._client] <= total):
             raise Refusal("its weight is no share of the total that the server states")
         release = self._release()
-        noise = release.level, release.noise_multiplier, release.honest_sites, privacy.clip
+        shared = release.honest_sites and release.noise_multiplier  # else each site has its own
+        noise = release.level, shared, release.honest_sites, privacy.clip
         context = masks.context(assignment, offers, total, *noise)
         if (reply := masks.sent(round, context)) is None:
             own = SecureSum(privacy.encoding(assignment, total), len(privacy.weights))
