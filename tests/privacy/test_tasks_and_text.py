@@ -52,15 +52,14 @@ class Stretching(Unmasked):
     def forward(self, input_ids, attention_mask):
         if input_ids.shape[1] > self.longest:
             self.longest, self.scale = input_ids.shape[1], -self.scale
-        return self.table(input_ids).sum(dim=1) * self.scale * (1 if self.longest == 8 else 3)
+        return self.table(input_ids).sum(dim=1) * self.scale * (1 if self.longest == 8 else -1)
 
 
 @pytest.mark.parametrize(("level", "most"), [("sample", 1), ("client", 2)])
 def test_a_long_text_leaves_no_trace_in_the_model(clipped_sum, level, most):  # noqa: F811
     clients = [[text(3 + n % 3) for n in range(15)] for _ in range(6)]
-    others = [
-        [[*clients[0][:9], text(length), *clients[0][9:]], *clients[1:]] for length in (19, 28, 41)
-    ]
+    # Not among the first client's rows, on which the model is tried and would be refused.
+    others = [[clients[0], [text(length), *clients[1]], *clients[2:]] for length in (19, 28, 41)]
 
     def measure(clients):
         return clipped_sum(level, "auto", lambda _: ({}, {"clients": clients, "model": Stretching}))
