@@ -1,6 +1,7 @@
 """An engine that runs a client method on top of another engine."""
 
 import copy
+import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -74,6 +75,8 @@ class MethodEngine:
         self._initial = initial.named(server_model)
         self._chunk_size = max(1, chunk_bytes // (_COPIES * initial.parameters.nbytes))
         self._fits_cohorts = fits_cohorts(method)
+        if is_built_in and not inspect.isgeneratorfunction(method.fit_cohort):
+            self._chunk_size = data.num_clients  # it gets no weights back, so it holds none
         self._first_state: Weights = {}
         if self._fits_cohorts:
             self._first_state = initial_state(method.client_state, server_model, data.device)
