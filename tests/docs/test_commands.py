@@ -22,6 +22,7 @@ from tools.docs import ROOT
 
 NOT_RUN = {
     r"^fedsim deploy (server|client|start) ": "needs several machines; tests/deploy uses loopback",
+    r"^fedsim deploy (fingerprint|approve) ": "needs other sites; tests/deploy runs both",
     r"^(flwr|flower-supernode) ": "needs a federation that already runs",
     r"^fedsim .*experiments/lora/": "downloads a model; tests/simulation/test_lora.py may",
     r"^fedsim .*cifar10\.toml": "downloads CIFAR-10",
