@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fedsim.data.examples import TEXT_KEYS
 from fedsim.data.federation import Target
 from fedsim.device_errors import raise_device_error
 from fedsim.errors import InputError
@@ -53,7 +54,7 @@ class Convention:
         """With what only the model can say: its padding token, and whether it needs the labels."""
         if isinstance(x, Tensor):
             return x
-        if self.padding_id and {"input_ids", "attention_mask"} <= x.keys():
+        if self.padding_id and x.keys() >= TEXT_KEYS:
             is_padding = (x["attention_mask"] == 0) & (x["input_ids"] == 0)
             x = x | {"input_ids": x["input_ids"].masked_fill(is_padding, self.padding_id)}
         return x | {"labels": y} if self.takes_labels else x

@@ -72,9 +72,12 @@ class ModelState:
         buffers = {name: weights[name] for name, _ in model.named_buffers()}
         return cls(flatten(weights[name] for name in trainable(model)), buffers)
 
+    def tensors(self) -> list[Tensor]:
+        """Secure aggregation encodes and hashes them in this order."""
+        return [self.parameters, *self.buffers.values(), *self.method.values()]
+
     def is_identical(self, other: "ModelState") -> bool:
-        tensors = ((s.parameters, *s.buffers.values(), *s.method.values()) for s in (self, other))
-        return all(map(identical, *tensors))
+        return all(map(identical, self.tensors(), other.tensors()))
 
     def is_finite(self, start: "ModelState") -> bool:
         """It waits for a device only once."""

@@ -39,8 +39,8 @@ def without_federation(experiment: Experiment, objects: Objects) -> tuple[Experi
     replaced: dict[str, object] = {
         "server.strategy": {"name": "FedAvg"},
         "server.callbacks": named or None,
+        "server.secure_aggregation": False,
     }
-    replaced["server.secure_aggregation"] = False
     plain = experiment.updated(dict.fromkeys(FEDERATING) | replaced)
     logger.info(
         "A baseline has no strategy, method, sampler, buffer, compression or faults, and alone "

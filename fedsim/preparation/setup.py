@@ -30,7 +30,7 @@ from fedsim.rounds.fedbuff import AsynchronousSchedule, Buffer
 from fedsim.rounds.records import Assignment
 from fedsim.rounds.server import Server, Stateful
 from fedsim.rounds.server_update import ServerUpdate
-from fedsim.rounds.traffic import MeteredBackend, state_bytes
+from fedsim.rounds.traffic import MeteredBackend
 
 
 @dataclass(frozen=True)
@@ -176,7 +176,7 @@ def prepare(
 
 
 def _metered(experiment: Experiment, clients: Clients) -> MeteredBackend:
-    down = up = state_bytes(clients.start)
+    down = up = sum(tensor.nbytes for tensor in clients.start.tensors())
     if clients.compression:
         up += clients.compression.message_bytes - clients.start.parameters.nbytes
     privacy, is_buffered = clients.privacy, bool(experiment.server.buffer)

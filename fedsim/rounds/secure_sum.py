@@ -50,7 +50,7 @@ class FixedPoint:
 
     @property
     def length(self) -> int:
-        return sum(tensor.numel() for tensor in _tensors(self.start)) + 1
+        return sum(tensor.numel() for tensor in self.start.tensors()) + 1
 
     def encode(self, updates: Updates, index: int) -> np.ndarray | str:
         changes = [
@@ -68,7 +68,7 @@ class FixedPoint:
         return np.rint(units * share).astype(np.int64)
 
     def decode(self, total: np.ndarray) -> Reply:
-        starts = _tensors(self.start)
+        starts = self.start.tensors()
         changes = torch.from_numpy(total[:-1] * _UNIT).split([t.numel() for t in starts])
         ends = (
             shifted(start.cpu(), change.view(start.shape)).to(start.device)
@@ -81,10 +81,6 @@ class FixedPoint:
         )
         loss = float(total[-1] * _LOSS_UNIT) if self.has_losses else None
         return Reply(list(range(len(self.weights))), end, self.total_weight, loss)
-
-
-def _tensors(state: ModelState) -> list[Tensor]:
-    return [state.parameters, *state.buffers.values(), *state.method.values()]
 
 
 def _flat(tensor: Tensor) -> np.ndarray:

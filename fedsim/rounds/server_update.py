@@ -37,12 +37,8 @@ class ServerUpdate:
         """`examples` is the weight of all clients together. Only `model`'s layout is read."""
         self.name, self.optimizer, self.kept = strategy.name, strategy.optimizer, KeptTensors()
         self.metrics: dict[str, float] = {}
-        self._strategy, self._method, self._model, self._examples = (
-            strategy,
-            method,
-            model,
-            examples,
-        )
+        self._strategy, self._method = strategy, method
+        self._model, self._examples = model, examples
 
     def assign(self, round: int, start: ModelState, cohort: Cohort) -> list[Assignment]:
         self.metrics = {}

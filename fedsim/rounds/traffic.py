@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from fedsim.clients.engine import Failure, Updates
 from fedsim.data.federation import Indices
-from fedsim.learning.state import ModelState
 from fedsim.rounds.backends import Backend
 from fedsim.rounds.records import Assignment, Outcome
 
@@ -57,8 +56,3 @@ class MeteredBackend:
             "bytes_up": (self.expected_cohort or replies) * self.bytes_up,
             "bytes_down": (self.expected_cohort or receivers) * self.bytes_down,
         }
-
-
-def state_bytes(state: ModelState) -> int:
-    tensors = state.parameters, *state.buffers.values(), *state.method.values()
-    return sum(tensor.nbytes for tensor in tensors)

@@ -57,10 +57,8 @@ class Runner:
         self._folder = folder
         self._journal = Journal(setup, folder, resume)
         self._clock = 0.0
-        stops, may_stop = (
-            setup.experiment.client.on_error == "stop",
-            may_stop_on_error(setup.experiment),
-        )
+        stops = setup.experiment.client.on_error == "stop"
+        may_stop = may_stop_on_error(setup.experiment)
         self._tracebacks = Tracebacks(stops, may_stop, setup.server.names)
         self._final_scores: dict[str, Scores] | None = None
         # Unless an error cuts the run short: a hook may have raised it.

@@ -60,8 +60,8 @@ class Masks:
 
     def context(self, assignment: Assignment, offers: Any, *terms: object) -> bytes:
         """All that the sites must agree on. Where they differ, their masks do not cancel."""
-        start, model = assignment.start, hashlib.sha256()
-        for tensor in start.parameters, *start.buffers.values(), *start.method.values():
+        model = hashlib.sha256()
+        for tensor in assignment.start.tensors():
             model.update(raw_bytes(tensor))
         keys = [key.hex() for key in self._checked(offers).values()]
         asked = assignment.round, assignment.lr, assignment.proximal_mu, model.hexdigest()
