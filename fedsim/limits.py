@@ -1,6 +1,6 @@
 """Refusing input far beyond any real use, before it takes time or memory.
 
-docs/limits.md states each limit. Those of tables are in data/tables/limits.py.
+docs/experiment.md states each limit. Those of tables are in data/tables/limits.py.
 """
 
 import math

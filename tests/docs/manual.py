@@ -16,7 +16,7 @@ NOT_CODE = {
     ("README.md", "Arm"): "output",  # test_commands.py compares it with the demo's
     ("architecture.md", "cli"): "diagram",
     ("architecture.md", "cohort"): "pseudocode",
-    ("callbacks.md", "on_fit_begin"): "diagram",
+    ("learner.md", "on_fit_begin"): "diagram",
 }
 
 

@@ -11,7 +11,7 @@ from tools.docs import ROOT
 
 PACKAGE = ROOT / "fedsim"
 PACKAGES = {path.parent.name for path in PACKAGE.glob("*/__init__.py")}
-FOR_CONTRIBUTORS = ("architecture.md", "development.md")
+FOR_CONTRIBUTORS = ("architecture.md",)
 
 
 def spans(pattern):

@@ -18,10 +18,10 @@ INSTANCES = {
     callbacks.Scheduler: lambda: callbacks.Scheduler("LinearLR"),
     callbacks.TensorBoard: lambda: pytest.importorskip("tensorboard") and callbacks.TensorBoard(),
 }
-PUBLIC = [(Learner, "learner.md callbacks.md")] + [
+PUBLIC = [(Learner, "learner.md")] + [
     (getattr(module, name), pages)
     for module, pages in {
-        callbacks: "callbacks.md",
+        callbacks: "learner.md",
         monitor: "learner.md",
         models: "models.md",
     }.items()

@@ -30,19 +30,19 @@ Every key, with its default. [The experiment file](experiment.md) shows how to w
 - `"none"` unsets a key that lists it, since TOML has no null.
 """
 _GUIDES = {
-    "data": "[built-in data](data.md), [tables](tables.md) and [other data](own-data.md)",
+    "data": "[built-in data](data.md), [tables](tables.md) and [other data](data.md#your-own-data)",
     "model": "[models](models.md)",
     "client": "[training](training.md) and [client methods](methods.md)",
-    "server": "[strategies](strategies.md) and [training](training.md)",
+    "server": "[strategies](training.md#strategies) and [training](training.md)",
     "faults": "[client methods](methods.md#dropouts-and-hostile-clients)",
-    "faults.slowness": "[simulated time](time.md)",
-    "server.buffer": "[FedBuff](time.md#fedbuff)",
+    "faults.slowness": "[simulated time](systems.md#simulated-time-and-asynchronous-training)",
+    "server.buffer": "[FedBuff](systems.md#fedbuff)",
     "privacy": "[privacy](privacy.md)",
     "deploy": "[deployment](deployment.md)",
     "arms": "[comparing](comparing.md)",
     "compare": "[comparing](comparing.md)",
     "engine": "[engines](engines.md)",
-    "kernels": "[GPUs](gpu.md#repeatable-or-fastest)",
+    "kernels": "[GPUs](engines.md#repeatable-or-fastest)",
 }
 # Keys whose choices the schema cannot list, since they may also name a file.
 _CHOICES: dict[str, Iterable[str]] = {"data.source": sources.BUILT_IN, "data.partition": PARTITIONS}
@@ -124,20 +124,21 @@ def _named_things() -> dict[str, tuple[str, Mapping[str, Options]]]:
             {name: _options(kind) for name, kind in methods.BUILT_IN.items()},
         ),
         "Compressors": (
-            "For `client.compression`. [Communication](communication.md) explains them.",
+            "For `client.compression`. [Communication](systems.md) explains them.",
             {name: _options(kind) for name, kind in compressors.BUILT_IN.items()},
         ),
         "Samplers": (
-            "For `server.sampler`. [Samplers](samplers.md) explains them.",
+            "For `server.sampler`. [Samplers](training.md#samplers) explains them.",
             {name: _options(kind) for name, kind in adaptive_samplers.BUILT_IN.items()},
         ),
         "Strategies": (
-            "For `server.strategy`, with Flower's defaults. See [strategies](strategies.md).",
+            "For `server.strategy`, with Flower's defaults. "
+            "See [strategies](training.md#strategies).",
             {name: _strategy_options(kind) for name, kind in strategies.BUILT_IN.items()},
         ),
         "Callbacks": (
             "For `client.callbacks` and `server.callbacks`. Each entry is a name, or a table with "
-            "`name` and options. [Callbacks](callbacks.md) explains them.",
+            "`name` and options. [Callbacks](learner.md#callbacks) explains them.",
             {name: _options(kind) for name, kind in callbacks.BUILT_IN.items()},
         ),
     }
