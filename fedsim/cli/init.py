@@ -47,6 +47,11 @@ def init(data: Data = None, assignments: Assignments = None, out: Out = None) ->
         say(f"Check what was guessed in it: {', '.join(f'data.{key}' for key in guesses)}.")
     if others := suggestions.other_labels:
         say(f"The label is {guesses['label']!r}. Runners-up: {', '.join(map(repr, others))}.")
+    if flags := suggestions.flags:
+        say(
+            f"The last {len(flags)} columns each hold a yes or a no. If they are all labels, list "
+            "them in data.label, as the file shows."
+        )
     if person := suggestions.person:
         say(
             f"The values of {person!r} repeat, and may name persons. If so, set "

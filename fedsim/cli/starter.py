@@ -86,6 +86,8 @@ def starter(overrides: Mapping[str, Any], folder: Path) -> tuple[str, Suggestion
     lines = [_line(key, _relative(key, value, folder), guesses) for key, value in data.items()]
     if runners_up := suggestions.other_labels:
         lines.insert(2, f"# Runners-up for the label: {', '.join(map(_toml, runners_up))}")
+    if flags := suggestions.flags:
+        lines.insert(2, _commented(f"# label = {_toml(flags)}", "instead, if these are all labels"))
     hints = {} if "test" in federation.separate else {"test_fraction": ("0.2", "held out to test")}
     hints |= _TABLE_HINTS if is_tabular else {}
     if suggestions.person:
@@ -139,6 +141,8 @@ def _relative(key: str, value: Any, folder: Path) -> Any:
 
 def _line(key: str, value: Any, guesses: Mapping[str, Any]) -> str:
     comment = _COMMENTS.get(key, "") * (key != "types" or key in guesses)
+    if key == "label" and isinstance(value, list):
+        comment = "the columns to predict, each a yes or a no"
     comment += " (a guess: check it)" * (key in guesses)
     return _commented(f"{key} = {_toml(value)}", comment)
 

@@ -24,6 +24,7 @@ _GUESSED = (
     "data.task: without it, the task is guessed from private labels, which epsilon does not cover. "
     'Set it to "{}".'
 )
+_OF_TABLES = " A table needs no data.task. For several labels, list their columns in data.label."
 _LABELS = {
     "multi-label": "a vector of 0 and 1",
     "segmentation": "a mask of integers, or of 0.0 and 1.0",
@@ -51,7 +52,7 @@ def with_task(source: Source, task: str | None, num_classes: int | None) -> Sour
         logger.info('The labels are all 0 or 1, so data.task is "%s" and not "%s".', task, other)
         inferred += (_GUESSED.format(task),)
     elif not (possible.get(task) and y.min() >= 0 and y.max() <= 1):
-        table = " A table has one label: save the arrays as an NPZ file." * bool(source.schema)
+        table = _OF_TABLES * bool(source.fit)
         raise InputError(
             f'data.task: for "{task}", each row\'s label is {_LABELS[task]}. These are {y.dtype} '
             f"of shape {tuple(y.shape[1:])}, from {y.min():g} to {y.max():g}.{table}"

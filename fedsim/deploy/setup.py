@@ -107,13 +107,14 @@ def _outlined(
         from fedsim.data.tables.schema import read_schema
 
         schema = read_schema(Path(data.schema))
-        is_class = schema.label.target.kind == "class"
+        target = schema.target
+        numbers = Form(shape=(target.outputs,), dtype="float32")
         at_server = tuple(split for split in ("test", "validation") if getattr(data, split))
         return experiment, Outline(
             sites=sites,
             inputs=Form(shape=(sum(each.width for each in schema.features),), dtype="float32"),
-            label=Form(shape=(), dtype="int64") if is_class else Form(shape=(1,), dtype="float32"),
-            target=schema.label.target,
+            label=Form(shape=(), dtype="int64") if target.kind == "class" else numbers,
+            target=target,
             at_server=at_server,
             public=() if data.client_column else at_server,  # its rows may name the sites
         )

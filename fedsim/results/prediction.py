@@ -6,6 +6,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -103,9 +104,11 @@ def _predicted(outputs: Tensor, target: Target) -> dict[str, list[Any]]:
             n: [f"{v:.9g}" for v in row] for n, row in zip(names, values.T.tolist(), strict=True)
         }
     if target.kind == "labels":
-        classes, probabilities = tuple(map(str, range(target.outputs))), outputs.sigmoid()
+        named = list(map(printable, target.classes)) or range(target.outputs)
+        classes, probabilities = tuple(map(str, named)), outputs.sigmoid()
         chosen = [
-            json.dumps(row.nonzero()[:, 0].tolist(), separators=(",", ":")) for row in outputs > 0
+            json.dumps(list(compress(named, row)), separators=(",", ":"), ensure_ascii=False)
+            for row in (outputs > 0).tolist()
         ]
     else:
         classes, probabilities = target.classes, outputs[:, : target.outputs].softmax(dim=1)

@@ -42,7 +42,7 @@ def test_its_defaults_change_nothing():
     ("key", "takes"),
     [
         ("data.test_fraction", "number ≥ 0 and < 1"),
-        ("data.label", "text, integer"),
+        ("data.label", "text, integer, list"),
         ("data.test", "path, `file.py:name`"),
         ("privacy.clip", 'number > 0, `"adaptive"`'),
         ("client.schedule", 'table, name, `"none"`'),

@@ -4,11 +4,12 @@ import logging
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from fedsim.data.tables.categories import find_name, name_key
 from fedsim.data.tables.column_types import infer_kind, is_identifier
 from fedsim.data.tables.features import find_positive
-from fedsim.data.tables.schema import Kind, Schema
+from fedsim.data.tables.schema import Kind, Label, Schema
 from fedsim.data.tables.settings import TableSettings
 from fedsim.data.tables.table import Table, is_missing
 from fedsim.errors import InputError, counted, listed, quoted, suggestion
@@ -91,12 +92,12 @@ def _nearest(name: str, names: Sequence[str]) -> str:
 
 @dataclass(frozen=True)
 class Roles:
-    label: str
+    labels: list[str]
     client: str | None
     weight: str | None
     features: dict[str, Kind]
     left_out: dict[str, str]  # and why
-    label_kind: Kind | None  # if it was given
+    label_kind: Kind | None  # if it was given, or follows from there being several
     person: str | None
 
 
@@ -107,21 +108,26 @@ def find_roles(tables: Sequence[Table], names: list[str], settings: TableSetting
             f"Choose from: {listed(names, 30)}."
         )
     first = tables[0]
-    label = resolve(settings.label, names, "data.label", first)
-    client, weight = _client_and_weight(first, names, label, settings)
-    person = _person(first, names, [label, weight], settings)
+    labels = [resolve(column, names, "data.label", first) for column in settings.label_columns]
+    if twice := [name for name, count in Counter(labels).items() if count > 1]:
+        raise InputError(f"data.label: {quoted(twice[0])} is there twice. Remove one.")
+    client, weight = _client_and_weight(first, names, labels, settings)
+    person = _person(first, names, [*labels, weight], settings)
     everywhere = list(dict.fromkeys([*names, *(name for t in tables for name in t.columns)]))
     dropped = [resolve(column, everywhere, "data.drop", first) for column in settings.drop or ()]
-    if label in dropped:
-        raise InputError(f"data.drop: {quoted(label)} is the label. Remove it from the list.")
     types = {resolve(c, names, "data.types", first): t for c, t in (settings.types or {}).items()}
-    if types.get(label) == "date" or (types.get(label) == "number" and settings.positive):
-        raise InputError(f'data.types: the label {quoted(label)} should be a "category" here.')
+    are_several = len(labels) > 1
+    for label in labels:
+        if label in dropped:
+            raise InputError(f"data.drop: {quoted(label)} is the label. Remove it from the list.")
+        kind = types.get(label)
+        if kind == "date" or (kind == "number" and (settings.positive or are_several)):
+            raise InputError(f'data.types: the label {quoted(label)} should be a "category" here.')
 
     features: dict[str, Kind] = {}
     left_out = dict.fromkeys(dropped, "in data.drop")
     for name in names:
-        if name in (label, client, weight, person) or name in left_out:
+        if name in (*labels, client, weight, person) or name in left_out:
             continue
         parts = [table.columns[name] for table in tables if name in table.columns]
         kind = types.get(name) or infer_kind(parts, settings)
@@ -131,27 +137,27 @@ def find_roles(tables: Sequence[Table], names: list[str], settings: TableSetting
             left_out[name] = "an identifier or free text"
         else:
             features[name] = kind
-    return Roles(label, client, weight, features, left_out, types.get(label), person)
+    label_kind = "category" if are_several else types.get(labels[0])
+    return Roles(labels, client, weight, features, left_out, label_kind, person)
 
 
 def roles_in_schema(
     schema: Schema, tables: Sequence[Table], names: list[str], settings: TableSettings
 ) -> Roles:
     """The settings may repeat what the schema says, but not contradict it."""
-    first, label = tables[0], schema.label
+    first, labels = tables[0], [label.name for label in schema.labels]
     features = {feature.name: feature.type for feature in schema.features}
     site = settings.client_column
     if len(tables) == 1 and isinstance(site, str) and not find_name(site, list(first.columns)):
         logger.warning("%s has no column %r, so it is taken as one client's.", first.path, site)
         settings = settings.model_copy(update={"client_column": None})
-    client, weight = _client_and_weight(first, names, label.name, settings)
-    person = _person(first, names, [label.name, weight], settings)
-    kinds = features | {label.name: label.type}
-    positive = find_positive(label.categories, settings.positive or (), label.name)
+    client, weight = _client_and_weight(first, names, labels, settings)
+    person = _person(first, names, [*labels, weight], settings)
+    kinds = features | {label.name: label.type for label in schema.labels}
+    named = [resolve(column, names, "data.label", first) for column in settings.label_columns]
     conflicts = {
-        "label": settings.label is not None
-        and resolve(settings.label, names, "data.label", first) != label.name,
-        "positive": positive and set(positive) != set(label.positive or label.categories[1:2]),
+        "label": named and named != labels,
+        "positive": settings.positive and not _has_positive(schema.labels, settings.positive),
         "client_column": client and features.get(client, "category") != "category",
         "weight_column": weight and features.get(weight, "number") != "number",
         "person_column": person in features,
@@ -168,7 +174,17 @@ def roles_in_schema(
     used = {*kinds, client, weight, person}
     unused = (name for table in tables for name in table.columns if name not in used)
     left_out = dict.fromkeys(unused, "not in the schema")
-    return Roles(label.name, client, weight, features, left_out, label.type, person)
+    return Roles(labels, client, weight, features, left_out, schema.labels[0].type, person)
+
+
+def _has_positive(labels: Sequence[Label], positive: Sequence[Any]) -> bool:
+    """Whether these values, and no others, are the positive ones of each label."""
+    categories = [category for label in labels for category in label.categories]
+    chosen = set(find_positive(categories, positive, labels[0].name))
+    return all(
+        chosen.intersection(label.categories) == set(label.positive or label.categories[1:2])
+        for label in labels
+    )
 
 
 def _person(
@@ -184,13 +200,13 @@ def _person(
 
 
 def _client_and_weight(
-    table: Table, names: list[str], label: str, settings: TableSettings
+    table: Table, names: list[str], labels: list[str], settings: TableSettings
 ) -> tuple[str | None, str | None]:
     found = []
     for key in ("client_column", "weight_column"):
         column = getattr(settings, key)
         found.append(None if column is None else resolve(column, names, f"data.{key}", table))
-        if found[-1] == label:
+        if (label := found[-1]) is not None and label in labels:
             raise InputError(f"data.{key}: {quoted(label)} is the label. Name another column.")
     if found[0] and found[0] == found[1]:
         raise InputError(f"data.weight_column: {quoted(found[0])} names the clients. Name another.")

@@ -186,7 +186,7 @@ def _text_columns(expected: Expected, header: Row | None, width: int, separator:
     """A column of numbers turns to text at its first word, so `007` would depend on the others."""
     if not (expected.by_cell and (schema := expected.schema)):
         return set()
-    keys = {name_key(c.name) for c in (*schema.features, schema.label) if c.type == "number"}
+    keys = {name_key(c.name) for c in (*schema.features, *schema.labels) if c.type == "number"}
     keys = set() if expected.decimal == separator else keys
     names = header or expected.names
     return set(range(width)) - {at for at, name in enumerate(names) if name_key(name) in keys}
@@ -194,8 +194,9 @@ def _text_columns(expected: Expected, header: Row | None, width: int, separator:
 
 def _has_label(row: Row, header: Row | None, expected: Expected) -> bool:
     """Only such a line would be trained on, had it another place."""
-    if not (label := expected.schema and expected.schema.label):
+    if not expected.schema:
         return False
+    label = expected.schema.labels[0]  # a row that lacks any one of several is left out
     if row == header and name_key(label.name) in map(name_key, row):
         return False
     for names in header or (), expected.names:

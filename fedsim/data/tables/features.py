@@ -1,6 +1,6 @@
 """Learning each column's scale or categories, and encoding rows as inputs and labels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -128,6 +128,28 @@ def learn_classes(name: str, cells: Text, positive: Sequence[Any] | None, place:
     return Label(name=name, type="category", categories=classes, positive=chosen)
 
 
+def learn_flags(
+    columns: Mapping[str, Text], positive: Sequence[Any] | None, place: str
+) -> list[Label]:
+    """The labels of a multi-label table. Each column may spell its positive in its own way."""
+    labels, unused = [], {value_key(value): str(value) for value in positive or ()}
+    for name, cells in columns.items():
+        values = learn_categories(cells, limits.CLASSES + 1)
+        if len(values) > 2 and not positive:
+            raise InputError(
+                f"data.label: each of several labels is a yes or a no, but {quoted(name)} has "
+                f"{listed(values)}. Say which count as yes in data.positive. To predict several "
+                "numbers, save the arrays as an NPZ file."
+            )
+        keys = set(map(value_key, values))
+        own = [value for value in positive or () if value_key(value) in keys]
+        labels.append(learn_classes(name, cells, own or positive, place))
+        unused = {key: value for key, value in unused.items() if key not in keys}
+    if unused:
+        raise InputError(f"data.positive: no label column has {listed(unused.values())}.")
+    return labels
+
+
 def find_positive(classes: list[str], positive: Sequence[Any], name: str) -> list[str]:
     keys = set(map(value_key, classes))
     if absent := [str(value) for value in positive if value_key(value) not in keys]:
@@ -149,7 +171,12 @@ def without_unknown(table: Table, label: Label, known_to: str, notes: Notes) -> 
     return replace(table, columns=table.columns | {label.name: cells}).keeping(~unknown)
 
 
-def encode_labels(cells: Cells, label: Label) -> Tensor:
+def encode_labels(column: Callable[[str], Cells], labels: Sequence[Label]) -> Tensor:
+    each = [_encode_label(column(label.name), label) for label in labels]
+    return each[0] if len(each) == 1 else torch.stack(each, dim=1).float()
+
+
+def _encode_label(cells: Cells, label: Label) -> Tensor:
     if not isinstance(cells, Text):
         return torch.from_numpy((cells - label.shift) / label.scale).float()[:, None]
     found = positions(cells, label.categories)

@@ -45,13 +45,14 @@ from fedsim.data.tables.features import (
     encode_labels,
     learn_classes,
     learn_features,
+    learn_flags,
     moments,
     note_unknown,
     without_unknown,
 )
 from fedsim.data.tables.files import find_files, find_sets
 from fedsim.data.tables.formats import read_table
-from fedsim.data.tables.schema import FORMAT, Kind, Label, Schema, read_schema
+from fedsim.data.tables.schema import Kind, Label, Schema, read_schema, target_of
 from fedsim.data.tables.settings import TableSettings
 from fedsim.data.tables.table import Cells, Notes, Table, Text, is_missing, joined
 from fedsim.errors import InputError, listed, quoted
@@ -60,6 +61,8 @@ logger = logging.getLogger(__name__)
 
 Sets = dict[str, list[Table]]  # the clients' files under "source", then "validation" and "test"
 
+_EMPTY_AS_NO = "If an empty cell means no, write that in it."
+
 
 @dataclass(frozen=True)
 class _Reading:
@@ -67,7 +70,7 @@ class _Reading:
     tables: list[Table]
     names: list[str]
     roles: Roles
-    label: Label
+    labels: list[Label]
     supplied: Schema | None
     notes: Notes
 
@@ -94,32 +97,32 @@ def _load(place: str, settings: TableSettings, by_cell: bool, notes: Notes) -> S
     _check_columns(sets, names, roles, is_strict=not supplied)
     _check_keys_apply([table for tables in sets.values() for table in tables], roles, settings)
 
-    labels = [table.columns[roles.label] for table in sets["source"]]
-    kind = roles.label_kind or infer_kind(labels, settings)
+    first = roles.labels[0]
+    kind = roles.label_kind or infer_kind([t.columns[first] for t in sets["source"]], settings)
     if kind == "date":
-        raise InputError(f"data.label: {quoted(roles.label)} holds dates. Name another column.")
-    label, as_written = supplied.label if supplied else None, sets["source"]
+        raise InputError(f"data.label: {quoted(first)} holds dates. Name another column.")
+    labels, as_written = supplied.labels if supplied else [], sets["source"]
     for key, tables in sets.items():
         sets[key] = [_usable_rows(table, roles, kind, settings, notes) for table in tables]
         if not any(map(len, sets[key])):
             raise InputError(f"data.{key}: {tables[0].path} has no row that can be used.")
-        if label is None:
-            label = _learn_label(sets[key], roles, settings, place)
-            kind = label.type
+        if not labels:
+            labels = _learn_labels(sets[key], roles, settings, place)
+            kind = labels[0].type
         known_to = "the schema" if supplied else "training"
-        sets[key] = [without_unknown(table, label, known_to, notes) for table in sets[key]]
-    assert label is not None
+        for label in labels:
+            sets[key] = [without_unknown(table, label, known_to, notes) for table in sets[key]]
 
     own, *separate = sets.values()
     tables = [table for tables in sets.values() for table in tables]
-    reading = _Reading(place, tables, names, roles, label, supplied, notes)
+    reading = _Reading(place, tables, names, roles, labels, supplied, notes)
     clients, owners = None, None
     if len(own) > 1 or settings.client_column is not None:
         clients, owners = _find_owners(own, separate, roles.client, notes)
-    y = encode_labels(reading.column(label.name), label)
+    y = encode_labels(reading.column, labels)
     source = Source(
         Resident(torch.empty(len(y), 0), y),
-        label.target,
+        target_of(labels),
         test_rows=sum(map(len, sets.get("test", ()))),
         validation_rows=sum(map(len, sets.get("validation", ()))),
         client_names=clients,
@@ -131,9 +134,9 @@ def _load(place: str, settings: TableSettings, by_cell: bool, notes: Notes) -> S
     )
     summary.log_files(sets, clients)
     if not supplied:
-        summary.note_spellings(own, [label.name, *roles.features, roles.client], notes)
+        summary.note_spellings(own, [*roles.labels, *roles.features, roles.client], notes)
         typed = {resolve(column, names, "data.types", own[0]) for column in settings.types or ()}
-        kinds = roles.features | {label.name: label.type}
+        kinds = roles.features | {label.name: label.type for label in labels}
         summary.log_codes(as_written, [n for n in kinds if kinds[n] == "number" and n not in typed])
     return replace(source, fit=partial(_fit, source, reading))
 
@@ -144,8 +147,9 @@ def read_sets(
     """The files, with the same names for the same columns, and those names."""
     files = find_sets(place, settings.validation, settings.test)
     given = settings.columns or (supplied.columns if supplied else None)
-    in_schema = [column.name for column in (*supplied.features, supplied.label)] if supplied else []
-    named = [settings.label, settings.client_column, settings.weight_column, settings.person_column]
+    in_schema = [each.name for each in (*supplied.features, *supplied.labels)] if supplied else []
+    named = [settings.client_column, settings.weight_column, settings.person_column]
+    named = [*settings.label_columns, *named]
     expected = given or in_schema or [name for name in named if isinstance(name, str)]
     schema = supplied if by_cell else None
     own = files.pop("source")
@@ -171,7 +175,7 @@ def _check_columns(sets: Sets, names: list[str], roles: Roles, is_strict: bool) 
     for key, tables in sets.items():
         extra = [roles.client, roles.weight, roles.person] if key == "source" else []
         for table in tables:
-            require(table, [roles.label, *roles.features, *filter(None, extra)], names)
+            require(table, [*roles.labels, *roles.features, *filter(None, extra)], names)
             others = [n for n in table.columns if n not in known and n not in roles.left_out]
             if others and key == "source" and is_strict:
                 raise InputError(
@@ -202,17 +206,22 @@ def _check_keys_apply(tables: list[Table], roles: Roles, settings: TableSettings
             logger.warning("data.%s has no effect, as %s.", key, cause)
 
 
-def _learn_label(own: list[Table], roles: Roles, settings: TableSettings, place: str) -> Label:
-    cells = joined([table.columns[roles.label] for table in own])
+def _learn_labels(
+    own: list[Table], roles: Roles, settings: TableSettings, place: str
+) -> list[Label]:
+    columns = {name: joined([table.columns[name] for table in own]) for name in roles.labels}
+    if len(columns) > 1:
+        return learn_flags(columns, settings.positive, place)
+    ((name, cells),) = columns.items()
     if (
         isinstance(cells, Text)
         or settings.positive
         or (not roles.label_kind and are_classes(cells))
     ):
-        return learn_classes(roles.label, Text.of(cells), settings.positive, place)
+        return [learn_classes(name, Text.of(cells), settings.positive, place)]
     if cells.min() == cells.max():
-        raise InputError(f"data.label: {quoted(roles.label)} is {cells[0]:g} in all of {place}.")
-    return Label(name=roles.label, type="number")
+        raise InputError(f"data.label: {quoted(name)} is {cells[0]:g} in all of {place}.")
+    return [Label(name=name, type="number")]
 
 
 def _hashes(reading: _Reading, rows: int) -> np.ndarray:
@@ -235,16 +244,16 @@ def _fit(source: Source, reading: _Reading, train: Indices) -> Source:
         reading, notes=deepcopy(reading.notes)
     )  # a comparison fits once for each seed
     columns = {name: reading.column(name) for name in reading.roles.features}
-    labels = reading.column(reading.label.name)
-    schema = reading.supplied or _learn_schema(reading, columns, labels, train)
+    schema = reading.supplied or _learn_schema(reading, columns, train)
     used = {feature.name for feature in schema.features}
     constant = {name: "the same in every training row" for name in columns if name not in used}
     left_out = reading.roles.left_out | constant
     for table in reading.tables:
         note_unknown(table, schema.features, reading.notes)
-    x, y = encode(columns, schema.features, reading.place), encode_labels(labels, schema.label)
+    x = encode(columns, schema.features, reading.place)
+    y = encode_labels(reading.column, schema.labels)
     summary.log_columns(schema, left_out, is_supplied=reading.supplied is not None)
-    summary.log_untrained(schema.label.target, y.numpy(), train)
+    summary.log_untrained(schema.target, y.numpy(), train)
     reading.notes.log()
     read = {
         "files": len(reading.tables),
@@ -255,33 +264,33 @@ def _fit(source: Source, reading: _Reading, train: Indices) -> Source:
     return replace(
         source,
         examples=Resident(x, y),
-        target=schema.label.target,
+        target=schema.target,
         schema=schema.to_dict() | {"read": read},
     )
 
 
-def _learn_schema(
-    reading: _Reading, columns: dict[str, Cells], labels: Cells, train: Indices
-) -> Schema:
-    label, features = reading.label, learn_features(reading.roles.features, columns, train)
+def _learn_schema(reading: _Reading, columns: dict[str, Cells], train: Indices) -> Schema:
+    labels, features = reading.labels, learn_features(reading.roles.features, columns, train)
     if not features:
         raise InputError(
             f"{reading.place}: no column is left to learn from. Apart from the label, they are "
             "dropped, empty, constant, identifiers or free text. data.types keeps one that varies."
         )
-    if label.type == "number":
-        label = label.model_copy(update=moments(np.asarray(labels)[train]))
-    return Schema(format=FORMAT, label=label, features=features, columns=reading.names)
+    if (label := labels[0]).type == "number":
+        labels = [label.model_copy(update=moments(np.asarray(reading.column(label.name))[train]))]
+    return Schema.of(labels, features, reading.names)
 
 
 def _usable_rows(
     table: Table, roles: Roles, label_kind: Kind, settings: TableSettings, notes: Notes
 ) -> Table:
-    kinds = roles.features | {roles.label: label_kind}
+    kinds = roles.features | dict.fromkeys(roles.labels, label_kind)
     if roles.weight in table.columns:
         kinds[roles.weight] = "number"
     columns = {name: read_column(table, name, k, settings, notes) for name, k in kinds.items()}
-    gaps = {"Rows with no label, left out": is_missing(columns[roles.label])}
+    lacking = "no label" if len(roles.labels) == 1 else "a missing label"
+    unlabelled = np.any([is_missing(columns[name]) for name in roles.labels], axis=0)
+    gaps = {f"Rows with {lacking}, left out": unlabelled}
     if roles.client in table.columns:  # "NA" may well be a site
         columns[roles.client] = read_words(table.columns[roles.client], {"", "?"})
         gaps["Rows with no client, left out"] = is_missing(columns[roles.client])
@@ -292,7 +301,8 @@ def _usable_rows(
         gaps["Incomplete rows, left out"] = np.any([is_missing(c) for c in columns.values()], 0)
     kept = np.ones(len(table), dtype=bool)
     for what, rows in gaps.items():
-        notes.add_rows(what, table, rows & kept)
+        cure = _EMPTY_AS_NO * (rows is unlabelled and len(roles.labels) > 1)
+        notes.add_rows(what, table, rows & kept, cure=cure)
         kept &= ~rows
         if not kept.any():
             cause = what.partition(",")[0].lower()
@@ -391,8 +401,9 @@ def read_new_rows(
     """Each file, and its inputs."""
     notes = Notes()
     used = [feature.name for feature in schema.features]
-    names = schema.columns or [*used, schema.label.name]
-    unlabelled = [name for name in names if name != schema.label.name]
+    labels = [label.name for label in schema.labels]
+    names = schema.columns or [*used, *labels]
+    unlabelled = [name for name in names if name not in labels]
     found = []
     for file in find_files(source, "DATA"):
         table = read_table(file, names, settings, notes)

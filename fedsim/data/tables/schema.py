@@ -2,17 +2,21 @@
 
 Format 1 is read for ever. Files leave out what is at its default, so the defaults here belong to
 it, as does what `features.encode` makes of each field. Any new field or type needs a new format.
+Format 2 lets `label` be a list, and is written only then.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import (
     BaseModel,
     ConfigDict,
+    Discriminator,
     Field,
     StrictBool,
     StrictFloat,
+    Tag,
     ValidationError,
     model_validator,
 )
@@ -23,7 +27,7 @@ from fedsim.errors import InputError, refuse_newer
 from fedsim.files import parse_json
 from fedsim.text import read_text
 
-FORMAT: Final = 1
+FORMAT: Final = 2
 
 Kind = Literal["number", "category", "date"]
 _MISSING = set(map(fold, MISSING))
@@ -86,16 +90,54 @@ class Label(Column):
         return Target.of_classes((" or ".join(negative), " or ".join(self.positive)))
 
 
+def target_of(labels: Sequence[Label]) -> Target:
+    if len(labels) == 1:
+        return labels[0].target
+    return Target("labels", len(labels), tuple(label.name for label in labels))
+
+
+_ONE, _SEVERAL = "<one>", "<several>"  # with these, an error is about the form that was meant
+_Labels = Annotated[
+    Annotated[Label, Tag(_ONE)] | Annotated[list[Label], Field(min_length=2), Tag(_SEVERAL)],
+    Discriminator(lambda value: _SEVERAL if isinstance(value, list) else _ONE),
+]
+
+
 class Schema(_Part):
-    format: Literal[1]
-    label: Label
+    format: Literal[1, 2]
+    label: _Labels
     features: Annotated[list[Feature], Field(min_length=1)]
     columns: list[str] = []  # all of them in order, for a file that has no header
     read: Any = None  # the record of the run that wrote it: for people, and no part of the format
 
+    @classmethod
+    def of(cls, labels: Sequence[Label], features: list[Feature], columns: list[str]) -> Self:
+        if len(labels) == 1:
+            return cls(format=1, label=labels[0], features=features, columns=columns)
+        return cls(format=2, label=list(labels), features=features, columns=columns)
+
+    @property
+    def labels(self) -> list[Label]:
+        return self.label if isinstance(self.label, list) else [self.label]
+
+    @property
+    def target(self) -> Target:
+        return target_of(self.labels)
+
+    @model_validator(mode="after")
+    def _check_several_labels(self) -> Self:
+        if isinstance(self.label, list):
+            if self.format == 1:
+                raise ValueError('a list of labels needs "format": 2')
+            if odd := [label.name for label in self.label if label.target.outputs != 2]:
+                raise ValueError(
+                    f"{odd[0]!r} is one of several labels, so it needs two categories, or positive"
+                )
+        return self
+
     @model_validator(mode="after")
     def _check_names(self) -> Self:
-        names = [self.label.name, *(feature.name for feature in self.features)]
+        names = [column.name for column in (*self.labels, *self.features)]
         if len(set(names)) < len(names) or len(set(self.columns)) < len(self.columns):
             raise ValueError("a column is listed twice")
         if self.columns and (absent := set(names) - set(self.columns)):
@@ -117,13 +159,13 @@ def read_schema(path: Path) -> Schema:
         raise InputError(f"{path}: the schema is not valid JSON: {error}.") from None
     version = content.get("format") if isinstance(content, dict) else None
     if type(version) is not int:
-        raise InputError(f'{path}: a schema starts with {{"format": {FORMAT}, and this does not.')
+        raise InputError(f'{path}: a schema starts with {{"format": 1, and this does not.')
     refuse_newer(path, version, FORMAT)
     try:
         return Schema.model_validate(content)
     except ValidationError as error:
         problem = error.errors()[0]
-        key = ".".join(map(str, problem["loc"])) or "the schema"
+        key = ".".join(str(p) for p in problem["loc"] if p not in (_ONE, _SEVERAL)) or "the schema"
         cause = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
         cause = "unknown key" if problem["type"] == "extra_forbidden" else cause
         raise InputError(f"{path}: {key}: {cause}.") from None

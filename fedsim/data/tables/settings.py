@@ -12,6 +12,14 @@ def _check_column(column: Any) -> Any:
     return column
 
 
+def _check_label(label: Any) -> Any:
+    if not isinstance(label, list):
+        return _check_column(label)
+    if not label:
+        raise ValueError("should list at least one column")
+    return list(map(_check_column, label))
+
+
 def _check_cell(cell: Any) -> Any:
     if type(cell) not in (str, int, float, bool):
         raise ValueError(f"should be a word or a number, not {cell!r}")
@@ -22,6 +30,9 @@ _one_or_more = BeforeValidator(lambda value: value if isinstance(value, list) el
 # Not typed as numbers, so that a column or a label called "3" stays text.
 Column = Annotated[
     Any, PlainValidator(_check_column), WithJsonSchema({"type": ["string", "integer"]})
+]
+_Label = Annotated[
+    Any, PlainValidator(_check_label), WithJsonSchema({"type": ["string", "integer", "array"]})
 ]
 _Cell = Annotated[
     Any, PlainValidator(_check_cell), WithJsonSchema({"type": ["string", "number", "boolean"]})
@@ -39,8 +50,9 @@ class TableSettings(BaseModel):
     """A separate test set, of the same kind as the source."""
     validation: str | None = None
     """A separate validation set. Under privacy, only such a one may pick the model."""
-    label: Column | None = None
-    """A table's column to predict. A column goes by its name, or by its position from 0."""
+    label: _Label | None = None
+    """A table's column to predict, or a list of yes-or-no columns for multi-label classification.
+    A column goes by its name, or by its position from 0."""
     positive: _Cells | None = None
     """The labels that count as positive. All others are negative."""
     client_column: Column | None = None
@@ -70,3 +82,9 @@ class TableSettings(BaseModel):
     """Which sheet of an Excel file to read, if several have data."""
     schema: str | None = None  # type: ignore[assignment]
     """A schema file. With it, nothing is learnt from the data."""
+
+    @property
+    def label_columns(self) -> list[Any]:
+        if self.label is None:
+            return []
+        return self.label if isinstance(self.label, list) else [self.label]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,9 @@ _OUTCOME_WORDS = {
 }
 _LAST, _FIRST, _YES_OR_NO, _GAPS = 3, 0.5, 2, -2
 _ANSWERS = ({"0", "1"}, {"-1", "1"}, {"no", "yes"}, {"n", "y"}, {"false", "true"})
+_YES = set(map(max, _ANSWERS))
+_OF_SEVERAL_LABELS = {"label", "labels", "target", "outcome", "class", "tag", "y"}
+_LEAST_UNNAMED = 3  # yes-or-no columns that end a table, before they are offered as its labels
 
 _CLIENTS = (
     *("client", "site", "hospital", "clinic", "centre", "center", "institution", "silo"),
@@ -56,6 +60,7 @@ class Suggestions:
     settings: dict[str, Any] = field(default_factory=dict)  # keys of `[data]`
     other_labels: list[str | int] = field(default_factory=list)  # the likeliest first
     person: str | None = None  # a column that may name persons with several rows
+    flags: list[str | int] = field(default_factory=list)  # columns that may all be labels
 
 
 def suggest_settings(source: str, given: TableSettings) -> Suggestions:
@@ -71,7 +76,7 @@ def suggest_settings(source: str, given: TableSettings) -> Suggestions:
     taken = named("drop", given.drop or ())
     for key in ("client_column", "weight_column", "person_column"):
         taken += named(key, [getattr(given, key)])
-    labels, typed = named("label", [given.label]), named("types", given.types or ())
+    labels, typed = named("label", given.label_columns), named("types", given.types or ())
     free = [name for name in names if name not in (*taken, *labels)]
     guesses: dict[str, Any] = {}
     if given.client_column is None and len(tables) == 1 and (site := _client(tables[0], free)):
@@ -83,21 +88,50 @@ def suggest_settings(source: str, given: TableSettings) -> Suggestions:
     codes = [name for name in codes if name not in typed]
     # With a value for nearly every row, a code is no better as a category.
     identifiers = [name for name in codes if is_identifier(name, "category", columns[name])]
-    shown: list[str | int] = []
+
+    def shown(chosen: list[str]) -> list[str | int]:
+        return [name if names[0] != "column 0" else names.index(name) for name in chosen]
+
+    others: list[str] = []
+    flags: list[str] = []
     if not labels:
-        labels = _labels({n: columns[n] for n in columns if n not in (*identifiers, person)}, given)
-        if not labels:
+        candidates = {n: columns[n] for n in columns if n not in (*identifiers, person)}
+        ranked, flags = _labels(candidates, given)
+        if not ranked:
             raise InputError(
                 f"{tables[0].path}: no column looks like one to predict. Add --set data.label=NAME."
             )
-        shown = [name if names[0] != "column 0" else names.index(name) for name in labels]
-        guesses = {"label": shown[0]} | guesses
+        labels = _named_alike(flags, candidates) if ranked[0] in flags else []
+        labels = labels or ranked[:1]
+        others = [name for name in ranked if name not in labels][:_RUNNERS_UP]
+        flags = _last_ones(flags, candidates) if labels == list(candidates)[-1:] else []
+        guesses = {"label": shown(labels) if labels[1:] else shown(labels)[0]} | guesses
     if categories := [name for name in codes if name not in identifiers]:
         guesses["types"] = (given.types or {}) | dict.fromkeys(categories, "category")
-    dropped = [name for name in identifiers if name != labels[0]]
-    if dropped and columns.keys() - {labels[0], *dropped}:
+    dropped = [name for name in identifiers if name not in labels]
+    if dropped and columns.keys() - {*labels, *dropped}:
         guesses["drop"] = [*(given.drop or ()), *dropped]
-    return Suggestions(guesses, shown[1 : 1 + _RUNNERS_UP], person)
+    return Suggestions(guesses, shown(others), person, shown(flags))
+
+
+def _named_alike(flags: list[str], columns: Columns) -> list[str]:
+    """Such as `label_cat` and `label_dog`, or `y1` and `y2`."""
+    found = [name for name in flags if not _OF_SEVERAL_LABELS.isdisjoint(words_of(name)[:1])]
+    return found if 1 < len(found) < len(columns) and _overlap(found, columns) else []
+
+
+def _last_ones(flags: list[str], columns: Columns) -> list[str]:
+    found = list(takewhile(flags.__contains__, reversed(columns)))[::-1]
+    return found if _LEAST_UNNAMED <= len(found) < len(columns) and _overlap(found, columns) else []
+
+
+def _overlap(flags: list[str], columns: Columns) -> bool:
+    """Whether a row has two of them. If none has, they encode one category."""
+    texts = [joined(list(map(Text.of, columns[name]))) for name in flags]
+    if len(set(map(len, texts))) > 1:  # some files lack a column
+        return False
+    said = [text.spread([value_key(v) in _YES for v in text.values], False) for text in texts]
+    return bool((np.sum(said, axis=0) > 1).any())
 
 
 def _person(tables: Sequence[Table], names: list[str]) -> str | None:
@@ -138,10 +172,11 @@ def _usable(
     return columns, codes
 
 
-def _labels(columns: Columns, settings: TableSettings) -> list[str]:
-    """Those that could be predicted, the likeliest first. Of equals, the later is likelier."""
+def _labels(columns: Columns, settings: TableSettings) -> tuple[list[str], list[str]]:
+    """Those that could be predicted, the likeliest first, and those that hold a yes or a no."""
     blanks = set(map(value_key, (*MISSING, *(settings.missing or ()))))
     scores: dict[str, float] = {}
+    flags = []
     for name, parts in columns.items():
         # Numbers are slow to spell, so few are. A column of many values is neither flag nor class.
         is_text = any(isinstance(part, Text) for part in parts)
@@ -157,7 +192,8 @@ def _labels(columns: Columns, settings: TableSettings) -> list[str]:
             by_word = _OUTCOME_WORD * (not _OUTCOME_WORDS.isdisjoint(words_of(name)))
             by_cells = _YES_OR_NO * (values in _ANSWERS) + _GAPS * (filled < 1)
             scores[name] = _NAMES.get(name_key(name), by_word) + by_cells
+            flags += [name] * (values in _ANSWERS)
     if order := list(scores):
         scores[order[0]] += _FIRST
         scores[order[-1]] += _LAST
-    return sorted(order, key=scores.__getitem__)[::-1]
+    return sorted(order, key=scores.__getitem__)[::-1], flags  # of equals, the later is likelier

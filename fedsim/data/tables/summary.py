@@ -30,12 +30,15 @@ def log_files(sets: Mapping[str, Sequence[Table]], clients: Sequence[str] | None
 
 
 def log_columns(schema: Schema, left_out: Mapping[str, str], is_supplied: bool) -> None:
-    label, classes = schema.label, schema.label.target.classes
-    if len(classes) == 2:
-        kind = f"{quoted(classes[1])} (positive) or {quoted(classes[0])}"
-    else:
-        kind = f"{len(classes):,} classes, {listed(classes)}" if classes else "a number"
-    logger.info("Label %s: %s.", quoted(label.name), kind)
+    kinds: dict[str, list[str]] = {}
+    for label in schema.labels:
+        if len(classes := label.target.classes) == 2:
+            kind = f"{quoted(classes[1])} (positive) or {quoted(classes[0])}"
+        else:
+            kind = f"{len(classes):,} classes, {listed(classes)}" if classes else "a number"
+        kinds.setdefault(kind, []).append(label.name)
+    for kind, names in kinds.items():
+        logger.info("Label%s %s: %s.", "s" * (len(names) > 1), listed(names, 20), kind)
     groups = {
         "Numbers": [f.name for f in schema.features if f.type == "number"],
         "Categories": [f.name for f in schema.features if f.type == "category"],
@@ -63,7 +66,11 @@ def log_codes(tables: Sequence[Table], numbers: Sequence[str]) -> None:
 
 
 def log_untrained(target: Target, y: np.ndarray, train: Indices) -> None:
-    if target.classes and len(unseen := np.setdiff1d(np.unique(y), np.unique(y[train]))):
+    if target.kind == "labels":
+        unseen = np.flatnonzero(y.any(axis=0) & ~y[train].any(axis=0))
+    else:
+        unseen = np.setdiff1d(np.unique(y), np.unique(y[train])) if target.classes else y[:0]
+    if len(unseen):
         logger.warning(
             "All rows of %s are held out, so training never sees that label.",
             listed(target.classes[at] for at in unseen),

@@ -282,7 +282,7 @@ def test_the_manuals_schema(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format": 1', '"format": 2', "Upgrade fedsim"),
+        ('"format": 1', '"format": 3', "Upgrade fedsim"),
         ('"format": 1,', "", "a schema starts with"),
         ('"scale": 15', '"scale": 0', "features.0.scale: should be greater than 0"),
         ('"shift": 50', '"mean": 50', "features.0.mean: unknown key"),
