@@ -122,10 +122,8 @@ def test_a_private_run_predicts_the_labels_that_it_scored(table, capsys):
 
 def test_an_outline_from_the_schema_alone_fits_a_sites_table(table):
     write(Path("a.toml"), '[data]\nschema = "schema.json"\n')
-    assert (
-        status_of("deploy", "init", "a.toml", "--site", "north", "--site", "south", "--out", "out")
-        == 0
-    )
+    places = ["--host", "127.0.0.1", "--site", "north", "--site", "south", "--out", "out"]
+    assert status_of("deploy", "init", "a.toml", *places) == 0
     outline = Outline.read(next(Path("out").rglob("outline.json")).parent)
     assert (outline.label.shape, outline.target.classes) == ((3,), tuple(LABELS))
     outline.check(load("a.csv", label=None, schema="schema.json"), "a.csv")
