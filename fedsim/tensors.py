@@ -21,6 +21,12 @@ def sent(values: Any, device: torch.device, dtype: torch.dtype | None = None) ->
     return tensor.to(device, non_blocking=device.type not in ("cpu", "mps"))
 
 
+def row_index(places: list[int], device: torch.device) -> slice | Tensor:
+    """A slice if `places` are consecutive, so that indexing gives a view and sends nothing."""
+    is_consecutive = places == list(range(places[0], places[0] + len(places)))
+    return slice(places[0], places[-1] + 1) if is_consecutive else sent(places, device)
+
+
 class Downloads(Generic[Nest]):
     """Copies from `like`'s device to the host, in a queue, so that one wait serves many."""
 

@@ -15,7 +15,7 @@ from fedsim.data.federation import Indices
 from fedsim.learning.optimizers import OptimizerConfig, scaled
 from fedsim.learning.state import ModelState, Weights
 from fedsim.randomness import stream
-from fedsim.tensors import sent
+from fedsim.tensors import row_index
 
 
 @dataclass(frozen=True)
@@ -69,9 +69,7 @@ class PerClient:
         if not self.stacks:
             return {}
         places = [self.places[client] for client in clients]
-        if places == list(range(places[0], places[-1] + 1)):
-            return {name: stack[places[0] : places[-1] + 1] for name, stack in self.stacks.items()}
-        index = sent(places, next(iter(self.stacks.values())).device)
+        index = row_index(places, next(iter(self.stacks.values())).device)
         return {name: stack[index] for name, stack in self.stacks.items()}
 
 

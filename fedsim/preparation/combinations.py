@@ -15,7 +15,6 @@ from fedsim.clients.methods.method import Method, is_personal, layer_of
 from fedsim.clients.methods.personalization import LocalLayers
 from fedsim.data.federation import Federation
 from fedsim.errors import InputError
-from fedsim.experiment import Experiment
 from fedsim.learning.callbacks.best import KeepBest
 from fedsim.learning.callbacks.hooks import Context
 from fedsim.learning.callbacks.logs import CSVLog, StatisticsMonitor
@@ -39,13 +38,8 @@ def check_server_callbacks(
     _try_logs("server", callbacks, model)
 
 
-def check_server_update(method: Method, strategy: ServerStrategy, experiment: Experiment) -> None:
+def check_server_update(method: Method, strategy: ServerStrategy) -> None:
     name = type(method).__name__
-    if experiment.server.buffer:
-        raise InputError(
-            f"server.buffer: {name}'s step at the server assumes that no update is stale. Remove "
-            "the buffer or the method."
-        )
     if not strategy.needs_only_mean:
         raise InputError(
             f"server.strategy: {name} changes the clients' mean, and {strategy.name} may not use "

@@ -121,7 +121,7 @@ def prepare(
         secure_aggregation.refuse_roster(privacy.weights, clients.cohort_size, strategy)
     parts: dict[str, Stateful] = {}
     if (method := clients.plan.method) and updates_server(method):
-        check_server_update(method, strategy, experiment)
+        check_server_update(method, strategy)
         strategy = ServerUpdate(strategy, method, clients.model, int(privacy.weights.sum()))
         parts["server_update"] = strategy.kept
     meter = _metered(experiment, clients)

@@ -2,6 +2,7 @@
 
 import math
 
+from fedsim.clients.methods.method import updates_server
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.experiment.settings import FaultSettings
@@ -33,9 +34,9 @@ def build_clock(
             f"server.buffer: {buffer:,} is more than the {size:,} clients that train at once. "
             "Lower it, or raise server.clients_per_round."
         )
-    if clients.start.method:
+    if (method := clients.plan.method) and (clients.start.method or updates_server(method)):
         raise InputError(
-            f"server.buffer: {type(clients.plan.method).__name__} keeps a state at the server, and "
-            "its rule for that assumes that no update is stale. Remove the buffer or the method."
+            f"server.buffer: {type(method).__name__} keeps a state at the server or takes a step "
+            "there, and assumes that no update is stale. Remove the buffer or the method."
         )
     return AsynchronousSchedule(seed, durations, weights, size, buffer, deadline, faults.dropout)

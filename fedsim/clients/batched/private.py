@@ -69,6 +69,7 @@ class PrivateBatchedEngine(BatchedEngine):
         ]
         frozen = task.recipe.frozen
         size = sum(p.numel() for name, p in own.items() if name not in frozen)
+        lengths = [parameter.numel() for parameter in own.values()]
         sources, deviations = [p.source for p in plans], [p.deviation for p in plans]
         spacings = [plan.spacing for plan in plans]
         starts, corrections = stacked_starts(self.model, task, chunk), task.corrections.among(chunk)
@@ -84,7 +85,6 @@ class PrivateBatchedEngine(BatchedEngine):
                 values = {n: (starts[n] if n in frozen else stores[n].values)[:active] for n in own}
                 clipped = ghost.clip(values, batch, clipping.clip, frozen)
                 noise = sources[0].normal_rows(sources[:active], deviations[:active], start)
-                lengths = [parameter.numel() for parameter in own.values()]
                 pieces = dict(zip(own, noise.split(lengths, dim=1), strict=True))
                 means = {}
                 for name, store in stores.items():

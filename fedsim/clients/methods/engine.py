@@ -37,7 +37,7 @@ from fedsim.learning.batches import Criterion, example_losses
 from fedsim.learning.optimizers import by_parameter
 from fedsim.learning.reported import check_names
 from fedsim.learning.state import ModelState, Weights, trainable
-from fedsim.tensors import Downloads, sent
+from fedsim.tensors import Downloads, row_index, sent
 from fedsim.user_code import Raised
 from fedsim.vmap.program import reparametrized
 
@@ -254,17 +254,15 @@ class MethodEngine:
         for result in chain(self._written_out(task, done, runner), runner.train_returned(done)):
             if isinstance(result, Updates):
                 clients = result.clients
-                own = partial(
-                    _rows, index=_index([places[id] for id in clients], self._data.device)
-                )
+                index = row_index([places[id] for id in clients], self._data.device)
+                own = partial(_rows, index=index)
                 if self._fits_cohorts:
                     self._keep_stacked(clients, own(states))
                 else:
                     for id in clients:
                         self._keep(downloads.add((id, routine_of[id].view.state)))
                 told = runner.metrics(clients) | own(metrics)
-                losses = runner.losses(clients)
-                result = replace(result, losses=losses, reports=own(reports), metrics=told)
+                result = replace(result, reports=own(reports), metrics=told)
             yield result
             del result
 
@@ -276,7 +274,7 @@ class MethodEngine:
             return
         ids = [id for routine in routines for id in routine.ids]
         kept = [place for place, id in enumerate(ids) if id not in runner.failures]
-        index, clients = _index(kept, self._data.device), [ids[place] for place in kept]
+        index, clients = row_index(kept, self._data.device), [ids[place] for place in kept]
         start = task.start.named(self._layout)
 
         def ends(name: str) -> Tensor:
@@ -332,11 +330,6 @@ class MethodEngine:
             with reparametrized(model, dict(weights)):
                 prediction = model(x)
             yield prediction, y
-
-
-def _index(places: list[int], device: torch.device) -> slice | Tensor:
-    is_run = places == list(range(places[0], places[-1] + 1))
-    return slice(places[0], places[-1] + 1) if is_run else sent(places, device)
 
 
 def _rows(stacks: Weights, index: slice | Tensor) -> Weights:

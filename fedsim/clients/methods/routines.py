@@ -18,7 +18,7 @@ from fedsim.clients.task import Task
 from fedsim.data.federation import ClientData
 from fedsim.device_errors import raise_device_error
 from fedsim.learning.state import Weights, trainable
-from fedsim.tensors import sent
+from fedsim.tensors import row_index, sent
 from fedsim.user_code import Raised, describe_located
 
 
@@ -109,7 +109,7 @@ class SideBySide:
         return request, kind
 
     def train_returned(self, routines: list[Routine]) -> Iterator[Updates | Failure]:
-        """The trainings that these ended with, as the engine gives them."""
+        """The trainings that these ended with, and the losses over all of their trainings."""
         received, alike = self._task.start.buffers, defaultdict(list)
         for kind, request in (self._returned[each] for each in routines if each in self._returned):
             alike[kind].append(request)
@@ -118,7 +118,8 @@ class SideBySide:
             kept = {name: buffer[None] for name, buffer in received.items() if name in frozen}
             for result in self._train(self._task_for(number, requests), requests):
                 if isinstance(result, Updates):
-                    result = replace(result, buffers=result.buffers | kept)
+                    losses = self.losses(result.clients)
+                    result = replace(result, buffers=result.buffers | kept, losses=losses)
                 yield result
                 del result
 
@@ -174,7 +175,7 @@ class SideBySide:
             return {}
         places = dict(zip(trained, range(len(trained)), strict=True))
         order = [places.get(id, 0) for id in ids]  # a client that failed has any row
-        index = slice(None) if order == list(range(len(places))) else sent(order, self._device)
+        index = row_index(order, self._device)
         ends = {name: _end_to_end([chunk[name] for chunk in chunks])[index] for name in chunks[0]}
         starts = task.start.named(self._model) | task.own.stacks
         for name in moving:
