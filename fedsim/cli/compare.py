@@ -37,7 +37,7 @@ Reference = Annotated[
 ]
 Target = Annotated[
     float | None,
-    typer.Option(metavar="ACCURACY", help="Count the rounds and bytes to it, as in --target 0.8."),
+    typer.Option(metavar="SCORE", help="Count the rounds and bytes to it, as in --target 0.8."),
 ]
 Jobs = Annotated[int, typer.Option(metavar="N", help="How many runs train at once.")]
 NoRunReports = Annotated[

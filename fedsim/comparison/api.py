@@ -108,7 +108,7 @@ def compare(
             that do best on validation data.
         trials: How many settings each arm tries. By default the whole grid, or 20 for a range.
         reference: The arm that the others are measured against, or a part of several arms' names.
-        target: A test accuracy from 0 to 1, or an RMSE. The table gets the rounds and bytes to it.
+        target: A test score, such as an accuracy of 0.8. The table gets the rounds and bytes to it.
         jobs: How many runs train at once, each in a process of its own.
         run_reports: Write a report for each run, beside the comparison's.
         out: The comparison's folder. By default, a new one under `runs/`.
@@ -163,7 +163,12 @@ def compare(
         arms, tunings = plan_tuning(arms, space, trials, seeds, objects) if space else (arms, {})
         ready: dict[tuple[str, int], Setup] | None = {} if jobs == 1 else None
         planning = partial(
-            make_plan, seeds=seeds, objects=objects, reference=reference, target=target
+            make_plan,
+            seeds=seeds,
+            objects=objects,
+            reference=reference,
+            target=target,
+            earlier=earlier,
         )
         plan = with_tuning(planning(arms, ready=None if tunings else ready), tunings)
         with (

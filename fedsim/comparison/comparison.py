@@ -47,7 +47,7 @@ class Comparison:
         """A curve for each arm, as a mean over the seeds whose runs are complete.
 
         Args:
-            y: A column of `rounds`. By default, the test accuracy or RMSE.
+            y: A column of `rounds`. By default, the test score that ranks the arms.
             x: Another, such as "bytes" or "simulated_seconds".
             ax: The axes to draw on. By default, those of a new figure.
         """

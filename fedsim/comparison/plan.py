@@ -8,6 +8,7 @@ import functools
 import hashlib
 import itertools
 import json
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -24,15 +25,25 @@ from fedsim.files import reading, write_atomically
 from fedsim.preparation.objects import Objects
 from fedsim.preparation.setup import Setup, prepare
 from fedsim.results import folder as folders
+from fedsim.results.metrics import ACCURACY, BY_NAME, RMSE, Metric, metric_for
 from fedsim.rounds.strategy_adapter import copy_strategy
 from fedsim.simulation.identity import changed_contents, changed_settings, identify
 from fedsim.tensors import raw_bytes
 
-FORMAT = 2
+FORMAT = 3
 PLAN = Path("comparison.json")
 
 _LONGEST_FOLDER = 80
 _MOST_READY = 2**22  # parameters, rows and clients, of all the runs that wait prepared
+_OF_NUMBERS = {"number", "image"}
+# By metric: the least and the most that a target may be, and how to say so.
+_TARGETS = {
+    "accuracy": (0, 1, "an accuracy is from 0 to 1, such as 0.8"),
+    "micro_f1": (0, 1, "a micro F1 is from 0 to 1, such as 0.6"),
+    "iou": (0, 1, "an IoU is from 0 to 1, such as 0.6"),
+    "perplexity": (1, math.inf, "these arms are ranked by perplexity, which is 1 or more"),
+    "psnr": (1, math.inf, "these arms are ranked by PSNR in decibels, such as 25"),
+}
 _OWN_FILES = (
     "figures",
     "report.html",
@@ -85,6 +96,11 @@ class Plan:
     target: float | None = None
     is_regression: bool = False
     trial_seed: int | None = None
+    metric: str | None = None  # None before format 3, and where the arms' tasks differ
+
+    @property
+    def ranked_by(self) -> Metric:
+        return BY_NAME[self.metric] if self.metric else RMSE if self.is_regression else ACCURACY
 
 
 def make_plan(
@@ -94,23 +110,26 @@ def make_plan(
     reference: str | None = None,
     target: float | None = None,
     ready: dict[tuple[str, int], Setup] | None = None,
+    earlier: Plan | None = None,
 ) -> Plan:
-    """It leaves small runs in `ready`, by arm and seed, so that they are not prepared twice."""
+    """It leaves small runs in `ready`, by arm and seed, so that they are not prepared twice.
+
+    It keeps the metric of an `earlier` plan, whose trials were scored by that.
+    """
+    kinds: set[str] = set()
     arms = [arm for arm, _ in design]
     tried: dict[str, list[dict[str, Any]]] = {arm.name: [] for arm in arms}
     for seed, (arm, experiment) in itertools.product(seeds, design):  # a split at a time
         setup = _try(arm, experiment, seed, objects)
-        is_regression = setup.federation.target.kind in ("number", "image")
-        facts = {"shared": _what_pairs(setup), "is_regression": is_regression}
-        tried[arm.name].append(identify(setup) | facts)
+        kinds.add(setup.federation.target.kind)
+        tried[arm.name].append(identify(setup) | {"shared": _what_pairs(setup)})
         if ready is not None:
             ready[arm.name, seed] = setup
             _keep_small(ready, objects)
         del setup  # before the next is made
-    if len(kinds := {each["is_regression"] for own in tried.values() for each in own}) > 1:
+    if (is_regression := kinds <= _OF_NUMBERS) != bool(kinds & _OF_NUMBERS):
         raise InputError("some arms predict numbers and others classes. Compare each kind apart.")
-    if target is not None and target > 1 and kinds == {False}:
-        raise InputError(f"target: an accuracy is from 0 to 1, such as 0.8, and not {target:g}.")
+    metric = metric_for(kinds.pop()).name if len(kinds) == 1 else None
     planned: list[PlannedArm] = []
     for arm in arms:
         own, other = tried[arm.name], arm.reference(arms, reference).name
@@ -133,14 +152,19 @@ def make_plan(
                 contents=[each["contents"] for each in own],
             )
         )
-    return Plan(
+    plan = Plan(
         list(seeds),
         planned,
         objects.data_rules,
         reference or default_reference(arms),
         target,
-        kinds.pop(),
+        is_regression,
+        metric=earlier.metric if earlier else metric,
     )
+    least, most, rule = _TARGETS.get(plan.ranked_by.name, (-math.inf, math.inf, ""))
+    if target is not None and not least <= target <= most:
+        raise InputError(f"target: {rule}, and not {target:g}.")
+    return plan
 
 
 def _changes(old: Plan, new: Plan, experiments: Mapping[str, Experiment]) -> list[str]:
@@ -269,7 +293,7 @@ def write_plan(folder: Path, plan: Plan) -> Plan:
 
 
 def read_plan(folder: Path) -> Plan:
-    """Format 1 lacks the fields that have defaults."""
+    """Older formats lack the fields that have defaults."""
     file = folder / PLAN
     with reading(file):
         saved = {**json.loads(file.read_bytes())}
@@ -279,4 +303,6 @@ def read_plan(folder: Path) -> Plan:
             PlannedArm(**arm | {"trials": [Trial(**trial) for trial in arm.get("trials", ())]})
             for arm in saved["arms"]
         ]
+        if saved.get("metric") not in (None, *BY_NAME):
+            raise ValueError(f"{saved['metric']!r} is no metric")
         return Plan(**saved)

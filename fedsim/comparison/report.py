@@ -120,7 +120,7 @@ def _results(comparison: Results) -> Section:
         summary.cost_title(metric),
         comparison,
         cost_column(metric),
-        f"{test} added" if metric.is_error else f"points of {test} lost",
+        f"{test} added" if metric.is_error else f"{'points of ' * metric.is_share}{test} lost",
         f"Against {summary.reference_name(comparison)}, seed by seed. An interval that crosses "
         "zero does not show a difference.",
     )

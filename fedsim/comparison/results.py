@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from scipy.special import stdtrit
 
 from fedsim.comparison.arms import spelt
 from fedsim.comparison.plan import Plan, PlannedArm, read_plan
-from fedsim.results.metrics import ACCURACY, LOSS, METRICS, RMSE, Metric, main_metric
+from fedsim.results.metrics import ACCURACY, LOSS, METRICS, RMSE, Metric, plain_metric
 from fedsim.results.run import Run, load_run
 
 CONFIDENCE = 0.95
@@ -35,7 +35,7 @@ class Results:
     @property
     def metric(self) -> Metric:
         """What the arms are judged by."""
-        return main_metric(self.table)
+        return self.plan.ranked_by
 
     @property
     def unended(self) -> int:
@@ -56,7 +56,7 @@ class Results:
                 if key.startswith(("test_", "validation_", "global_")) and key != "test_examples"
             }
             facts |= {key: run.summary.get(key) for key in ("epsilon", "rounds", "seconds")}
-            facts |= {"failed": _failed(run), **_to_target(run, self.plan.target)}
+            facts |= {"failed": _failed(run), **_to_target(run, self.plan)}
             rows.append(keys | {k: math.nan if v is None else v for k, v in facts.items()})
         return pd.DataFrame(rows, columns=None if rows else _KEYS)
 
@@ -102,6 +102,8 @@ def load_results(path: Path) -> Results:
         arm.name: {s: run for s in plan.seeds if (run := find_run(path / arm.run_folder(s)))}
         for arm in plan.arms
     }
+    if any(RMSE.column in run.summary for own in runs.values() for run in own.values()):
+        plan = replace(plan, is_regression=True)  # which format 1 does not record
     return Results(path, _tabulate(plan, runs), runs, plan)
 
 
@@ -123,7 +125,7 @@ def find_run(folder: Path) -> Run | None:
 
 def _tabulate(plan: Plan, runs: Runs) -> pd.DataFrame:
     keys = {key for by_seed in runs.values() for run in by_seed.values() for key in run.summary}
-    keys |= {RMSE.column} if plan.is_regression else set()
+    keys |= {plan.ranked_by.column, (RMSE if plan.is_regression else ACCURACY).column}
     metrics = [m for m in METRICS if m is ACCURACY or (m is not LOSS and m.column in keys)]
     return pd.DataFrame([_row(arm, plan, runs, metrics) for arm in plan.arms])
 
@@ -145,29 +147,29 @@ def interval(values: Iterable[float]) -> tuple[float, float, float]:
     return sample.mean(), sample.mean() - reach, sample.mean() + reach
 
 
-def worst_tenth(run: Run) -> float:
+def worst_tenth(run: Run, metric: Metric) -> float:
     """The mean score of the tenth of the scored clients that fare worst: at least one."""
-    metric = main_metric(run.summary)
     scores = run.clients[metric.column].dropna().sort_values(ascending=not metric.is_error)
     return scores.head(math.ceil(len(scores) / 10)).mean()
 
 
 def _row(arm: PlannedArm, plan: Plan, runs: Runs, metrics: list[Metric]) -> dict[str, Any]:
-    own, main = runs[arm.name], main_metric([metric.column for metric in metrics])
+    own, main = runs[arm.name], plan.ranked_by
     started, counted = own.values(), complete(own).values()
     is_measured = arm.reference != arm.name
-    lost = _scores(runs[arm.reference], main) - _scores(own, main)  # seed by seed
-    costs = (-lost if main.is_error else lost) if is_measured else []
     estimates = [_estimate(metric.column, _scores(own, metric)) for metric in metrics]
+    for metric in dict.fromkeys([main, plain_metric([metric.column for metric in metrics])]):
+        lost = _scores(runs[arm.reference], metric) - _scores(own, metric)  # seed by seed
+        costs = (-lost if metric.is_error else lost) if is_measured else []
+        estimates.append(_estimate(cost_column(metric), costs))
     privacy = [run.summary.get("privacy") or {} for run in started]
     return {
         "arm": arm.name,
         "epsilon": _numbers(run.summary.get("epsilon") for run in started).max(),
         **{column: value for estimate in estimates for column, value in estimate.items()},
-        **_estimate(cost_column(main), costs),
         "reference": arm.reference if is_measured else None,
         "paired": not arm.unshared if is_measured else None,
-        **_estimate("worst_tenth", map(worst_tenth, counted)),
+        **_estimate("worst_tenth", (worst_tenth(run, main) for run in counted)),
         "test_loss": _numbers(run.summary["test_loss"] for run in counted).mean(),
         "level": arm.settings.get("privacy.level"),
         "delta": _numbers(run.summary.get("delta") for run in started).max(),
@@ -177,7 +179,7 @@ def _row(arm: PlannedArm, plan: Plan, runs: Runs, metrics: list[Metric]) -> dict
         "status": _tuning_status(arm) or _status(own, plan.seeds),
         "folder": arm.folder,
         "failed": sum(map(_failed, started)),
-        **_target_columns(list(counted), plan.target),
+        **_target_columns(list(counted), plan),
         **_own_settings(arm),
     }
 
@@ -195,22 +197,22 @@ def _failed(run: Run) -> int:
     return int(run.rounds["failed"].sum()) if "failed" in run.rounds else 0
 
 
-def _to_target(run: Run, target: float | None) -> dict[str, float]:
+def _to_target(run: Run, plan: Plan) -> dict[str, float]:
     """As of the first scored round that reaches it. NaN if none does."""
-    if target is None:
+    if (target := plan.target) is None:
         return {}
-    metric, rounds = main_metric(run.summary), run.rounds.assign(bytes=_bytes(run))
+    metric, rounds = plan.ranked_by, run.rounds.assign(bytes=_bytes(run))
     scores = rounds.reindex(columns=[metric.column])[metric.column]
     first = rounds[scores <= target if metric.is_error else scores >= target].head(1)
     return {"rounds_to_target": first["round"].mean(), "bytes_to_target": first["bytes"].mean()}
 
 
-def _target_columns(runs: list[Run], target: float | None) -> dict[str, float]:
+def _target_columns(runs: list[Run], plan: Plan) -> dict[str, float]:
     """A mean over only the seeds that got there would flatter an arm, so then there is none."""
-    if target is None:
+    if plan.target is None:
         return {}
     columns = ["rounds_to_target", "bytes_to_target"]
-    each = pd.DataFrame([_to_target(run, target) for run in runs], columns=columns, dtype=float)
+    each = pd.DataFrame([_to_target(run, plan) for run in runs], columns=columns, dtype=float)
     row: dict[str, float] = {"seeds_at_target": int(each["rounds_to_target"].count())}
     for column in columns:
         row |= _estimate(column, each[column] if each[column].notna().all() else [])

@@ -102,7 +102,8 @@ def notes(comparison: Results) -> list[str]:
 def reading_notes(comparison: Results) -> list[str]:
     """What the numbers are, and where they are weaker than they look."""
     seeds, metric = len(comparison.plan.seeds), comparison.metric
-    cost = f"{metric.title} is added" if metric.is_error else f"Points of {metric.label} are lost"
+    cost = f"{metric.title} is {'added' if metric.is_error else 'lost'}"
+    cost = f"Points of {metric.label} are lost" if metric.is_share else cost
     treatments = {arm.treatment for arm in comparison.plan.arms}
     notes = [
         f"Means over {count(seeds, 'seed')}, ± the {CONFIDENCE:.0%} t interval."

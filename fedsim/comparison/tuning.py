@@ -16,7 +16,7 @@ from fedsim.experiment import Experiment, loader
 from fedsim.experiment.loader import Settings
 from fedsim.preparation.data import calls_code
 from fedsim.preparation.objects import Objects
-from fedsim.results.metrics import main_metric
+from fedsim.results.metrics import Metric
 from fedsim.results.run import COMPLETE
 
 SEED_OFFSET = 1_000_000  # from the first run's seed to the trials'
@@ -128,7 +128,7 @@ def run_trials(plan: Plan, tunings: Mapping[str, Tuning], folder: Path, pool: Po
     trials = {arm.name: list(arm.trials) for arm in plan.arms}
     open_arms = [arm for arm in plan.arms if arm.winner is None and arm.budget]
     total, tried = sum(arm.budget for arm in open_arms), set[Path]()
-    winners = {arm.name: arm.winner for arm in plan.arms}
+    winners, metric = {arm.name: arm.winner for arm in plan.arms}, plan.ranked_by
 
     def saved() -> Plan:
         arms = [
@@ -140,7 +140,7 @@ def run_trials(plan: Plan, tunings: Mapping[str, Tuning], folder: Path, pool: Po
         places: dict[Path, tuple[str, int]] = {}
         jobs = []
         for arm in open_arms:
-            for number in _due(arm, tunings[arm.name], trials[arm.name], tried, plan.is_regression):
+            for number in _due(arm, tunings[arm.name], trials[arm.name], tried, metric.is_error):
                 settings, home = (
                     trials[arm.name][number].settings,
                     folder / arm.trial_folder(number),
@@ -157,10 +157,10 @@ def run_trials(plan: Plan, tunings: Mapping[str, Tuning], folder: Path, pool: Po
             jobs, sum(len(trials[arm.name]) for arm in open_arms) - len(jobs), total
         ):
             name, number = places[job.folder]
-            trials[name][number] = _scored(trials[name][number], job.folder)
+            trials[name][number] = _scored(trials[name][number], job.folder, metric)
             saved()
     for arm in open_arms:
-        winners[arm.name] = search.best(trials[arm.name], plan.is_regression)
+        winners[arm.name] = search.best(trials[arm.name], metric.is_error)
     return saved()
 
 
@@ -180,11 +180,11 @@ def _due(
     return list(range(first, len(trials)))
 
 
-def _scored(trial: Trial, folder: Path) -> Trial:
+def _scored(trial: Trial, folder: Path, metric: Metric) -> Trial:
     summary: dict[str, Any] = run.summary if (run := find_run(folder)) else {}
     if (status := summary.get("status")) not in COMPLETE:
         return Trial(trial.settings, "diverged" if status == "diverged" else "failed")
-    score = summary[f"validation_{main_metric(summary).name}"]
+    score = summary[f"validation_{metric.name}"]
     return Trial(trial.settings, summary["status"], score, summary["validation_loss"])
 
 

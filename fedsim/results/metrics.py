@@ -51,10 +51,29 @@ METRICS = (
     Metric("r2", "R²"),
     Metric("metric", "own metric"),
 )
+BY_NAME = {metric.name: metric for metric in METRICS}
+# What the field of each other kind of target goes by. An image has an RMSE too, so it comes first.
+_HEADLINES = {
+    "image": BY_NAME["psnr"],
+    "number": RMSE,
+    "labels": BY_NAME["micro_f1"],
+    "tokens": BY_NAME["perplexity"],
+    "pixels": BY_NAME["iou"],
+}
+
+
+def metric_for(kind: str) -> Metric:
+    """The one that a run with such a target is judged by."""
+    return _HEADLINES.get(kind, ACCURACY)
 
 
 def main_metric(columns: Container[str]) -> Metric:
     """The one that a run is judged by, from the keys of its summary or the columns of a table."""
+    return next((metric for metric in _HEADLINES.values() if metric.column in columns), ACCURACY)
+
+
+def plain_metric(columns: Container[str]) -> Metric:
+    """The one that all tasks with classes share, or all those with numbers."""
     return RMSE if RMSE.column in columns else ACCURACY
 
 

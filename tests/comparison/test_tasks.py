@@ -1,11 +1,13 @@
 """Comparing on other tasks than classes, and with a caller's own objects."""
 
+import json
 import threading
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedsim
@@ -45,6 +47,62 @@ def test_for_numbers_lower_is_better(quick):
     page = write_report(runs["plain"][0]).read_text()
     assert "Test RMSE" in page and "RMSE over clients" in page and "<td>&lt;b&gt;2</td>" in page
     assert "accuracy" not in page.lower() and "classes" not in page
+
+
+def _task(name):
+    generator = torch.Generator().manual_seed(0)
+    images = torch.rand(60, 1, 4, 4, generator=generator)
+    ids = torch.randint(5, (60, 6), generator=generator)
+    x, y, model = {
+        "perplexity": (ids, (ids + 1) % 5, lambda: nn.Embedding(5, 5)),
+        "iou": (images, (3 * images[:, 0]).long(), lambda: nn.Conv2d(1, 3, 1)),
+        "micro_f1": (images[:, 0, 0], (images[:, 0, 0] > 0.5).float(), lambda: nn.Linear(4, 4)),
+        "psnr": (images, 1 - images, lambda: nn.Conv2d(1, 1, 1)),
+    }[name]
+    return {"clients": [TensorDataset(x[n::2], y[n::2]) for n in (0, 1)], "model": model}
+
+
+@pytest.mark.parametrize(
+    ("name", "cost", "target", "impossible"),
+    [
+        ("perplexity", "perplexity_added", 1000, 0.8),
+        ("iou", "iou_lost", 0.001, 60),
+        ("micro_f1", "micro_f1_lost", 0.001, 60),
+        ("psnr", "psnr_lost", 1, 0.1),
+    ],
+)
+def test_each_task_is_ranked_by_its_own_metric(quick, name, cost, target, impossible):
+    with pytest.raises(InputError, match=f"target: .* and not {impossible}"):
+        quick(baselines=["pooled"], target=impossible, **_task(name))
+    tune = {"client.optimizer.lr": [0.2, 0.4]}
+    comparison = quick(vary={"rounds": [1, 3]}, seeds=1, tune=tune, target=target, **_task(name))
+
+    table, best = comparison.table.set_index("arm"), min if name == "perplexity" else max
+    (short,), (long,) = (runs.values() for runs in comparison.runs.values())
+    gain = long.summary[f"test_{name}"] - short.summary[f"test_{name}"]
+    assert table.loc["rounds=3", cost] == pytest.approx(gain if best is min else -gain)
+    assert table["rmse_added" if name == "psnr" else "accuracy_lost"].notna().any()
+    worst = (max if best is min else min)(long.clients[f"test_{name}"])
+    assert table.loc["rounds=3", "worst_tenth"] == pytest.approx(worst)
+    assert table.loc["rounds=3", "seeds_at_target"] == 1
+    trials = comparison.tuning.query("arm == 'rounds=3'")
+    scores = [
+        fedsim.load_run(comparison.path / folder).summary[f"validation_{name}"]
+        for folder in trials["folder"]
+    ]
+    assert trials.query("chosen")[f"validation_{name}"].item() == best(scores)
+
+
+def test_a_comparison_of_format_2_is_still_ranked_by_accuracy(quick):
+    path = quick(baselines=["pooled"], seeds=1, **_task("perplexity")).path
+    plan = json.loads((path / "comparison.json").read_text())
+    del plan["metric"]
+    (path / "comparison.json").write_text(json.dumps(plan | {"format": 2, "target": 0.001}))
+    assert load_results(path).metric.name == "accuracy"
+    assert load_results(path).table["seeds_at_target"].tolist() == [1, 1]
+
+    again = quick(baselines=["pooled"], target=0.5, out=path, resume=True, **_task("perplexity"))
+    assert load_results(again.path).metric.name == "accuracy"
 
 
 def test_the_terminal_shows_a_regressions_metrics(tmp_path, capsys, no_reports):

@@ -95,6 +95,7 @@ COMPARISON = {
         failed vary/client.batch_size""",
     }
 }
+COMPARISON[3] = COMPARISON[2] | {"comparison.json": COMPARISON[2]["comparison.json"] + " metric"}
 
 
 def keys(table):

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 _MODE_BY_WORD = {
     **dict.fromkeys(["loss", "error", "mae", "mse", "rmse", "perplexity"], "min"),
     **dict.fromkeys(["accuracy", "acc", "correct", "top1", "top5", "auc", "f1", "r2"], "max"),
-    **dict.fromkeys(["precision", "recall"], "max"),
+    **dict.fromkeys(["precision", "recall", "iou", "dice", "psnr", "match"], "max"),
 }
 _HELD_OUT = ("validation_", "test_")
 

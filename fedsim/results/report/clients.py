@@ -28,7 +28,7 @@ def spread_section(clients: pd.DataFrame, metric: Metric, *, is_binomial: bool) 
     """`is_binomial` says that a row is simply right or wrong, which tells how much chance does."""
     title = f"{metric.title} over clients"
     values = clients.get(metric.column, pd.Series(np.nan, clients.index))
-    is_scored = values.between(0, 1 if metric.is_share else charts.LARGEST_DRAWN)
+    is_scored = values.between(0, 1) if metric.is_share else values.abs() <= charts.LARGEST_DRAWN
     scored = clients[is_scored & (clients["test_examples"] > 0)]
     if scored.empty:
         return Section(title, [f"No client has a test {metric.label}."])

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from fedsim.results.metrics import METRICS, Metric, main_metric
+from fedsim.results.metrics import Metric, main_metric, plain_metric
 from fedsim.results.report import charts
 from fedsim.results.report.charts import BLUE, GREEN, GREY, Chart
 from fedsim.results.report.page import Section
@@ -24,7 +24,6 @@ class Line:
     dashes: str = "-"
 
 
-_USUAL = ("perplexity", "iou", "micro_f1", "psnr")  # what the field of each task goes by
 _LOSS = [
     Line("train_loss", "training", GREY),
     Line("validation_loss", "validation", GREEN),
@@ -38,7 +37,7 @@ def curves_section(rounds: pd.DataFrame) -> Section:
         return Section(title, ["No round has been completed."])
     metric = main_metric(rounds)
     main = _metric_chart(rounds, metric)
-    usual = [_metric_chart(rounds, m) for m in METRICS if m.name in _USUAL and m.column in rounds]
+    plain = None if (other := plain_metric(rounds)) is metric else _metric_chart(rounds, other)
     loss = line_chart(
         "Loss",
         rounds,
@@ -48,7 +47,7 @@ def curves_section(rounds: pd.DataFrame) -> Section:
     )
     notes = [] if main else [f"{metric.title} on held-out rows was not measured in any round."]
     notes += charts.undrawable_notes(rounds)
-    return Section(title, notes, charts=[chart for chart in (main, *usual, loss) if chart])
+    return Section(title, notes, charts=[chart for chart in (main, plain, loss) if chart])
 
 
 def _metric_chart(rounds: pd.DataFrame, metric: Metric) -> Chart | None:
