@@ -13,11 +13,12 @@ PAGES = {
 }
 # Blocks that are no code, by page and first word. Any other without a language is taken for shell.
 NOT_CODE = {
-    ("README.md", "Arm"): "output",  # test_commands.py compares it with the demo's
     ("architecture.md", "cli"): "diagram",
     ("architecture.md", "cohort"): "pseudocode",
     ("learner.md", "on_fit_begin"): "diagram",
 }
+# Their blocks depend on one another, so test_tutorials.py runs them, in order.
+FOLLOWED = ("tutorial-simulating.md", "tutorial-comparing.md")
 
 
 @dataclass(frozen=True)
@@ -54,4 +55,6 @@ SPANS = [
 
 
 def blocks(language, page=None):
-    return [b for b in BLOCKS if b.language == language and page in (None, b.page)]
+    """Those that can be tested on their own."""
+    alone = (b for b in BLOCKS if b.page not in FOLLOWED)
+    return [b for b in alone if b.language == language and page in (None, b.page)]

@@ -22,7 +22,7 @@ def executed(block):
 
 
 def test_no_block_is_of_a_kind_that_goes_untested():
-    tested = {"sh", "python", "toml", "json", "ini", *NOT_CODE.values()}
+    tested = {"sh", "python", "toml", "json", "ini", "output", *NOT_CODE.values()}
     assert [str(block) for block in BLOCKS if block.language not in tested] == []
     assert sum(block.language in NOT_CODE.values() for block in BLOCKS) == len(NOT_CODE)
 

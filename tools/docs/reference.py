@@ -35,7 +35,7 @@ _GUIDES = {
     "client": "[training](training.md) and [client methods](methods.md)",
     "server": "[strategies](training.md#strategies) and [training](training.md)",
     "faults": "[client methods](methods.md#dropouts-and-hostile-clients)",
-    "faults.slowness": "[simulated time](systems.md#simulated-time-and-asynchronous-training)",
+    "faults.slowness": "[simulated time](systems.md#simulated-time)",
     "server.buffer": "[FedBuff](systems.md#fedbuff)",
     "privacy": "[privacy](privacy.md)",
     "deploy": "[deployment](deployment.md)",
