@@ -10,7 +10,7 @@ from fedsim.errors import InputError
 
 Epsilons = Annotated[
     list[str] | None,
-    typer.Option(metavar="1,3,8", help="The budgets. By default, the file's own privacy setting."),
+    typer.Option(metavar="1,3,8", help="Privacy budgets to compare. By default, the file's own."),
 ]
 Vary = Annotated[
     list[str] | None,
@@ -18,9 +18,12 @@ Vary = Annotated[
 ]
 Baselines = Annotated[
     list[str] | None,
-    typer.Option(metavar="pooled,alone", help="Also train on all rows at once, or at each client."),
+    typer.Option(
+        metavar="pooled,alone",
+        help="Add arms without federation: one model on all rows, or one at each client.",
+    ),
 ]
-Seeds = Annotated[int, typer.Option(metavar="N", help="How many times each arm runs.")]
+Seeds = Annotated[int, typer.Option(metavar="N", help="How many seeds each arm runs with.")]
 Tune = Annotated[
     list[str] | None,
     typer.Option(
@@ -37,11 +40,14 @@ Reference = Annotated[
 ]
 Target = Annotated[
     float | None,
-    typer.Option(metavar="SCORE", help="Count the rounds and bytes to it, as in --target 0.8."),
+    typer.Option(
+        metavar="SCORE",
+        help="Report the rounds and bytes needed to reach this test score, such as 0.8.",
+    ),
 ]
 Jobs = Annotated[int, typer.Option(metavar="N", help="How many runs train at once.")]
 NoRunReports = Annotated[
-    bool, typer.Option("--no-run-reports", help="Write the comparison's report, but no run's.")
+    bool, typer.Option("--no-run-reports", help="Skip each run's own report, to save time.")
 ]
 
 
@@ -61,7 +67,7 @@ def compare(
     out: Out = None,
     resume: Resume = False,
 ) -> None:
-    """Run an experiment in several arms: its own, at each epsilon, or with a key varied."""
+    """Compare variants (arms) of an experiment over several seeds, as for the cost of privacy."""
     from fedsim.comparison import api
     from fedsim.comparison.arms import placeholder_budget
     from fedsim.comparison.plan import output_folder
