@@ -26,6 +26,7 @@ BASE = {
     "model": {"name": "mlp", "hidden": [16]},
     "server": {"clients_per_round": 5},
 }
+SECURE = {"server.secure_aggregation": True, "server.clients_per_round": 9}
 CASES = {
     "mean": {"client.method": "SCAFFOLD", "faults.dropout": 0.2},
     "each": {"server.strategy": "FedMedian", "client.method": "FedPer"},
@@ -39,6 +40,13 @@ CASES = {
     "sample": {"privacy": {"level": "sample", "epsilon": 4.0}},
     "client": {"privacy": {"level": "client", "noise_multiplier": 0.3, "clip": "adaptive"}},
     "local": {"privacy": {"level": "local", "noise_multiplier": 0.1}},
+    "secure": SECURE | {"client.method": "SCAFFOLD"},
+    "shared": SECURE
+    | {"client.steps": 1, "privacy": {"level": "sample", "epsilon": 4.0, "noise": "shared"}},
+    "correlated": {
+        "server.clients_per_round": 3,
+        "privacy": {"level": "client", "noise_multiplier": 0.3, "noise": "correlated"},
+    },
 }
 # Starting torch is most of the time, so one launch plays every case.
 EVERY_CASE = """
