@@ -1,13 +1,13 @@
 """One audit: toss the coins, train, guess the coins, and bound epsilon."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from fedsim.audit.adversary import Adversary
+from fedsim.audit.adversary import Adversary, MatchedFilter
 from fedsim.audit.bound import ceiling, fitted_bound, lower_bound
-from fedsim.audit.canaries import canary_count, plant
+from fedsim.audit.canaries import Planting, canary_count, homes_of, plant
 from fedsim.audit.canary_gradients import canary_places
 from fedsim.audit.neighbours import others_changed
 from fedsim.audit.setup import prepare_with_canaries, without_notices
@@ -18,6 +18,7 @@ from fedsim.learning.flat import flatten
 from fedsim.learning.state import trainable
 from fedsim.preparation.objects import Objects
 from fedsim.preparation.setup import Setup, prepare
+from fedsim.privacy.correlated import MinSeparationLevel
 from fedsim.randomness import stream
 from fedsim.rounds.messages import standalone_flower
 
@@ -41,13 +42,15 @@ class Audit:
     guesses: int
     right_guesses: int
     unit: str
+    clients_per_canary: int = 1
+    turns_beyond_limits: int | None = None  # none where the guarantee sets no limits
 
     @property
     def is_refuted(self) -> bool:
         if self.epsilon is None:
             return False
         leaked = max(self.epsilon_lower_bound, self.epsilon_fitted)
-        return leaked > self.epsilon or self.other_rows_changed > 0
+        return leaked > self.epsilon or bool(self.other_rows_changed or self.turns_beyond_limits)
 
 
 def audit(experiment: Experiment, on_round: Callable[[], object] = lambda: None) -> Audit:
@@ -58,16 +61,20 @@ def audit(experiment: Experiment, on_round: Callable[[], object] = lambda: None)
         changed = others_changed(own)
     coins = stream(experiment.seed, "canaries").random(count) < 0.5
     planting = plant(level, own.federation.train.units, coins, privacy.microbatch_size)
+    planting = planting.repeated(homes_of(own.federation.train))
+    # Correlated noise hides pushes that turn round far better than steady ones.
+    planting = replace(planting, alternates=not privacy.keeps_separation)
 
     setup = prepare_with_canaries(experiment, own, planting)
-    adversary = Adversary(canary_places(setup.server.learner.model), planting.owners)
+    adversary = _adversary(setup, planting)
     rounds = _train(setup, adversary, on_round)
 
-    bound = lower_bound(adversary.scores, coins, privacy.delta)
+    scores = adversary.scores
+    bound = lower_bound(scores, coins, privacy.delta)
     return Audit(
         epsilon=setup.privacy.epsilon(),
         epsilon_lower_bound=bound.epsilon,
-        epsilon_fitted=fitted_bound(adversary.scores, coins, privacy.delta),
+        epsilon_fitted=fitted_bound(scores, coins, privacy.delta),
         other_rows_changed=changed,
         delta=privacy.delta,
         ceiling=ceiling(count, privacy.delta),
@@ -80,14 +87,25 @@ def audit(experiment: Experiment, on_round: Callable[[], object] = lambda: None)
         guesses=bound.guesses,
         right_guesses=bound.right,
         unit=setup.privacy.unit,
+        clients_per_canary=planting.homes,
+        turns_beyond_limits=adversary.turns_beyond_limits,
     )
 
 
-def _train(setup: Setup, adversary: Adversary, on_round: Callable[[], object]) -> int:
+def _adversary(setup: Setup, planting: Planting) -> Adversary | MatchedFilter:
+    places, plan = canary_places(setup.server.learner.model), setup.privacy
+    if isinstance(plan, MinSeparationLevel):
+        return MatchedFilter(places, planting, plan.noise, plan.participation)
+    return Adversary(places, planting)
+
+
+def _train(
+    setup: Setup, adversary: Adversary | MatchedFilter, on_round: Callable[[], object]
+) -> int:
     """Returns the number of rounds that the budget paid for."""
     server, privacy, rounds = setup.server, setup.privacy, 0
     sees_each = privacy.clients_add_noise and not privacy.shares_noise
-    if sees_each:  # as the server does, which may be the adversary
+    if sees_each or isinstance(adversary, MatchedFilter):  # replies, or public cohorts
         setup.clients.backend.transforms = [*setup.clients.backend.transforms, adversary.tap]
     moving = trainable(server.learner.model).values()
     with setup.clients.kernels(), standalone_flower(), TemporaryDirectory() as scratch:

@@ -5,13 +5,13 @@ sample   a row of a client      pushes         has no gradient, as if removed fr
 client   a client with one row  pushes         the client is empty
 local    a client with one row  pushes up      pushes down
 
-With persons, a canary at the sample level is a person, all of whose rows push.
-Every push turns round in each round.
+With persons, a canary at the sample level is a person, all of whose rows push. If real persons are
+at several clients, so is every canary.
 """
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -20,11 +20,13 @@ from torch import Tensor
 from fedsim.audit.canary_gradients import marked, on_own_inputs
 from fedsim.data.examples import Moment, at
 from fedsim.data.federation import ClientData, Indices, Runs
+from fedsim.data.persons import presences
 from fedsim.inputs import Inputs
 from fedsim.tensors import sent
 
 _MOST_APART = 4  # rows, for each canary
 _PERSON_ROWS = 3  # were they clipped one by one, a canary would push three times as far
+_MOST_HOMES = 4  # the audit takes as many times as long
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,33 @@ class Planting:
     owners: Indices  # each canary's client, ascending
     rows: Indices  # each canary's row, ascending, among all clients' rows end to end
     signs: np.ndarray  # of each canary's push
+    alternates: bool = True  # whether every push turns round in each round
+    homes: int = 1  # the clients that hold each person. `owners` and `rows` give the first
+
+    def direction(self, round: int) -> int:
+        return -1 if self.alternates and round % 2 == 0 else 1
+
+    def repeated(self, homes: int) -> "Planting":
+        """With so many copies of every client, which all hold the same persons."""
+        sizes = np.tile(self.sizes, homes)
+        return replace(self, multiple=self.multiple * homes, sizes=sizes, homes=homes)
+
+    def cells_of(self, client: int) -> slice:
+        first = client % (len(self.sizes) // self.homes)
+        return slice(*np.searchsorted(self.owners, [first, first + 1]))
+
+    @cached_property
+    def units(self) -> int:
+        """Rows or persons, each counted once."""
+        return int(self.sizes.sum()) // self.homes
 
 
-def direction(round: int) -> int:
-    return 1 if round % 2 else -1
+def homes_of(real: ClientData) -> int:
+    """At how many clients a canary is. The plan is not asked, as it may have overlooked some."""
+    if real.persons is None:
+        return 1
+    _, persons = presences(real.owners, real.persons[real.rows[: real.offsets[-1]]])
+    return min(int(np.unique(persons, return_counts=True)[1].max()), _MOST_HOMES)
 
 
 def canary_count(level: str, rounds: int) -> int:
@@ -74,7 +99,7 @@ def planted_data(
     copies = 1 if real.persons is None else _PERSON_ROWS
     offsets = np.concatenate([[0], planting.sizes.cumsum()]) * copies
     examples = _Planted(real, planting, push, dtype, copies)
-    persons = None if real.persons is None else np.arange(len(examples)) // copies
+    persons = None if real.persons is None else np.arange(len(examples)) // copies % planting.units
     weights = None
     if real.weights is not None:
         sources, cells = examples.look_up(np.arange(len(examples)))
@@ -103,9 +128,13 @@ class _Planted:
     def device(self) -> torch.device:
         return self.real.device
 
+    @property
+    def longest(self) -> int | None:
+        return self.real.longest
+
     def look_up(self, rows: Indices) -> tuple[Tensor, Tensor]:
         """Each row's real example, and its cell or -1."""
-        rows = rows // self.copies
+        rows = rows // self.copies % self.planting.units
         # An empty client's row number is the next canary's too, so take the last that has it.
         cells = np.searchsorted(self.planting.rows, rows, side="right") - 1
         cells[self.planting.rows[cells] != rows] = -1
@@ -114,7 +143,7 @@ class _Planted:
 
     def at(self, moment: Moment) -> "_Planted":
         real = replace(self.real, examples=at(self.real.examples, moment))
-        return replace(self, real=real, push=abs(self.push) * direction(moment[1]))
+        return replace(self, real=real, push=abs(self.push) * self.planting.direction(moment[1]))
 
     def take(self, rows: Tensor) -> tuple[Inputs, Tensor]:
         sources, cells = self.look_up(rows.cpu().numpy())

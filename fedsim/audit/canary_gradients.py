@@ -43,8 +43,11 @@ def add_canary_weights(model: nn.Module, canaries: int, descent: Tensor) -> nn.M
         output = own.forward(self, _unmarked(x))
         cell = (F.linear(x[_COLUMN], getattr(self, _WEIGHTS)) * x[_LINE]).sum(dim=1)
         shape = (-1, *[1] * descent.ndim)
+        fitted = descent.to(output.dtype)
+        if fitted.shape != output.shape[1:]:  # a batch of texts is as long as its longest
+            fitted = F.pad(fitted, (0, 0, 0, output.shape[1] - len(fitted)))
         # Its value is zero, so a canary's gradient is the same whatever the model has learnt.
-        steered = (cell - cell.detach()).view(shape) * descent.to(output.dtype)
+        steered = (cell - cell.detach()).view(shape) * fitted
         return torch.where(x[_LINE].sum(dim=1).view(shape) > 0, steered, output)
 
     like = next(iter(trainable(model).values()))

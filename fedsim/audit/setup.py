@@ -11,7 +11,6 @@ from fedsim import models
 from fedsim.audit.canaries import Planting, planted_data
 from fedsim.audit.canary_gradients import add_canary_weights, descent_of
 from fedsim.data.federation import Federation
-from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.experiment.settings import ModelSettings
 from fedsim.preparation.model import build_model
@@ -28,8 +27,6 @@ def prepare_with_canaries(experiment: Experiment, own: Setup, planting: Planting
     """`own` is the experiment as prepared without canaries."""
     assert experiment.privacy is not None and own.privacy.clip is not None
     clip, real = own.privacy.clip, own.federation
-    if real.train.longest:
-        raise InputError("audit: its canaries need texts of one length. Pad them to a max_length.")
     make = factory(None, experiment.model.name, "model", models.BUILT_IN)
 
     def plain_model() -> nn.Module:

@@ -52,6 +52,15 @@ def _findings(result: "Audit", saw_only_means: bool) -> dict[str, str]:
         clients += f" in place of {result.own_clients:,}, at the same sampling rates"
     kind = "person" if result.unit == "person" else result.level
     seen = "each round's noised mean" if saw_only_means else "each client's replies"
+    spread, cohorts = "", {}
+    if result.clients_per_canary > 1:
+        spread = f", and is at {result.clients_per_canary} clients"
+    if result.turns_beyond_limits is not None:
+        seen += " and its cohort"
+        cohorts["Cohorts"] = (
+            f"{counted(result.turns_beyond_limits, 'turn')} broke privacy.min_separation or "
+            "max_participations."
+        )
     return {
         "Audited": (
             f"The {result.level} level on the {result.engine} engine, for "
@@ -59,7 +68,7 @@ def _findings(result: "Audit", saw_only_means: bool) -> dict[str, str]:
         ),
         "Canaries": (
             f"{result.canaries:,} {_CANARIES[kind]}. Each moves one weight that was added "
-            "to the model for it."
+            f"to the model for it{spread}."
         ),
         "Attack": f"From {seen}, {result.right_guesses:,} of {result.guesses:,} guesses hit.",
         "Claimed": claim,
@@ -72,6 +81,7 @@ def _findings(result: "Audit", saw_only_means: bool) -> dict[str, str]:
             f"With one {'person' if kind == 'person' else 'row'} or client more or less, "
             f"{result.other_rows_changed:,} of the other training rows changed."
         ),
+        **cohorts,
         "Verdict": _verdict(result),
     }
 
@@ -83,6 +93,11 @@ def _verdict(result: "Audit") -> str:
         return (
             "FAILED. One row or client decides how others are read or held out, so the clip does "
             "not bound it. Do not rely on this epsilon. A warning above may name the cure."
+        )
+    if result.turns_beyond_limits:
+        return (
+            "FAILED. Clients took part sooner or more often than the accountant assumes. Do not "
+            "rely on this epsilon."
         )
     if result.is_refuted:
         return (

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from fedsim.data import token_ids
 from fedsim.data.checks import IGNORED
-from fedsim.data.examples import Block, Examples, Indices, Moment, OnDemand, widen
+from fedsim.data.examples import Block, Examples, Indices, Moment, OnDemand, Resident, widen
 from fedsim.data.federation import Federation, Target
 from fedsim.dpsgd.refusals import watching_backbone
 from fedsim.errors import InputError, counted
@@ -109,7 +109,9 @@ def _prepared(examples: Any, convention: Convention) -> Examples:
 
 def _with_checked_ids(federation: Federation, model: nn.Module) -> Federation:
     x, _ = federation.train.sample(3)
-    if not token_ids.needs_checks(model, x):
+    examples = federation.train.examples
+    # Any other kind is an audit's, which come from checked ones.
+    if not (isinstance(examples, Resident | OnDemand) and token_ids.needs_checks(model, x)):
         return federation
     trial = scratch_copy(model).eval()
     with (
@@ -118,7 +120,6 @@ def _with_checked_ids(federation: Federation, model: nn.Module) -> Federation:
         token_ids.Lookups(x) as lookups,
     ):
         trial(x)
-    examples = federation.train.examples
     if isinstance(examples, OnDemand) and examples.longest:
         return federation.with_examples(token_ids.checked_texts(examples, x, lookups.limits))
     return federation.with_examples(token_ids.checked(examples, lookups.limits))
