@@ -16,7 +16,7 @@ $(READY): pyproject.toml
 	touch $@
 
 extras: $(READY)
-	$(BIN)/pip install --quiet --editable ".[flower-datasets,lora,tensorboard,tuning]"
+	$(BIN)/pip install --quiet --editable ".[flower-datasets,lora,onnx,tensorboard,tuning]"
 
 demo: $(READY)
 	$(BIN)/fedsim compare experiments/digits.toml --epsilon 1,3,8 --seeds 3 --no-run-reports

@@ -65,12 +65,12 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         file.write(content.encode() if isinstance(content, str) else content)
 
 
-def create(path: Path, text: str) -> None:
+def create(path: Path, content: bytes | str) -> None:
     """Never over another file. If it cannot be written whole, none is left."""
-    file = path.open("x", encoding="utf-8")
+    file = path.open("xb")
     try:
         with writing(path), file:
-            file.write(text)
+            file.write(content.encode() if isinstance(content, str) else content)
     except OSError:
         path.unlink()
         raise

@@ -7,7 +7,19 @@ from typing import Annotated
 import typer
 
 import fedsim
-from fedsim.cli import audit, compare, data, deploy, init, predict, privacy, report, run
+from fedsim.cli import (
+    audit,
+    compare,
+    data,
+    deploy,
+    evaluate,
+    export,
+    init,
+    predict,
+    privacy,
+    report,
+    run,
+)
 from fedsim.errors import InputError, RunError
 from fedsim.terminal import console, printable
 
@@ -20,6 +32,8 @@ app.command()(privacy.privacy)
 app.command()(audit.audit)
 app.command()(report.report)
 app.command()(predict.predict)
+app.command()(evaluate.evaluate)
+app.command()(export.export)
 app.add_typer(deploy.app, name="deploy")
 
 

@@ -18,15 +18,36 @@ Client = Annotated[
 RunCode = Annotated[
     bool, typer.Option("--run-code", help="Run the file.py that the run names as its model.")
 ]
+Threshold = Annotated[
+    float | None,
+    typer.Option(metavar="P", help="Predict a positive above this probability. By default, 0.5."),
+]
+Ids = Annotated[
+    list[str] | None,
+    typer.Option("--id", metavar="COLUMN", help="Copy this column of DATA. May be repeated."),
+]
+MaxTokens = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="N", help="The most tokens that an encoder-decoder may write."),
+]
 
 
-def predict(folder: Folder, data: Data, client: Client = None, run_code: RunCode = False) -> None:
+def predict(
+    folder: Folder,
+    data: Data,
+    client: Client = None,
+    run_code: RunCode = False,
+    ids: Ids = None,
+    threshold: Threshold = None,
+    max_tokens: MaxTokens = None,
+) -> None:
     """Print a run's predictions for new rows, as CSV."""
     from fedsim.csv_text import csv_bytes
     from fedsim.results.prediction import predictions
     from fedsim.results.run import load_run
 
     with showing_notices():
-        for rows in predictions(load_run(folder), data.expanduser().absolute(), client, run_code):
+        run, data = load_run(folder), data.expanduser().absolute()
+        for rows in predictions(run, data, client, run_code, ids or (), threshold, max_tokens):
             sys.stdout.buffer.write(csv_bytes(rows))
     sys.stdout.flush()

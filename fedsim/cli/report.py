@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from fedsim.cli.common import say
-from fedsim.errors import RunError
+from fedsim.errors import InputError, RunError
 
 Folders = Annotated[
     list[Path], typer.Argument(metavar="DIR...", help="Folders of runs or comparisons.")
@@ -33,6 +33,10 @@ def _writer(folder: Path) -> Callable[[], Path]:
         return partial(write_outputs, load_results(folder))
 
     from fedsim.results.report import write_report
-    from fedsim.results.run import load_run
+    from fedsim.results.run import SITE_COPY, load_run
 
-    return partial(write_report, load_run(folder))
+    if (run := load_run(folder)).summary["status"] == SITE_COPY:
+        raise InputError(
+            f"{folder} holds a site's copy of a model. The server has the run's report."
+        )
+    return partial(write_report, run)

@@ -52,12 +52,14 @@ class Convention:
 
     def prepared(self, x: Inputs, y: Tensor) -> Inputs:
         """With what only the model can say: its padding token, and whether it needs the labels."""
-        if isinstance(x, Tensor):
-            return x
-        if self.padding_id and x.keys() >= TEXT_KEYS:
+        x = self.padded(x)
+        return x | {"labels": y} if self.takes_labels and isinstance(x, dict) else x
+
+    def padded(self, x: Inputs) -> Inputs:
+        if isinstance(x, dict) and self.padding_id and x.keys() >= TEXT_KEYS:
             is_padding = (x["attention_mask"] == 0) & (x["input_ids"] == 0)
-            x = x | {"input_ids": x["input_ids"].masked_fill(is_padding, self.padding_id)}
-        return x | {"labels": y} if self.takes_labels else x
+            return x | {"input_ids": x["input_ids"].masked_fill(is_padding, self.padding_id)}
+        return x
 
     def call(self, forward: Callable[..., Any], x: Inputs, **more: Any) -> Any:
         more |= dict(self.options)

@@ -34,6 +34,7 @@ class Objective:
     metric: Metric | None = None  # the user's own, with a value for each example
     has_auc: bool = True  # which needs all the scores in memory at once
     convention: Convention = _PLAIN
+    cutoff: float = 0.0  # the log odds above which a label, or the second of two classes, is chosen
 
     @property
     def metrics(self) -> tuple[str, ...]:
@@ -65,6 +66,8 @@ class Objective:
 
     def _of_class(self, scores: Tensor, y: Tensor) -> dict[str, Tensor]:
         classes, predicted = self.target.outputs, scores.argmax(dim=1)
+        if self.cutoff:
+            predicted = (scores[:, 1] - scores[:, 0] > self.cutoff).long()
         values = {"accuracy": predicted == y, "label": y, "predicted": predicted}
         if classes > 5:
             best = scores.topk(5, dim=1, sorted=False).indices
@@ -76,7 +79,7 @@ class Objective:
         return values
 
     def _of_labels(self, scores: Tensor, y: Tensor) -> dict[str, Tensor]:
-        labelled, predicted = y >= 0.5, scores > 0
+        labelled, predicted = y >= 0.5, scores > self.cutoff
         is_right = labelled == predicted
         values = {"accuracy": is_right.to(scores.dtype).mean(dim=1), "exact_match": is_right.all(1)}
         values |= {"labelled": labelled, "predicted": predicted, "right": labelled & predicted}

@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT = 1
 COMPLETE = ("finished", "budget spent")  # the statuses of a run that has no more to do
+SITE_COPY = "site's copy"  # the status of the folder in which a deployed site keeps the model
 
 # The columns that readers rely on. A file may hold more.
 _COLUMNS = {
@@ -109,7 +110,7 @@ class Run:
         state = load_tensors(file)
         if client is None:
             return state
-        number, file = self._number(client), self.path / "clients.safetensors"
+        number, file = client_number(self, client), self.path / "clients.safetensors"
         if not file.exists():
             raise InputError(f"client: {self.path} holds no personal models. Leave client out.")
         own, tied = load_tensors(file, f"{number}/"), self.summary.get("tied") or {}
@@ -148,19 +149,6 @@ class Run:
             rows.append(("Client failures", f"{failed:,.0f}"))
         return html_table(str(self.path), [], rows, filter(None, [summary.get("message")]))
 
-    def _number(self, client: str | int) -> int:
-        names = self.classes["client"].tolist()
-        count = len(names) or self.summary["clients"]
-        if isinstance(client, str) and client in names:
-            return names.index(client)
-        if str(client).isdecimal() and int(client) < count:
-            return int(client)
-        hint = suggestion(client, names) if isinstance(client, str) and 0 < len(names) <= 50 else ""
-        raise InputError(
-            f"client: {client!r} is neither a client's name nor a number from 0 to "
-            f"{count - 1}. {hint}".strip()
-        )
-
     def _table(self, name: str, *, appended: bool = False) -> "pd.DataFrame":
         file, columns = self.path / name, _COLUMNS[name]
         with reading(file, csv.Error):
@@ -170,6 +158,20 @@ class Run:
             if not content and not self.is_complete:
                 content = ",".join(columns).encode()
             return _parse_table(content, columns)
+
+
+def client_number(run: Run, client: str | int) -> int:
+    names = run.classes["client"].tolist()
+    count = len(names) or run.summary["clients"]
+    if isinstance(client, str) and client in names:
+        return names.index(client)
+    if str(client).isdecimal() and int(client) < count:
+        return int(client)
+    hint = suggestion(client, names) if isinstance(client, str) and 0 < len(names) <= 50 else ""
+    raise InputError(
+        f"client: {client!r} is neither a client's name nor a number from 0 to "
+        f"{count - 1}. {hint}".strip()
+    )
 
 
 def load_run(path: str | Path) -> Run:
@@ -184,6 +186,10 @@ def load_run(path: str | Path) -> Run:
     _check_summary(summary, summary_file)
     with reading(settings_file):
         settings = tomllib.loads(settings_file.read_text(encoding="utf-8"))
+    if summary["status"] == SITE_COPY:  # it holds its own code and schema, and may be moved
+        from fedsim.experiment.loader import anchored
+
+        settings = anchored("", settings, path)
     return Run(path, summary, settings)
 
 

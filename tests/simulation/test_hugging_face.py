@@ -1,5 +1,7 @@
 """Models of transformers and PEFT as they come, against their own losses. Nothing is downloaded."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 import fedsim
 from fedsim.errors import InputError
 from fedsim.results.prediction import predictions
+from fedsim.simulation.scoring import evaluate
 
 peft = pytest.importorskip("peft", reason="needs the extra called lora")
 transformers = pytest.importorskip("transformers")
@@ -146,6 +149,27 @@ def test_only_the_adapter_is_saved_and_peft_loads_it(quick, tmp_path):
     ((_, *rows),) = predictions(run, tmp_path / "new.npz", None, run_code=True)
     best = loaded(**batch).logits.argmax(dim=2).tolist()
     assert [cell for _, cell in rows] == [str(row).replace(" ", "") for row in best]
+
+
+def test_an_encoder_decoder_predicts_by_generating(quick, tmp_path, caplog):
+    clients = [texts(6, lambda ids: ids[::2]) for _ in range(2)]
+    run = quick({"rounds": 1}, model=translator, clients=clients)
+    model, batch = run.model(translator), collated(clients[0])
+    np.savez(tmp_path / "new.npz", **batch)
+    expected = []
+    for item in clients[0]:  # greedily, with no padding
+        written, ids = [PAD], torch.tensor([item["input_ids"]])
+        while len(written) <= 4 and model.config.eos_token_id not in written[1:]:
+            scores = model(input_ids=ids, decoder_input_ids=torch.tensor([written])).logits
+            written.append(int(scores[0, -1].argmax()))
+        expected.append(written[1:])
+    (tmp_path / "net.py").write_text(f"from {__name__} import translator\n")
+    run.settings["model"]["name"] = f"{tmp_path / 'net.py'}:translator"
+    ((_, *rows),) = predictions(run, tmp_path / "new.npz", None, True, max_tokens=4)
+    assert [json.loads(cell) for _, cell in rows] == expected
+    assert ("--max-tokens" in caplog.text) == any(PAD not in row for row in expected)
+    found = evaluate(run, str(tmp_path / "new.npz"), None, None, run_code=True)
+    assert found["metrics"]["loss"] == pytest.approx(model(**batch).loss.item(), rel=1e-5)
 
 
 def test_no_arm_checkpoint_or_message_holds_the_base_or_its_mask(tmp_path, monkeypatch, no_report):

@@ -1,11 +1,15 @@
 """Telling from a path which kind of data it holds, and for which split."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 
+from fedsim.data.checks import MAX_CLASSES
+from fedsim.data.federation import Target
 from fedsim.data.files import images
 from fedsim.data.files.arrays import check_npz_sizes, read_npy_files, read_npz
 from fedsim.data.files.leaf import read_leaf
@@ -22,6 +26,8 @@ from fedsim.data.paths import (
 )
 from fedsim.data.source import Source
 from fedsim.errors import InputError, describe
+
+logger = logging.getLogger(__name__)
 
 _READERS: dict[str, Callable[[Path], list[Part]]] = {".json": read_leaf, ".npz": read_npz}
 _KINDS = (
@@ -48,6 +54,25 @@ def load_files(
         if path:
             parts += _as_split(_read(path, f"data.{split}"), split, path)
     return assemble(images.with_one_form(parts, image_size), num_classes, classes)
+
+
+def load_scored_files(name: str, target: Target, shape: Sequence[int], is_resized: bool) -> Source:
+    """Labelled rows for a trained model: with its classes, and images in the form of its inputs."""
+    parts = _read(name, "DATA")
+    if tests := [part for part in parts if part.split == "test"]:
+        if len(tests) < len(parts):
+            logger.info("%s has a test set, so only that is scored.", name)
+        parts = tests
+    parts = [replace(part, split="train", clients=None, weights=None) for part in parts]
+    if isinstance(parts[0].x, images.ImageFiles):
+        if len(shape) != 3 or shape[0] not in (1, 3):
+            raise InputError(f"{name} holds images, but the model's inputs are {tuple(shape)}.")
+        form = {"form": tuple(shape), "is_resized": is_resized}
+        parts = [replace(part, x=replace(cast(Any, part.x), **form)) for part in parts]
+    if (y := parts[0].y).dtype.kind == "U":
+        return assemble(parts, None, target.classes)
+    # With a number of classes, rows that happen to have one label each do not pass for one-hot.
+    return assemble(parts, MAX_CLASSES if y.dtype.kind != "f" and y[0].size > 1 else None)
 
 
 def _read(name: str, key: str) -> list[Part]:

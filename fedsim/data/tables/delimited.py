@@ -117,6 +117,7 @@ class Expected:
     has_header: bool | None
     decimal: str | None
     schema: Schema | None  # if it is read by cell
+    is_all_text: bool = False
 
     @property
     def by_cell(self) -> bool:
@@ -184,6 +185,8 @@ def read_delimited(
 
 def _text_columns(expected: Expected, header: Row | None, width: int, separator: str) -> set[int]:
     """A column of numbers turns to text at its first word, so `007` would depend on the others."""
+    if expected.is_all_text:
+        return set(range(width))
     if not (expected.by_cell and (schema := expected.schema)):
         return set()
     keys = {name_key(c.name) for c in (*schema.features, *schema.labels) if c.type == "number"}

@@ -35,12 +35,13 @@ def read_table(
     settings: TableSettings,
     notes: Notes,
     schema: Schema | None = None,
+    is_all_text: bool = False,
 ) -> Table:
     """`names` are columns that the file is expected to have.
 
     Given a `schema`, it is read `by_cell`, and all but the columns of numbers as text.
     """
-    expected = Expected(names, settings.header, settings.decimal, schema)
+    expected = Expected(names, settings.header, settings.decimal, schema, is_all_text)
     try:
         with path.open("rb") as file:
             start = file.read(4)

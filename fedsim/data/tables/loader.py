@@ -396,22 +396,29 @@ def _owner_cells(tables: Sequence[Table], column: str | None) -> list[Text]:
 
 
 def read_new_rows(
-    source: str, schema: Schema, settings: TableSettings
-) -> list[tuple[Table, Tensor]]:
-    """Each file, and its inputs."""
+    source: str, schema: Schema, settings: TableSettings, ids: Sequence[str] = ()
+) -> list[tuple[Table, Tensor, dict[str, list[str]]]]:
+    """Each file, its inputs, and its columns `ids` as they are written."""
     notes = Notes()
     used = [feature.name for feature in schema.features]
     labels = [label.name for label in schema.labels]
     names = schema.columns or [*used, *labels]
     unlabelled = [name for name in names if name not in labels]
-    found = []
-    for file in find_files(source, "DATA"):
-        table = read_table(file, names, settings, notes)
+
+    def read(file: Path, notes: Notes, is_all_text: bool) -> Table:
+        table = read_table(file, names, settings, notes, is_all_text=is_all_text)
         if settings.columns or names[0] == "column 0":
             for choice in (names, unlabelled):
                 table = with_header_replaced(table, list(table.columns), choice)
-        table = renamed(table, names, unlabelled, used)
+        return renamed(table, names, unlabelled, used)
+
+    found = []
+    for file in find_files(source, "DATA"):
+        table = read(file, notes, False)
         require(table, used, names)
+        # Read apart, since a column may be both an identifier and one of the model's numbers.
+        written = read(file, Notes(), True) if ids else table
+        kept = {name: _as_written(written, name) for name in ids}
         columns = {
             f.name: read_column(table, f.name, f.type, settings, notes) for f in schema.features
         }
@@ -421,6 +428,11 @@ def read_new_rows(
             if feature.type != "category" and not feature.flag_missing:
                 what = f"Missing values of {quoted(feature.name)}, filled in"
                 notes.add_rows(what, table, is_missing(columns[feature.name]))
-        found.append((table, encode(columns, schema.features, str(file))))
+        found.append((table, encode(columns, schema.features, str(file)), kept))
     notes.log()
     return found
+
+
+def _as_written(table: Table, column: str) -> list[str]:
+    cells = Text.of(table.columns[resolve(column, list(table.columns), "--id", table)])
+    return np.array([*cells.values, ""], dtype=object)[cells.codes].tolist()
