@@ -1,6 +1,9 @@
 """`fedsim deploy`."""
 
 import shlex
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -66,12 +69,8 @@ def init(
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")] = Path("deployment"),
 ) -> None:
     """Write a folder for the server, and one for each site."""
-    own_keys = {}
-    for pair in public_keys or ():
-        name, _, path = pair.partition("=")
-        if not (name and path) or name in own_keys:
-            raise InputError(f"--public-key {pair}: write NAME=FILE, once for a site.")
-        own_keys[name] = Path(path).expanduser()
+    files = _pairs(public_keys, "--public-key ", "NAME=FILE")
+    own_keys = {name: Path(path).expanduser() for name, path in files.items()}
     with working_on(file, assignments) as experiment, showing_notices():
         from fedsim.deploy.setup import set_up
 
@@ -82,6 +81,7 @@ def init(
     if experiment.server.secure_aggregation:
         say("  fedsim deploy fingerprint FOLDER    (at each site, which tells the others itself)")
         say("  fedsim deploy approve FOLDER NAME=FINGERPRINT ...    (at each site)")
+    say("  fedsim deploy approve FOLDER    (at each site, to see what it is asked to run)")
     say("  fedsim deploy client FOLDER --data PATH    (at each site)")
     say(f"  fedsim deploy start {shlex.quote(str(out / 'server'))}")
 
@@ -109,22 +109,59 @@ def fingerprint(folder: SitePath) -> None:
 def approve(
     folder: SitePath,
     pairs: Annotated[
-        list[str],
-        typer.Argument(metavar="NAME=FINGERPRINT...", help="From each site, not from the server."),
-    ],
+        list[str] | None,
+        typer.Argument(
+            metavar="[NAME=FINGERPRINT]...",
+            help="For secure aggregation. Get each from that site, and not from the server.",
+        ),
+    ] = None,
+    code: Annotated[
+        list[str] | None, typer.Option(metavar="HASH", help="Approve code that is asked for.")
+    ] = None,
+    add: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=FINGERPRINT", help="For secure aggregation: a new member."),
+    ] = None,
+    revoke: Annotated[
+        list[str] | None,
+        typer.Option(metavar="HASH|NAME", help="Withdraw approval from code, or from a member."),
+    ] = None,
+    upgrade: Annotated[
+        bool, typer.Option("--upgrade", help="Require approval in an earlier fedsim's folder.")
+    ] = False,
 ) -> None:
-    """For secure aggregation: trust these other sites' signing keys."""
-    from fedsim.deploy.folders import SiteFolder
-    from fedsim.deploy.site import signing
+    """At a site: show what the server asks to run, and approve code and other sites' keys."""
+    from fedsim.deploy.folders import SITE_FORMAT, SiteFolder
+    from fedsim.deploy.site import approval, review, signing
 
-    given = {}
-    for pair in pairs:
+    site = SiteFolder.open(folder)
+    given, added = (_pairs(each, "", "NAME=FINGERPRINT") for each in (pairs, add))
+    chosen = review.find(site, code or [])
+    hashes = approval.approved(site).keys() & set(revoke or ())
+    if (names := set(revoke or ()) - hashes) or given or added:
+        missing = signing.approve(site, given, added, names)
+        say(f"Yet to approve: {', '.join(missing)}." if missing else "Every site is approved.")
+    if hashes:
+        approval.revoke(site, hashes)
+        say("That code is no longer approved.")
+    if upgrade:
+        site = site.with_setting("format", SITE_FORMAT)
+        say("This site now runs only approved code, and keeps its ledger beside its data.")
+    if chosen:
+        approval.approve(site, chosen)
+        say(f"Approved: {', '.join(f'{each.key} = {each.function!r}' for each in chosen)}.")
+    if not (pairs or code or add or revoke):
+        say("\n".join(review.describe_approvals(site)))
+
+
+def _pairs(texts: list[str] | None, flag: str, form: str) -> dict[str, str]:
+    found = {}
+    for pair in texts or ():
         name, _, value = pair.partition("=")
-        if not (name and value) or name in given:
-            raise InputError(f"{pair}: write NAME=FINGERPRINT, once for a site.")
-        given[name] = value
-    missing = signing.approve(SiteFolder.open(folder), given)
-    say(f"Yet to approve: {', '.join(missing)}." if missing else "Every site is approved.")
+        if not (name and value) or name in found:
+            raise InputError(f"{flag}{pair}: write {form}, once for a site.")
+        found[name] = value
+    return found
 
 
 @app.command()
@@ -135,10 +172,20 @@ def client(
     ] = None,
 ) -> None:
     """Check this site's data, and take part in the server's runs until Ctrl-C."""
-    with stopping_on_ctrl_c(), showing_notices():
+    with stopping_on_ctrl_c(), _stopping_when_terminated(), showing_notices():
         from fedsim.deploy.site.join import join
 
         join(folder, data)
+
+
+@contextmanager
+def _stopping_when_terminated() -> Iterator[None]:
+    """As after Ctrl-C, so that its node has signed out by the time that it exits."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 @app.command()
@@ -155,3 +202,71 @@ def start(
     with working_on(folder / "app" / EXPERIMENT, assignments) as experiment, showing_notices():
         start(server, experiment, out, resume)
     say_result(out)
+
+
+@app.command()
+def status(
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", help="The server's folder, or a site's.")
+    ],
+) -> None:
+    """Show the server's sites and run, or what a site has spent and was last asked."""
+    from fedsim.deploy.folders import ServerFolder, SiteFolder
+
+    if (folder / "site.toml").exists():
+        from fedsim.deploy.site.review import site_status
+
+        say("\n".join(site_status(SiteFolder.open(folder))))
+    else:
+        from fedsim.deploy.server.status import server_status
+
+        say("\n".join(server_status(ServerFolder.open(folder))))
+
+
+@app.command()
+def stop(folder: ServerPath) -> None:
+    """On the server's machine: stop the run that is under way. It can be resumed."""
+    from fedsim.deploy.folders import ServerFolder
+    from fedsim.deploy.server.submit import stop
+    from fedsim.results.folder import how_to_resume
+
+    stopped = stop(ServerFolder.open(folder))
+    say("\n".join(f"Stopped. {how_to_resume(out)}" for out in stopped) or "No run is under way.")
+
+
+@app.command()
+def add_site(
+    folder: ServerPath,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The new site's.")],
+    public_key: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="If the site made its own key.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="By default, sites/NAME beside the server's.")
+    ] = None,
+) -> None:
+    """On the server's machine: write a folder for one more site, and let it in."""
+    from fedsim.deploy import members
+    from fedsim.deploy.folders import ServerFolder
+
+    server = ServerFolder.open(folder)
+    out = out or server.path.parent / "sites" / name
+    members.add_site(server, name, out, public_key)
+    say(f"Wrote {out}. Send it to {name}, which takes part from the next new run.")
+    say(
+        "For secure aggregation, it approves every other site's fingerprint, and each of them runs:"
+    )
+    say(f"  fedsim deploy approve FOLDER --add {name}=FINGERPRINT")
+
+
+@app.command()
+def remove_site(
+    folder: ServerPath, name: Annotated[str, typer.Argument(metavar="NAME", help="The site's.")]
+) -> None:
+    """On the server's machine: turn a site's key away, and leave it out of new runs."""
+    from fedsim.deploy import members
+    from fedsim.deploy.folders import ServerFolder
+
+    members.remove_site(ServerFolder.open(folder), name)
+    say(f"{name} is no longer a member. For secure aggregation, each other site runs:")
+    say(f"  fedsim deploy approve FOLDER --revoke {name}")

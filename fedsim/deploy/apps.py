@@ -1,8 +1,9 @@
-"""The two Flower apps. Each imports only its own side, since a node starts a process a message."""
+"""The two Flower apps. Each imports only its own side.
 
-import logging
+The ClientApp is for other people's SuperNodes. `fedsim deploy client` does not run it.
+"""
+
 import signal
-import traceback
 from pathlib import Path
 
 from flwr.app import Context, Error, Message
@@ -10,12 +11,9 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
 from fedsim.deploy import protocol
-from fedsim.deploy.flower_internals import RunStopped
+from fedsim.deploy.flower_internals import RunStopped, retry_objects_sooner
 from fedsim.deploy.notices import REFUSED, print_notices
 from fedsim.errors import InputError, RunError
-from fedsim.user_code import describe_located
-
-logger = logging.getLogger(__name__)
 
 
 def server_app(folder: Path) -> ServerApp:
@@ -26,6 +24,7 @@ def server_app(folder: Path) -> ServerApp:
         from fedsim.deploy.server.server_app import coordinate
 
         print_notices()
+        retry_objects_sooner()
         for number in (signal.SIGINT, signal.SIGTERM):  # Flower's handlers would save nothing
             signal.signal(number, signal.default_int_handler)
         out, resume = str(context.run_config["out"]), context.run_config["resume"] is True
@@ -45,21 +44,20 @@ def server_app(folder: Path) -> ServerApp:
 
 def client_app(folder: Path) -> ClientApp:
     def answer(message: Message, context: Context) -> Message:
-        print_notices()
-        try:
-            from fedsim.deploy.site.client_app import respond
+        from fedsim.deploy.site.worker import Worker
+        from fedsim.experiment.loader import anchored
 
-            return Message(respond(folder, message, context.node_config), reply_to=message)
-        except protocol.Refusal as refusal:
-            logger.warning("This site declines, as %s.", refusal)
-            return Message(Error(protocol.DECLINED, str(refusal)), reply_to=message)
-        except Exception as error:
-            # Flower would send the exception's text to the server, and it may quote the data.
-            logger.warning("This site failed: %s", describe_located(error))
-            traceback.print_exc()
-            return Message(Error(0, "it failed, and its own log says why"), reply_to=message)
+        print_notices()
+        if "fedsim-site" not in context.node_config:
+            reason = "its node was started without fedsim-site"
+            return Message(Error(protocol.DECLINED, reason), reply_to=message)
+        site = Path(str(context.node_config["fedsim-site"]))
+        data = anchored("data.source", context.node_config.get("fedsim-data"), site.resolve())
+        return Worker(site, data).answer(message, folder)
 
     app = ClientApp()
-    for register in (app.query("name"), app.query("join"), app.train(), app.evaluate()):
-        register(answer)
+    for name in protocol.QUERIES:
+        app.query(name)(answer)
+    app.train()(answer)
+    app.evaluate()(answer)
     return app

@@ -8,15 +8,16 @@ from typing import Any
 import tomli_w
 
 import fedsim
-from fedsim.deploy.outline import OUTLINE, Outline
+from fedsim.deploy.outline import Outline
 from fedsim.errors import InputError, describe
 from fedsim.experiment import Experiment
 from fedsim.files import write_atomically
 from fedsim.user_code import split_reference
 
 EXPERIMENT = "experiment.toml"
+MODULE = "fedsim_app.py"
 
-_MODULE = """\
+MODULE_TEXT = """\
 from pathlib import Path
 
 from fedsim.deploy.apps import client_app, server_app
@@ -46,7 +47,7 @@ _PROJECT = {
 
 def write_app(experiment: Experiment, outline: Outline, folder: Path) -> None:
     write_experiment(experiment, outline, folder)
-    write_atomically(folder / "fedsim_app.py", _MODULE)
+    write_atomically(folder / MODULE, MODULE_TEXT)
     write_atomically(folder / "pyproject.toml", tomli_w.dumps(_PROJECT))
 
 
@@ -72,7 +73,7 @@ def write_experiment(experiment: Experiment, outline: Outline, folder: Path) -> 
         if file.parent not in homes:
             homes.append(file.parent)
         home = Path("code", str(homes.index(file.parent)))
-        for each in _with_neighbours(file):
+        for each in with_neighbours(file):
             copy = folder / home / each.relative_to(file.parent)
             copy.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(copy, each.read_bytes())
@@ -80,10 +81,10 @@ def write_experiment(experiment: Experiment, outline: Outline, folder: Path) -> 
 
     text = tomli_w.dumps(carried(settings) | {"data": data})
     write_atomically(folder / EXPERIMENT, text)
-    write_atomically(folder / OUTLINE, outline.model_dump_json(indent=2) + "\n")
+    outline.write(folder)
 
 
-def _with_neighbours(file: Path) -> list[Path]:
+def with_neighbours(file: Path) -> list[Path]:
     """The file, and the modules and packages beside it that it imports. No others leave."""
     found = [file]
     for each in found:

@@ -1,20 +1,27 @@
 """The server's folder and a site's, as `deploy init` writes them."""
 
+import re
+import shlex
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, Self, TypeVar
 
+import tomli_w
+from filelock import FileLock, Timeout
 from pydantic import Field, ValidationError, model_validator
 
 from fedsim.deploy.formats import check_format
 from fedsim.errors import InputError, describe, suggestion
 from fedsim.experiment.bounds import parse_toml
 from fedsim.experiment.sections import Count, Positive, Section, explain
+from fedsim.files import write_atomically
 from fedsim.results.folder import holding
 from fedsim.text import read_text
 
-FORMAT = 1  # of the two files here, and of the layout of their folders
+# Of the two files here, and of the layout of their folders. A site of format 1 runs any code of the
+# experiment's, and keeps its ledger in its own folder.
+SERVER_FORMAT, SITE_FORMAT = 1, 2
 AUTHORITY = "ca.crt"
 DEFAULT_DELTA = 1e-5
 
@@ -42,6 +49,7 @@ class SiteFile(Section):
     name: str
     server: str
     secure_aggregation: bool = False  # whether it insists on that
+    ledger: str | None = None  # where that is kept, if not beside the data
     privacy: SiteTerms | None = None
 
     @model_validator(mode="after")
@@ -59,11 +67,14 @@ class ServerFolder:
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        return cls(path.resolve(), _read(path / "server.toml", ServerFile, "the server's"))
+        return cls(path.resolve(), _read(path / "server.toml", ServerFile, SERVER_FORMAT))
 
     @property
     def app(self) -> Path:
         return self.path / "app"
+
+    def key_of(self, site: str) -> Path:
+        return self.path / "keys" / f"{site}.pub"
 
 
 @dataclass(frozen=True)
@@ -73,7 +84,21 @@ class SiteFolder:
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        return cls(path.resolve(), _read(path / "site.toml", SiteFile, "a site's"))
+        return cls(path.resolve(), _read(path / "site.toml", SiteFile, SITE_FORMAT))
+
+    @property
+    def needs_approval(self) -> bool:
+        return self.settings.format > 1
+
+    def command(self, name: str) -> str:
+        return f"fedsim deploy {name} {shlex.quote(str(self.path))}"
+
+    def with_setting(self, key: str, value: int | str) -> Self:
+        """Changes one line of site.toml, and so keeps its comments."""
+        path, line = self.path / "site.toml", tomli_w.dumps({key: value})
+        pattern = rf"(?m)^[ \t]*[\"']?{key}[\"']?[ \t]*=.*\n?"
+        write_atomically(path, re.sub(pattern, lambda _: line, read_text(path), count=1))
+        return self.open(self.path)
 
     @property
     def ledger(self) -> Path:
@@ -90,10 +115,20 @@ def occupying(folder: Path) -> AbstractContextManager[None]:
     return holding(folder, "Stop that one first.")
 
 
+def is_occupied(folder: Path) -> bool:
+    """Whether `deploy server` or `deploy client` is running in it."""
+    try:
+        with FileLock(folder / ".lock", blocking=False):
+            return False
+    except Timeout:
+        return True
+
+
 _File = TypeVar("_File", bound=Section)
 
 
-def _read(path: Path, kind: type[_File], whose: str) -> _File:
+def _read(path: Path, kind: type[_File], newest: int) -> _File:
+    whose = "a site's" if kind is SiteFile else "the server's"
     try:
         table = parse_toml(read_text(path))
     except OSError as error:
@@ -102,7 +137,7 @@ def _read(path: Path, kind: type[_File], whose: str) -> _File:
         ) from None
     except ValueError as error:
         raise InputError(f"{path}: not valid TOML: {describe(error)}.") from None
-    check_format(path, table, FORMAT)
+    check_format(path, table, newest)
     try:
         return kind(**table)
     except ValidationError as error:

@@ -4,7 +4,7 @@ import ipaddress
 import os
 import re
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
 
 from cryptography import x509
@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat, PublicFormat
 
 from fedsim.errors import InputError
-from fedsim.files import writing
+from fedsim.files import reading, writing
 
 LOOPBACK = "127.0.0.1"
 
@@ -49,6 +49,19 @@ def make_certificates(hosts: list[str]) -> Certificates:
         server.sign(signer, hashes.SHA384()).public_bytes(Encoding.PEM),
         key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, serialization.NoEncryption()),
     )
+
+
+@dataclass(frozen=True)
+class ServerCertificate:
+    host: str  # the one that sites use
+    expires: date
+
+
+def read_certificate(path: Path) -> ServerCertificate:
+    with reading(path):
+        certificate = x509.load_pem_x509_certificate(path.read_bytes())
+        names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+        return ServerCertificate(str(names[0].value), certificate.not_valid_after_utc.date())
 
 
 def _subject(host: str) -> x509.GeneralName:

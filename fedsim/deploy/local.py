@@ -2,23 +2,24 @@
 
 import logging
 import shutil
+import sys
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from threading import Event
 
 from fedsim.deploy.bundle import EXPERIMENT
 from fedsim.deploy.deployable import deployable
 from fedsim.deploy.folders import ServerFolder, SiteFolder, occupying
 from fedsim.deploy.keys import LOOPBACK
 from fedsim.deploy.outline import Outline
-from fedsim.deploy.processes import free_ports
+from fedsim.deploy.processes import free_ports, running
 from fedsim.deploy.server.submit import start
-from fedsim.deploy.server.superlink import linking
+from fedsim.deploy.server.superlink import control, linking
 from fedsim.deploy.setup import set_up
-from fedsim.deploy.site.supernode import stay_joined
+from fedsim.deploy.site.allowed import code_in, data_code_in
+from fedsim.deploy.site.approval import approve
 from fedsim.experiment import Experiment
 from fedsim.results.folder import CHECKPOINT, claiming
 
@@ -47,18 +48,22 @@ def federation(experiment: Experiment, home: Path, resume: bool) -> Iterator[Ser
         set_up(experiment, home, [LOOPBACK], (port, port), is_rehearsal=True)
     server = ServerFolder.open(home / "server")
     server = replace(server, settings=server.settings.model_copy(update={"control_port": port}))
-    sites = [SiteFolder.open(home / "sites" / name) for name in Outline.read(server.app).sites]
-    logger.info("Starting a SuperLink and %d SuperNodes. Their logs are in %s.", len(sites), home)
-    stop = Event()
-    with linking(server), ThreadPoolExecutor(len(sites)) as pool:
-        try:
-            for site in sites:
-                here = site.settings.model_copy(update={"server": f"{LOOPBACK}:{port}"})
-                node = pool.submit(stay_joined, replace(site, settings=here), None, stop, False)
-                node.add_done_callback(_report)
-            yield server
-        finally:
-            stop.set()
+    names = Outline.read(server.app).sites
+    logger.info("Starting a SuperLink and %d SuperNodes. Their logs are in %s.", len(names), home)
+    with ExitStack() as stack:
+        stack.enter_context(linking(server))
+        sites = {}
+        for name in names:
+            site = SiteFolder.open(home / "sites" / name).with_setting(
+                "server", f"{LOOPBACK}:{port}"
+            )
+            approve(site, code_in(experiment) + data_code_in(experiment))  # it is the user's own
+            command = [sys.executable, "-P", "-m", "fedsim", "deploy", "client", site.path]
+            sites[name] = stack.enter_context(running("client", command, site.path))
+        with closing(control(server)) as api:
+            for name, process in sites.items():
+                process.wait_until(partial(lambda name: name in api.connected(), name))
+        yield server
 
 
 def _clear(home: Path) -> None:
@@ -68,8 +73,3 @@ def _clear(home: Path) -> None:
         if server.settings.port == server.settings.control_port:
             with occupying(server.path):
                 shutil.rmtree(home)
-
-
-def _report(node: Future[None]) -> None:
-    if error := node.exception():
-        logger.warning("%s", error)

@@ -1,6 +1,8 @@
 """What the server and the sites agree on beforehand: who takes part, and how an example looks."""
 
 import hashlib
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
@@ -11,11 +13,25 @@ from torch import Tensor
 from fedsim.data.federation import Federation, Target, row_shape
 from fedsim.deploy.formats import check_format
 from fedsim.errors import InputError, describe
-from fedsim.files import parse_json
+from fedsim.files import parse_json, write_atomically
 
 FORMAT = 1
 OUTLINE = "outline.json"
 SPLITS = ("train", "test", "validation")
+MOST_SITES = 1000
+
+_NAME = re.compile(r"\w[\w.-]{0,63}")
+
+
+def check_names(sites: Sequence[str]) -> None:
+    seen = set()
+    for name in sites:
+        if not _NAME.fullmatch(name) or name.casefold() in seen:
+            raise InputError(
+                f"--site: {name!r} cannot name a site's folder. Give each its own name, of up to "
+                "64 letters, digits, dots and dashes."
+            )
+        seen.add(name.casefold())
 
 
 class Form(BaseModel):
@@ -67,6 +83,13 @@ class Outline(BaseModel):
             raise
         except (OSError, ValueError) as error:
             raise InputError(f"{path} is missing or damaged: {describe(error)}.") from None
+
+    def write(self, folder: Path) -> None:
+        write_atomically(folder / OUTLINE, self.model_dump_json(indent=2) + "\n")
+
+    def among(self, sites: Sequence[str]) -> Self:
+        """With other members."""
+        return self.model_copy(update={"sites": tuple(sites)})
 
     @property
     def is_ragged(self) -> bool:

@@ -1,16 +1,17 @@
 """The data that one party holds: a site's own rows, or the server's held-out sets."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from fedsim.data.augmentation import augmented
-from fedsim.data.federation import ClientData, Federation
+from fedsim.data.federation import ClientData, Federation, Indices
 from fedsim.data.partitioning.split import NATURAL, federate
 from fedsim.data.rules import DataRules
 from fedsim.data.tasks import TASKS
-from fedsim.deploy.outline import Outline
+from fedsim.deploy.outline import SPLITS, Outline
 from fedsim.deploy.placeholder import placeholder
 from fedsim.errors import InputError
 from fedsim.experiment.settings import DataSettings
@@ -35,6 +36,11 @@ def site_rows(
         whole = _alone(data, own, outline, client, seed, device, rules, hold_out_key)
     elif data.source is not None:
         whole = _whole(data, outline, seed, device, rules)
+        if (clients := whole.train.num_clients) != len(outline.sites):
+            raise InputError(
+                f"data.source: it has {clients} clients, not {len(outline.sites)}. Give this "
+                "site's own data with --data."
+            )
     else:
         raise InputError("--data: give the path of this site's own data.")
     test, validation = (
@@ -53,6 +59,16 @@ def site_rows(
         separate=frozenset(outline.at_server),
         inferred=whole.inferred if whole.schema else (),  # the outline fixes shapes and classes
     )
+
+
+def renumbered(own: Federation, sites: tuple[str, ...], client: int) -> Federation:
+    """A site's rows, as those of `client` among a run's `sites`."""
+    parts: dict[str, Any] = {
+        split: replace(part, offsets=_offsets(len(sites), client, len(part.rows)))
+        for split in SPLITS
+        if (part := getattr(own, split))
+    }
+    return replace(own, client_names=sites, **parts)
 
 
 def server_rows(
@@ -91,8 +107,6 @@ def _whole(
     data: DataSettings, outline: Outline, seed: int, device: torch.device, rules: DataRules
 ) -> Federation:
     federation, _ = load_federation(data, _as_agreed(outline, rules), seed, device)
-    if (clients := federation.train.num_clients) != len(outline.sites):
-        raise InputError(f"data.source: it has {clients} clients, not {len(outline.sites)}.")
     outline.check(federation, "data.source")
     return federation
 
@@ -131,5 +145,8 @@ def _alone(
 
 def _share(data: ClientData, client: int) -> ClientData:
     rows = data.rows_of(client)
-    offsets = np.where(np.arange(len(data.offsets)) > client, len(rows), 0)
-    return replace(data, rows=rows, offsets=offsets)
+    return replace(data, rows=rows, offsets=_offsets(data.num_clients, client, len(rows)))
+
+
+def _offsets(clients: int, holder: int, rows: int) -> Indices:
+    return np.where(np.arange(clients + 1) > holder, rows, 0)

@@ -11,14 +11,17 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, MessageType, RecordDict
 
 import fedsim
+from fedsim.errors import counted
 from fedsim.files import parse_json
 
-FORMAT = 2  # of the messages, their records included
+FORMAT = 3  # of the messages, their records included
 
 NAME = f"{MessageType.QUERY}.name"  # which site is this node?
 JOIN = f"{MessageType.QUERY}.join"  # will it take part, and with how many examples?
+QUERIES = tuple(kind.partition(".")[2] for kind in (NAME, JOIN))
 
 DECLINED = 100  # an error's code, well clear of Flower's own
+HAS_SPENT = "it has already spent on"
 RECORD = "fedsim"
 WORD = np.dtype("<u8")  # of a masked reply
 
@@ -35,6 +38,11 @@ def versions() -> dict[str, Any]:
 def check_versions(asked: dict[str, Any]) -> None:
     if any(asked.get(name) != own for name, own in versions().items()):
         raise Refusal(f"it has another version of fedsim, {fedsim.__version__} (protocol {FORMAT})")
+
+
+def has_spent(runs: list[str]) -> str:
+    """A site's reason, when it is asked to join only if this would be its first run."""
+    return f"{HAS_SPENT} {counted(len(runs), 'run')}, of which the last was {runs[-1]}"
 
 
 def with_facts(content: RecordDict | None = None, /, **facts: Any) -> RecordDict:

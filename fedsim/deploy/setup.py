@@ -16,8 +16,8 @@ from fedsim.data.tables.files import is_table
 from fedsim.deploy import keys
 from fedsim.deploy.bundle import write_app, write_experiment
 from fedsim.deploy.deployable import deployable
-from fedsim.deploy.folders import AUTHORITY, FORMAT, SiteFolder
-from fedsim.deploy.outline import Form, Outline
+from fedsim.deploy.folders import AUTHORITY, SERVER_FORMAT, SITE_FORMAT, ServerFolder, SiteFolder
+from fedsim.deploy.outline import MOST_SITES, Form, Outline, check_names
 from fedsim.deploy.own_data import refuse_normalizing
 from fedsim.deploy.server import proxy
 from fedsim.deploy.server.server_app import try_out
@@ -34,8 +34,7 @@ from fedsim.privacy.restrictions import refuse_learnt_encoding
 
 logger = logging.getLogger(__name__)
 
-_NAME = re.compile(r"\w[\w.-]{0,63}")
-_MOST_SITES, _MOST_REHEARSED = 1000, 32
+_MOST_REHEARSED = 32
 _TERMS = "\n# This site's own terms, over all runs. No setting of the server's overrides them.\n"
 
 
@@ -50,10 +49,7 @@ def set_up(
 ) -> tuple[str, ...]:
     """Returns the sites' names. `ports` are for them, and for the SuperLink on loopback."""
     deployable(experiment)
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(
-            f"{out} is not empty, and may hold keys and ledgers. Choose another --out."
-        )
+    check_empty(out)
     certificates = keys.make_certificates(hosts)
     given = {name: keys.read_public_key(path) for name, path in (own_keys or {}).items()}
     keys.check_distinct(given)
@@ -63,24 +59,23 @@ def set_up(
             raise InputError(
                 f"--public-key: no site is {name!r}. {suggestion(name, outline.sites)}"
             )
-        most = _MOST_REHEARSED if is_rehearsal else _MOST_SITES
+        most = _MOST_REHEARSED if is_rehearsal else MOST_SITES
         if len(outline.sites) > most:
             raise InputError(
                 f"data.clients: each of these {len(outline.sites):,} would be a node with "
                 f"processes of its own. Use at most {most:,}, or simulate them with fedsim run."
             )
         try_out(experiment, outline)
-        address = f"[{hosts[0]}]:{ports[0]}" if ":" in hosts[0] else f"{hosts[0]}:{ports[0]}"
-        at_sites = experiment if is_rehearsal else _without_source(experiment)
+        at_sites = experiment if is_rehearsal else without_source(experiment)
         try:
-            server = _folder(out / "server", certificates)
+            server = _folder(out / "server", certificates.authority)
             _write_server(server, certificates, hosts, ports)
             write_app(experiment, outline, server / "app")
             for name in outline.sites:
-                site = _folder(out / "sites" / name, certificates)
-                write_experiment(at_sites, outline, site)
-                key = _write_site(site, experiment, outline, address, given.get(name))
-                write_atomically(server / "keys" / f"{name}.pub", keys.public_line(key))
+                site = out / "sites" / name
+                write_site(
+                    site, name, ServerFolder.open(server), at_sites, outline, given.get(name)
+                )
             if is_rehearsal and experiment.server.secure_aggregation:
                 _approve_each_other([SiteFolder.open(out / "sites" / n) for n in outline.sites])
         except OSError as error:
@@ -88,6 +83,13 @@ def set_up(
                 f"{error.filename or out} cannot be written: {error.strerror}."
             ) from error
     return outline.sites
+
+
+def check_empty(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(
+            f"{out} is not empty, and may hold keys and ledgers. Choose another --out."
+        )
 
 
 def _approve_each_other(sites: list[SiteFolder]) -> None:
@@ -102,7 +104,7 @@ def _outlined(
 ) -> tuple[Experiment, Outline]:
     """With a schema and the sites' names, no data is read."""
     data = experiment.data
-    _check_names(sites)
+    check_names(sites)
     if data.schema and sites:
         from fedsim.data.tables.schema import read_schema
 
@@ -125,7 +127,7 @@ def _outlined(
     numbered = map(str, range(federation.train.num_clients))
     names = (re.sub(r"[^\w.-]+", "-", name) for name in federation.client_names or numbered)
     sites = sites or tuple(name.strip(".-")[:64] for name in names)
-    _check_names(sites)
+    check_names(sites)
     if data.source and is_table(data.source) and not data.schema:
         learnt = {key: value for key, value in (federation.schema or {}).items() if key != "read"}
         write_atomically(scratch / "schema.json", json.dumps(learnt, indent=2) + "\n")
@@ -138,18 +140,7 @@ def _outlined(
     return experiment, Outline.of(federation, sites)
 
 
-def _check_names(sites: tuple[str, ...]) -> None:
-    seen = set()
-    for name in sites:
-        if not _NAME.fullmatch(name) or name.casefold() in seen:
-            raise InputError(
-                f"--site: {name!r} cannot name a site's folder. Give each its own name, of up to "
-                "64 letters, digits, dots and dashes."
-            )
-        seen.add(name.casefold())
-
-
-def _without_source(experiment: Experiment) -> Experiment:
+def without_source(experiment: Experiment) -> Experiment:
     """Paths on this machine mean nothing at a site. A built-in source is everywhere."""
     if experiment.data.source in BUILT_IN:
         return experiment
@@ -157,16 +148,17 @@ def _without_source(experiment: Experiment) -> Experiment:
     return experiment.updated(dict.fromkeys(("data.source", "data.test", "data.validation")))
 
 
-def _folder(path: Path, certificates: keys.Certificates) -> Path:
-    path.mkdir(mode=0o700, parents=True)
-    write_atomically(path / AUTHORITY, certificates.authority)
+def _folder(path: Path, authority: bytes) -> Path:
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    path.chmod(0o700)
+    write_atomically(path / AUTHORITY, authority)
     return path
 
 
 def _write_server(
     folder: Path, certificates: keys.Certificates, hosts: list[str], ports: tuple[int, int]
 ) -> None:
-    settings = {"format": FORMAT, "port": ports[0], "control_port": ports[1]}
+    settings = {"format": SERVER_FORMAT, "port": ports[0], "control_port": ports[1]}
     write_atomically(folder / "server.toml", tomli_w.dumps(settings))
     write_atomically(folder / proxy.CONFIGURATION, proxy.configuration(hosts, *ports))
     write_atomically(folder / "server.crt", certificates.server)
@@ -174,14 +166,19 @@ def _write_server(
     (folder / "keys").mkdir()
 
 
-def _write_site(
+def write_site(
     folder: Path,
+    name: str,
+    server: ServerFolder,
     experiment: Experiment,
     outline: Outline,
-    address: str,
     key: EllipticCurvePublicKey | None,
-) -> EllipticCurvePublicKey:
-    text = tomli_w.dumps({"format": FORMAT, "name": folder.name, "server": address})
+) -> None:
+    """Its folder, and its public key in the server's."""
+    write_experiment(experiment, outline, _folder(folder, (server.path / AUTHORITY).read_bytes()))
+    host = keys.read_certificate(server.path / "server.crt").host
+    address = f"{f'[{host}]' if ':' in host else host}:{server.settings.port}"
+    text = tomli_w.dumps({"format": SITE_FORMAT, "name": name, "server": address})
     if experiment.server.secure_aggregation:
         text += "secure_aggregation = true  # this site declines any run without it\n"
     privacy = experiment.privacy
@@ -196,4 +193,4 @@ def _write_site(
     if key is None:
         secret, key = keys.make_node_key()
         keys.write_secret(folder / "node.key", secret)
-    return key
+    write_atomically(server.key_of(name), keys.public_line(key))

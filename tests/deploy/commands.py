@@ -8,6 +8,10 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
+
+from fedsim.cli import main
+
 ROOT = Path(__file__).parents[2]
 PATIENCE = 900  # seconds; the machine may be very busy
 
@@ -21,16 +25,26 @@ def wait_until(is_so, *commands):
         time.sleep(0.1)
 
 
+def run_here(capsys, *arguments, status=0):
+    """In this process, for a command that starts no other. Returns what it printed."""
+    capsys.readouterr()
+    with pytest.raises(SystemExit) as exit:
+        main(["deploy", *map(str, arguments)])
+    said = "".join(capsys.readouterr())
+    assert exit.value.code == status, said
+    return said
+
+
 class Command:
-    def __init__(self, log, *arguments, cwd):
+    def __init__(self, log, *arguments, cwd, host=()):
         self.log = log
         with log.open("wb") as output:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "fedsim", "deploy", *map(str, arguments)],
+                [*host, sys.executable, "-m", "fedsim", "deploy", *map(str, arguments)],
                 stdout=output,
                 stderr=output,
                 cwd=cwd,
-                env=os.environ | {"PYTHONPATH": str(ROOT)},
+                env=os.environ | {"PYTHONPATH": str(ROOT), "no_proxy": "*"},
                 # A shell's background job ignores Ctrl-C, and its children would too.
                 preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )

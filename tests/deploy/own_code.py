@@ -89,6 +89,13 @@ class Pausing(Idle):
         return super().forward(x)
 
 
+class Holding:
+    """Can hold the server before a round begins."""
+
+    def on_round_begin(self, context):
+        pause(f"pause-{context.round}")
+
+
 class Watched(FedAvg):
     """Keeps the first round's updates, and can be held before a round begins."""
 

@@ -1,7 +1,9 @@
 """A federation in this process: the real apps and folders, with a dict for a SuperLink."""
 
 import copy
+import io
 import itertools
+import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,9 +12,13 @@ from flwr.app import Context, RecordDict
 import fedsim
 from fedsim.deploy.apps import client_app
 from fedsim.deploy.bundle import write_app
+from fedsim.deploy.folders import SiteFolder
 from fedsim.deploy.outline import Outline
 from fedsim.deploy.server.server_app import coordinate
 from fedsim.deploy.setup import set_up
+from fedsim.deploy.site.allowed import code_in, data_code_in
+from fedsim.deploy.site.approval import approve
+from fedsim.deploy.site.worker import Worker
 from fedsim.rounds.messages import standalone_flower
 from tests.grids import InProcessGrid
 
@@ -33,6 +39,13 @@ def experiment(settings=None):
     return fedsim.Experiment().updated(defaults).updated(settings or {})
 
 
+def zipped(folder):
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        for file in folder.rglob("*"):
+            archive.write(file, file.relative_to(folder))
+    return content.getvalue()
+
+
 class Post(InProcessGrid):
     """`meddle(name, message, reply)` returns what arrives in place of the reply, if anything."""
 
@@ -44,25 +57,39 @@ class Post(InProcessGrid):
         )
         self.app, self._apps = home / "server" / "app", itertools.count()
         self.experiment = fedsim.Experiment.load(self.app / "experiment.toml")
-        self.nodes = {900 - number: name for number, name in enumerate(self.names)}
-        self.registered = dict(self.nodes)
+        self.connect(self.names)
+        self.workers, self.bundle, self.trusting = {}, None, True
         self.meddle = lambda name, message, reply: reply
+
+    def connect(self, names):
+        self.nodes = {900 - number: name for number, name in enumerate(names)}
+        self.registered = dict(self.nodes)
 
     def site(self, name):
         return self.home / "sites" / name
 
     def deploy(self, settings=None, out="run", resume=False):
-        self.app = self.home / f"app-{next(self._apps)}"
-        outline = Outline.read(self.home / "server" / "app")
-        write_app(self.experiment.updated(settings or {}), outline, self.app)
+        self.send(self.experiment.updated(settings or {}))
         with standalone_flower():
             coordinate(self.app, self, self.home / out, resume)
         return fedsim.load_run(self.home / out)
 
+    def send(self, experiment):
+        """Makes the app that goes with later messages. Sites approve it if they are `trusting`."""
+        self.app, self.bundle = self.home / f"app-{next(self._apps)}", None
+        write_app(experiment, Outline.read(self.home / "server" / "app"), self.app)
+        for path in self.home.glob("sites/*") if self.trusting else ():
+            own = [] if self.data else data_code_in(self.experiment)
+            approve(SiteFolder.open(path), code_in(experiment) + own)
+
     def answer(self, name, message):
-        config = {"fedsim-site": str(self.site(name))} if name else {}
-        config |= {"fedsim-data": str(self.data[name])} if name in self.data else {}
-        return client_app(self.app)(message, Context(1, 1, config, RecordDict(), {}))
+        if name is None:  # on the same SuperLink, but no site of ours
+            return client_app(self.app)(message, Context(1, 1, {}, RecordDict(), {}))
+        if name not in self.workers:
+            data = str(self.data[name]) if name in self.data else None
+            self.workers[name] = Worker(self.site(name), data)
+        self.bundle = self.bundle or zipped(self.app)
+        return self.workers[name].answer(message, self.bundle)
 
     def get_nodes(self):
         return [SimpleNamespace(node_id=n, name=self.registered.get(n, "")) for n in self.nodes]

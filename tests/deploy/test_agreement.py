@@ -119,17 +119,17 @@ def test_correlated_noise_has_the_simulations_epsilon(post, simulate):
     assert (deployed.path / "checkpoint/release.safetensors").exists()
 
 
-def test_hospitals_read_their_own_files_and_the_server_its_test_file(post, simulate, shared_data):
-    files = {n: shared_data / "heart" / f"processed.{n}.data" for n in ("hungarian", "va")}
+def test_hospitals_read_their_own_files_and_the_server_its_test_file(post, simulate, heart):
+    files = {n: heart / f"processed.{n}.data" for n in ("hungarian", "va")}
     data = {
-        "data.source": str(shared_data / "heart" / "processed.[hv]*.data"),
-        "data.test": str(shared_data / "heart" / "processed.cleveland.data"),
+        "data.source": str(heart / "processed.[hv]*.data"),
+        "data.test": str(heart / "processed.cleveland.data"),
     }
-    heart = fedsim.Experiment.load(HEART, {"rounds": 2, "data.validation_fraction": 0.2, **data})
-    simulated = simulate(heart)
+    given = fedsim.Experiment.load(HEART, {"rounds": 2, "data.validation_fraction": 0.2, **data})
+    simulated = simulate(given)
     # With a schema and the sites' names, nothing else is read.
     blind = {"data.source": "/nowhere/*.csv", "data.schema": str(simulated.path / "schema.json")}
-    deployed = post(heart.updated(blind), data=files, sites=list(files)).deploy()
+    deployed = post(given.updated(blind), data=files, sites=list(files)).deploy()
     assert_same_model(deployed, simulated)
     assert deployed.summary["test_examples"] == 303
     assert deployed.summary["test_auc"] == pytest.approx(simulated.summary["test_auc"], abs=1e-4)
@@ -148,10 +148,10 @@ def test_a_schema_alone_describes_a_regression(post, simulate, tmp_path):
     assert_same_model(post(blind, data=files, sites=list(files)).deploy(), simulated)
 
 
-def test_a_hospital_alone_holds_out_the_rows_that_the_simulation_does(post, simulate, shared_data):
-    files = {file.stem: file for file in sorted(shared_data.glob("heart/processed.*.data"))}
-    settings = {"data.source": str(shared_data / "heart" / "processed.*.data"), "rounds": 1}
-    heart = fedsim.Experiment.load(HEART, settings | {"data.validation_fraction": 0.1})
-    deployed, simulated = post(heart, data=files).deploy(), simulate(heart)
+def test_a_hospital_alone_holds_out_the_rows_that_the_simulation_does(post, simulate, heart):
+    files = {file.stem: file for file in sorted(heart.glob("processed.*.data"))}
+    settings = {"data.source": str(heart / "processed.*.data"), "rounds": 1}
+    given = fedsim.Experiment.load(HEART, settings | {"data.validation_fraction": 0.1})
+    deployed, simulated = post(given, data=files).deploy(), simulate(given)
     assert_same_model(deployed, simulated)
     pd.testing.assert_frame_equal(deployed.clients, simulated.clients, atol=1e-4)

@@ -10,7 +10,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message
 
 from fedsim.deploy import protocol
 from fedsim.deploy.flower_internals import NODE_UNAVAILABLE
-from fedsim.errors import InputError, RunError
+from fedsim.errors import InputError
 from tests.deploy.post import CODE, experiment
 from tests.deploy.test_agreement import assert_same_model
 
@@ -160,13 +160,6 @@ def test_unregistered_nodes_say_who_they_are_and_may_return_as_others(post, capl
     assert run.rounds["clients"].tolist() == [3, 0, 3]
 
 
-def test_a_run_begins_only_with_every_site(post):
-    federation = post({"deploy.round_seconds": 0.5})
-    del federation.nodes[900]
-    with pytest.raises(RunError, match=r"cannot begin without .*ash: it is not connected"):
-        federation.deploy()
-
-
 def test_a_resumed_run_is_the_unbroken_one(post, simulate):
     settings = {"rounds": 3, "client.method": "SCAFFOLD", "server.strategy": "FedAvgM"}
     federation = post(settings | {"server.strategy.server_momentum": 0.5})
@@ -188,7 +181,10 @@ def test_error_text_stays_at_the_site(post, caplog):
     federation.deploy()
     (failure,) = [reply.error for _, _, reply in federation.sent if reply.has_error()]
     assert failure.reason == "it failed, and its own log says why"
-    assert [r.name for r in caplog.records if "Bloggs" in r.message] == ["fedsim.deploy.apps"]
+    assert [r.name for r in caplog.records if "Bloggs" in r.message] == [
+        "fedsim.deploy.site.worker"
+    ]
+    assert "Bloggs" in (federation.site("elm") / "logs" / "errors.log").read_text()
 
 
 @pytest.mark.parametrize(

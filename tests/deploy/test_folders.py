@@ -10,7 +10,6 @@ import sys
 
 import pytest
 from cryptography import x509
-from flwr.common.config import parse_config_args
 from flwr.superlink.routers.fleet.router import router
 
 import fedsim
@@ -23,7 +22,6 @@ from fedsim.deploy.outline import Outline
 from fedsim.deploy.processes import environment, free_ports
 from fedsim.deploy.server import proxy
 from fedsim.deploy.setup import set_up
-from fedsim.deploy.site import supernode
 from tests.deploy.commands import wait_until, working_in
 
 TABLE = "x,kind,label\n" + "".join(f"{n},{'ab'[n % 2]},{'ny'[n > 9]}\n" for n in range(20))
@@ -165,11 +163,6 @@ def test_the_proxy_passes_just_the_routes_that_flower_gives_nodes():
     assert set(re.findall(r"location = (\S+)", text)) == theirs
     assert re.findall(r"listen (\S+)", text) == ["127.0.0.1:1"]
     assert "listen 0.0.0.0:1 " in proxy.configuration(["fl.example.org"], 1, 2)
-
-
-def test_any_path_reaches_the_node_whole():
-    path = '/a b/it\'s "this" \\ é.toml'
-    assert parse_config_args([f"key={supernode._quoted(path)} n=1"]) == {"key": path, "n": 1}
 
 
 def test_flower_stays_quiet_whatever_the_environment_says(monkeypatch, tmp_path):

@@ -1,10 +1,11 @@
-"""What a deployment stores and sends, as format 1 has it.
+"""What a deployment stores and sends, in today's formats.
 
 If a test of what is written fails, raise that FORMAT, and go on reading the old one too.
 """
 
 import copy
 import json
+import re
 import shutil
 import tomllib
 
@@ -17,6 +18,7 @@ from fedsim.deploy.folders import ServerFolder, SiteFolder
 from fedsim.deploy.outline import Outline
 from fedsim.deploy.server.roster import Roster
 from fedsim.deploy.site import kept_state
+from fedsim.deploy.site.approval import approved
 from fedsim.deploy.site.ledger import Release, SiteLedger
 from fedsim.errors import InputError
 from tests.deploy.post import CODE, Post, experiment
@@ -58,7 +60,7 @@ def test_the_folders(private):
         "control_port": 9093,
     }
     assert tomllib.loads((private.site("ash") / "site.toml").read_text()) == {
-        "format": 1,
+        "format": 2,
         "name": "ash",
         "server": "127.0.0.1:9092",
         "privacy": {"level": "sample", "epsilon": 3.0, "delta": 1e-5},
@@ -88,11 +90,13 @@ def test_the_outline_and_the_roster(private):
         "public": [],
     }
     assert json.loads((private.home / "run" / "sites.json").read_text()) == {
-        "format": 1,
+        "format": 2,
         "run": private.run_name,
         "sites": ["ash", "elm", "oak"],
         "outline": OUTLINE_DIGEST,
         "sizes": {"train": [16, 21, 42]},
+        "offers": {},
+        "absent": [],
     }
 
 
@@ -124,13 +128,13 @@ def exchanges(federation):
     }
 
 
-HEADING = ["fedsim", "protocol", "run", "site", "outline", "examples"]
+HEADING = ["fedsim", "protocol", "run", "site", "sites", "outline", "examples"]
 
 
 def test_the_messages_of_a_private_run(private):
     model, in_round = {"arrays": ["parameters"]}, [*HEADING, "round", "turn"]
     assert exchanges(private) == {
-        "query.join": ({"fedsim": [*HEADING, "model"]}, {"fedsim": ["train"]}),
+        "query.join": ({"fedsim": [*HEADING, "model", "if_unspent"]}, {"fedsim": ["train"]}),
         "train": (
             model
             | {"config": ["server-round"], "fedsim": [*in_round, "noise_multiplier", "planned"]},
@@ -138,7 +142,7 @@ def test_the_messages_of_a_private_run(private):
         ),
         "evaluate": (model | {"buffers": [], "fedsim": in_round}, {"fedsim": []}),
     }
-    assert {protocol.facts(message.content)["protocol"] for _, message, _ in private.sent} == {2}
+    assert {protocol.facts(message.content)["protocol"] for _, message, _ in private.sent} == {3}
 
 
 def test_the_messages_of_a_plain_run(tmp_path):
@@ -147,7 +151,7 @@ def test_the_messages_of_a_plain_run(tmp_path):
     model, in_round = {"arrays": ["parameters"], "buffers": buffers}, [*HEADING, "round", "turn"]
     assert exchanges(federation) == {
         "query.join": (
-            {"fedsim": [*HEADING, "model"]},
+            {"fedsim": [*HEADING, "model", "if_unspent"]},
             {"fedsim": ["train", "test", "validation"]},
         ),
         "train": (
@@ -176,7 +180,7 @@ def test_a_site_declines_every_message_of_another_version(other, private, monkey
     for message in messages:  # another version's facts may all be others
         message.content = protocol.with_facts(message.content, **protocol.versions() | other)
     errors = [private.answer("ash", message).error for message in messages]
-    reason = f"it has another version of fedsim, {fedsim.__version__} (protocol 2)"
+    reason = f"it has another version of fedsim, {fedsim.__version__} (protocol 3)"
     assert [(error.code, error.reason) for error in errors] == [(protocol.DECLINED, reason)] * 3
     assert (private.site("ash") / "ledger.jsonl").read_text() == ledger
 
@@ -186,9 +190,13 @@ READERS = {
     "sites/ash/site.toml": lambda file: SiteFolder.open(file.parent),
     "sites/ash/outline.json": lambda file: Outline.read(file.parent),
     "sites/ash/ledger.jsonl": SiteLedger,
+    "sites/ash/approved-code.json": lambda file: approved(SiteFolder(file.parent, None)),
     "run/sites.json": lambda file: Roster.load(file.parent),
 }
-NEWER, UNSTATED = "has format 2, and this fedsim reads up to format 1", "does not state its format"
+NEWER, UNSTATED = (
+    "has format 9, and this fedsim reads up to format [12]",
+    "does not state its format",
+)
 
 
 @pytest.mark.parametrize("name", READERS)
@@ -196,7 +204,7 @@ def test_a_file_of_a_newer_format_or_of_none_is_refused(name, private, tmp_path)
     file = tmp_path / name.rpartition("/")[2]
     text = shutil.copyfile(private.home / name, file).read_text()
     READERS[name](file)
-    file.write_text(text.replace("1", "2", 1))  # the format comes first
+    file.write_text(re.sub("[12]", "9", text, count=1))  # the format comes first
     with pytest.raises(InputError, match=NEWER):
         READERS[name](file)
     file.write_text(text.replace("format", "other", 1))

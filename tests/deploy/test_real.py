@@ -1,6 +1,5 @@
 """With Flower's real SuperLink and SuperNodes, and nginx."""
 
-import itertools
 import json
 import shutil
 import ssl
@@ -15,12 +14,12 @@ import pytest
 import fedsim
 from fedsim.deploy import keys
 from fedsim.deploy.flower_internals import Control
+from fedsim.deploy.folders import ServerFolder
 from fedsim.deploy.processes import environment, free_ports, is_listening, running
-from fedsim.deploy.server import proxy
+from fedsim.deploy.server.superlink import control
 from fedsim.deploy.setup import set_up
 from fedsim.deploy.site.ledger import SiteLedger
-from fedsim.errors import InputError
-from tests.deploy.commands import PATIENCE, Command, wait_until, working_in
+from tests.deploy.commands import PATIENCE, run_here, wait_until, working_in
 from tests.deploy.post import CODE, experiment
 from tests.deploy.test_agreement import HEART, assert_same_model
 
@@ -29,22 +28,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::DeprecationWarning:pathspec"),
     pytest.mark.skipif(sys.platform != "linux", reason="looks for processes in /proc"),
 ]
-# Each message to a site starts a process that imports torch, so these tests have few sites.
 HOSPITALS = {"cleveland": 303, "va": 200}
-
-
-@pytest.fixture
-def deploy(tmp_path):
-    numbers, started = itertools.count(), []
-
-    def start(*arguments):
-        started.append(Command(tmp_path / f"{next(numbers)}.log", *arguments, cwd=tmp_path))
-        return started[-1]
-
-    yield start
-    for command in started:
-        command.kill()
-    wait_until(lambda: not working_in(tmp_path))
 
 
 def test_a_rehearsal_survives_ctrl_c_and_gives_the_simulations_model(deploy, simulate, tmp_path):
@@ -72,51 +56,51 @@ def test_a_rehearsal_survives_ctrl_c_and_gives_the_simulations_model(deploy, sim
     assert (run.path / "report.html").exists()
 
 
-def test_hospitals_behind_the_proxy(deploy, simulate, shared_data, tmp_path):
-    try:
-        proxy.command(tmp_path)
-    except InputError:
-        pytest.skip("needs Debian's package nginx")
+def test_hospitals_behind_the_proxy(nginx, deploy, simulate, heart, tmp_path, capsys):
     settings = {
         "rounds": 3,
-        "data.source": str(shared_data / "heart" / "processed.[cv]*.data"),
+        "data.source": str(heart / "processed.[cv]*.data"),
         "data.test_fraction": 0.0,
         "model": f"{CODE}:Pausing",
         "privacy": {"level": "sample", "epsilon": 2.0},
         "deploy.round_seconds": float(PATIENCE),
     }
-    simulated = simulate(heart := fedsim.Experiment.load(HEART, settings))
+    simulated = simulate(given := fedsim.Experiment.load(HEART, settings))
     home, ports = tmp_path / "deployment", free_ports(2)
     schema = str(simulated.path / "schema.json")  # these files are public
-    watched = heart.updated({"server.strategy": f"{CODE}:Watched", "data.schema": schema})
+    watched = given.updated({"server.strategy": f"{CODE}:Watched", "data.schema": schema})
     set_up(watched, home, ["127.0.0.1"], ports, sites=HOSPITALS)
 
     def join(name):
-        file = shared_data / "heart" / f"processed.{name}.data"
+        file = heart / f"processed.{name}.data"
         return deploy("client", home / "sites" / name, "--data", file)
 
-    server = deploy("server", home / "server").wait_for("Listening")
-    check_strangers_are_turned_away(deploy, home, ports[0], shared_data)
-    sites = {name: join(name) for name in HOSPITALS}
+    folder, va = home / "server", home / "sites" / "va"
+    for name in HOSPITALS:
+        shown = run_here(capsys, "approve", home / "sites" / name)
+        run_here(capsys, "approve", home / "sites" / name, "--code", shown.split()[-1])
+    server = deploy("server", folder).wait_for("Listening")
+    check_strangers_are_turned_away(home, ports[0], heart, capsys)
+    sites = {name: join(name).wait_for("has joined") for name in HOSPITALS}
+    check_another_app_is_not_run(folder, tmp_path)
 
-    # A site is killed in round 2, and comes back. The server is killed before round 3.
-    va = home / "sites" / "va"
+    # A site is killed in round 2, and comes back. The run is stopped before round 3.
     (va / "pause").touch()
-    (home / "server" / "pause-3").touch()
-    first = deploy("start", home / "server", "--out", "run")
+    (folder / "pause-3").touch()
+    first = deploy("start", folder, "--out", "run")
     wait_until((va / "paused").exists, first, *sites.values())
     sites["va"].kill()
     wait_until(lambda: not working_in(va))
     (va / "pause").unlink()
-    sites["va"] = join("va")
-    wait_until((home / "server" / "paused").exists, first)
+    sites["va"] = join("va").wait_for("has joined")
+    wait_until((folder / "paused").exists, first)
     first.wait_for("Round 2 goes on without client va: it lost its connection")
-    server.kill()
-    assert "--out run --resume" in first.ends_with(1)
-    wait_until(lambda: not working_in(home / "server"))
-    (home / "server" / "pause-3").unlink()
-    server = deploy("server", home / "server").wait_for("Listening")
-    deploy("start", home / "server", "--out", "run", "--resume").ends_with(0)
+    assert "has done 2 of 3 rounds" in run_here(capsys, "status", folder)
+    assert "Another run is under way" in run_here(capsys, "start", folder, status=2)
+    assert f"--out {tmp_path / 'run'} --resume" in run_here(capsys, "stop", folder)
+    first.ends_with(1)
+    (folder / "pause-3").unlink()
+    deploy("start", folder, "--out", "run", "--resume").ends_with(0)
 
     run = fedsim.load_run(tmp_path / "run")
     assert (run.summary["status"], run.rounds["clients"].tolist()) == ("finished", [2, 1, 2])
@@ -130,21 +114,50 @@ def test_hospitals_behind_the_proxy(deploy, simulate, shared_data, tmp_path):
         assert [e["steps"][e["accounts"].index(client)] for e in entries] == [steps] * 3
         assert noise[client] == pytest.approx(0.05 * sigma / 16 * steps**0.5, rel=0.03)
 
+    run_here(capsys, "remove-site", folder, "va")
+    assert "does not know this key" in sites.pop("va").ends_with(1)
+    assert "1 of 1 sites are connected" in run_here(capsys, "status", folder)
     for command in (*sites.values(), server):
         command.interrupt()
     assert working_in(tmp_path) == []
 
 
-def check_strangers_are_turned_away(deploy, home, port, shared_data):
+OTHER_APP = """
+from flwr.app import Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import ServerApp
+
+server, client = ServerApp(), ClientApp()
+client.train()(lambda message, context: open({mark!r}, "w"))
+
+
+@server.main()
+def main(grid, context):
+    messages = [Message(RecordDict(), node, "train") for node in grid.get_node_ids()]
+    print([reply.error.reason for reply in grid.send_and_receive(messages)])
+"""
+
+
+def check_another_app_is_not_run(folder, tmp_path):
+    app = shutil.copytree(folder / "app", tmp_path / "other-app")
+    (app / "fedsim_app.py").write_text(OTHER_APP.format(mark=str(tmp_path / "ran")))
+    with closing(control(ServerFolder.open(folder))) as api:
+        wait_until(lambda: api.connected() == set(HOSPITALS))
+        output = "".join(api.output(api.start(app, {})))
+    assert output.count("the message is not one of fedsim's") == 2, output
+    assert not (tmp_path / "ran").exists()
+
+
+def check_strangers_are_turned_away(home, port, heart, capsys):
     def join_with(file, content):
         site = shutil.copytree(home / "sites" / "va", home / f"wrong-{file}")
         (site / file).write_bytes(content)
-        return deploy("client", site, "--data", shared_data / "heart" / "processed.va.data")
+        data = shutil.copy(heart / "processed.va.data", site)
+        return run_here(capsys, "client", site, "--data", data, status=1)
 
-    unknown = join_with("node.key", keys.make_node_key()[0])
-    misled = join_with("ca.crt", keys.make_certificates(["127.0.0.1"]).authority)
-    assert "does not know this key" in unknown.ends_with(1)
-    assert "is not the one that" in misled.ends_with(1)
+    assert "does not know this key" in join_with("node.key", keys.make_node_key()[0])
+    authority = keys.make_certificates(["127.0.0.1"]).authority
+    assert "is not the one that" in join_with("ca.crt", authority)
 
     authority = home / "server" / "ca.crt"
     with closing(Control(f"127.0.0.1:{port}", authority)) as api:

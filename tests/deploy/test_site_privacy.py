@@ -6,7 +6,6 @@ import json
 import pytest
 
 from fedsim.deploy import protocol
-from fedsim.deploy.bundle import write_app
 from fedsim.deploy.folders import SiteFile, SiteFolder
 from fedsim.deploy.outline import Outline
 from fedsim.deploy.site.ledger import Release, SiteLedger
@@ -123,10 +122,7 @@ def test_scores_that_leave_are_in_the_ledger_and_end_any_claim(post):
     site = SiteFolder.open(federation.site("ash"))
     assert "It has spent" in describe_spend(site)
     *_, message = (message for name, message, _ in federation.sent if name == "ash")
-    write_app(
-        federation.experiment.updated({"privacy": None}), Outline.read(site.path), site.path / "app"
-    )
-    federation.app = site.path / "app"
+    federation.send(federation.experiment.updated({"privacy": None}))
     assert "test" in protocol.facts(federation.answer("ash", message).content)
     assert [release.level for release in releases(federation, "ash")] == ["local", None]
     assert "No epsilon covers it" in describe_spend(site)

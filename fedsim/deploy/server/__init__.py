@@ -1,5 +1,5 @@
 """The server's side.
 
-`deploy server` is `superlink`, behind `proxy`. `deploy start` is `submitting`. Flower then runs
-`coordinating` in a process of its own, with the other modules here.
+`deploy server` is `superlink`, behind `proxy`. `deploy start` is `submit`. Flower then runs
+`server_app` in a process of its own, with the other modules here.
 """

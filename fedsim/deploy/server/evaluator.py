@@ -87,9 +87,9 @@ class RemoteEvaluator:
                 reports[split][client] = totals
             return answer
 
-        everyone = range(len(sites.roster.sites))
+        everyone, asked = range(len(sites.roster.sites)), sites.roster.taking_part
         answers = sites.messenger.ask(
-            MessageType.EVALUATE, everyone, lambda c: sites.addressed(c, round, content), 0, check
+            MessageType.EVALUATE, asked, lambda c: sites.addressed(c, round, content), 0, check
         )
         if failures := {client: a for client, a in answers.items() if isinstance(a, str)}:
             missing = describe_failures(failures, sites.roster.sites)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
+from math import inf
 from queue import Empty, SimpleQueue
 from threading import Thread
 
@@ -12,13 +13,15 @@ from flwr.serverapp import Grid
 
 from fedsim.deploy import protocol
 from fedsim.deploy.flower_internals import NODE_UNAVAILABLE, RunStopped
+from fedsim.deploy.polling import pause
 from fedsim.errors import describe
 
 _POLL_SECONDS = 0.25
-_POLLS_PER_SECOND = 40
+_POLLS_PER_SECOND = 60  # over all sites
 _REASON_LENGTH = 400
 NOT_CONNECTED = "it is not connected"
 _GONE = "it lost its connection"
+_LATE = "it did not reply within"
 
 
 class Declined(str):
@@ -28,12 +31,16 @@ class Declined(str):
 Answer = RecordDict | str
 
 
+def is_absence(reason: str) -> bool:
+    return reason in (NOT_CONNECTED, _GONE) or reason.startswith(_LATE)
+
+
 class Messenger:
     def __init__(self, grid: Grid, names: Sequence[str], seconds: float) -> None:
         self.names = names
         self._grid = grid
         self._seconds = seconds
-        self._pause = max(_POLL_SECONDS, len(names) / _POLLS_PER_SECOND)
+        self._least_pause = len(names) / _POLLS_PER_SECOND
         self._questioned: set[int] = set()
         self._claims: dict[str, int] = {}  # the latest node to say that it is each site
 
@@ -58,7 +65,7 @@ class Messenger:
             nodes = self._connected(deadline) if unsent and is_open else {}
             for client in sorted(unsent & nodes.keys()):
                 unsent.remove(client)
-                answers[client] = f"it did not reply within {self._seconds:g} s"
+                answers[client] = f"{_LATE} {self._seconds:g} s"
                 awaited.add(client)
                 deliver = partial(lambda client, answer: inbox.put((client, answer)), client)
                 self._post(kind, write(client), nodes[client], deadline, deliver)
@@ -74,14 +81,14 @@ class Messenger:
                     unsent.add(client)
         return answers
 
-    def wait_for(self, clients: Collection[int], wanted: int) -> list[int]:
-        """Those that are connected, once `wanted` are or the time is up."""
-        deadline = time.monotonic() + self._seconds
+    def wait_for(self, clients: Collection[int], wanted: int, most: float = inf) -> list[int]:
+        """Those that are connected, once `wanted` are or the time, of at `most` seconds, is up."""
+        deadline = time.monotonic() + min(self._seconds, most)
         while True:
             found = sorted(self._connected(deadline).keys() & clients)
             if not len(found) < wanted <= len(clients) or time.monotonic() >= deadline:
                 return found
-            time.sleep(self._pause)
+            time.sleep(_POLL_SECONDS)
 
     def _connected(self, deadline: float) -> dict[int, int]:
         """Each client's node. A name that its key was registered under beats any node's word."""
@@ -118,13 +125,14 @@ class Messenger:
             deliver("its message could not be sent")
 
     def _collect(self, ticket: str, deadline: float, deliver: Callable[[Answer], None]) -> None:
+        sent = time.monotonic()
         try:
             while time.monotonic() < deadline:
                 for reply in self._grid.pull_messages([ticket]):
                     # Not by its sender: the SuperLink answers in its own name for a dead node.
                     if reply.metadata.reply_to_message_id == ticket:
                         return deliver(_read(reply))
-                time.sleep(self._pause)
+                time.sleep(max(self._least_pause, pause(sent, _POLL_SECONDS)))
         except RunStopped:
             pass  # the main thread hears of it too
         except Exception as error:

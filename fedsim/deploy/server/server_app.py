@@ -36,10 +36,18 @@ from fedsim.simulation.runner import Round, Runner
 
 logger = logging.getLogger(__name__)
 
+_PATIENCE_SECONDS = 30
+
 
 def coordinate(app: Path, grid: Grid, folder: Path, resume: bool) -> None:
-    experiment, outline = deployable(Experiment.load(app / EXPERIMENT)), Outline.read(app)
+    given, outline = Experiment.load(app / EXPERIMENT), Outline.read(app)
+    experiment = deployable(given)
     assert experiment.deploy is not None
+    # Whoever sets it expects sites to be away. Others may still be starting theirs.
+    expects_absences = given.deploy and "min_replies" in given.deploy.model_fields_set
+    if resume and (folder / CHECKPOINT).exists():
+        members, outline = outline.sites, outline.among(Roster.load(folder).sites)
+        expects_absences = expects_absences or not set(outline.sites) <= set(members)
     model = try_out(experiment, outline)
     rules = (stored_rules(folder / CHECKPOINT) if resume else None) or rules_for(experiment)
     device, objects = find_device(experiment.device), Objects(data_rules=rules)
@@ -47,9 +55,15 @@ def coordinate(app: Path, grid: Grid, folder: Path, resume: bool) -> None:
     with claiming(folder, resume):
         before = Roster.load(folder) if (folder / CHECKPOINT).exists() else None
         if before and before.outline != outline.digest(app):
-            raise InputError(f"{folder} cannot resume: its sites or its schema were others.")
+            raise InputError(
+                f"{folder} cannot resume: its schema, or the form of its data, was another."
+            )
         messenger = Messenger(grid, outline.sites, experiment.deploy.round_seconds)
-        roster = call_roll(messenger, experiment, outline.digest(app), model, before)
+        roster = call_roll(
+            *(messenger, experiment, outline.digest(app), model, before),
+            patience=_PATIENCE_SECONDS if expects_absences else None,
+            if_unspent=resume and not before and experiment.privacy is not None,
+        )
         setup = prepare(
             experiment, objects, bool(before), partial(load_placeholders, outline, roster.sizes)
         )
@@ -102,7 +116,7 @@ def _describe(setup: Setup, roster: Roster) -> str:
     units = "persons" if setup.privacy.unit == "person" else "rows"
     rows = f" with {sum(roster.sizes['train']):,} {units}" if roster.sizes else ""
     return (
-        f"{counted(len(roster.sites), 'site')}{rows}, "
+        f"{counted(len(roster.taking_part), 'site')}{rows}, "
         f"{setup.experiment.server.clients_per_round} a round; "
         f"{setup.server.learner.model_dim:,} parameters; {setup.server.strategy.name}. "
         f"The sites know this run as {roster.run}."

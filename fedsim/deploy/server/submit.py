@@ -14,11 +14,11 @@ from fedsim.deploy.flower_internals import Control
 from fedsim.deploy.folders import ServerFolder
 from fedsim.deploy.notices import REFUSED, relay
 from fedsim.deploy.outline import Outline
-from fedsim.deploy.processes import is_listening
-from fedsim.deploy.server.superlink import control
+from fedsim.deploy.server.superlink import control, is_running
 from fedsim.errors import InputError, RunError, describe
 from fedsim.experiment import Experiment
 from fedsim.experiment.settings import DataSettings
+from fedsim.results.folder import how_to_resume
 
 _STOP_SECONDS = 30
 
@@ -26,28 +26,42 @@ _STOP_SECONDS = 30
 def start(server: ServerFolder, experiment: Experiment, out: Path, resume: bool) -> None:
     """Returns once the run is complete. Ctrl-C stops the run, but a kill of this does not."""
     _check_data(Experiment.load(server.app / EXPERIMENT).data, experiment.data)
-    if not is_listening(server.settings.control_port):
-        path = shlex.quote(str(server.path))
-        raise InputError(f"The server is not running here. Start it: fedsim deploy server {path}")
-    how_to_resume = f"To continue, add: --out {shlex.quote(str(out))} --resume"
+    _check_running(server)
     with closing(control(server)) as api:
         try:
             run = _submit(api, server, experiment, {"out": str(out.absolute()), "resume": resume})
             try:
                 relay(_lines(api.output(run), server.path / "logs" / "runs.log"))
             except KeyboardInterrupt as interrupt:
-                _stop(api, run, out)
-                interrupt.add_note(f"Stopped. {how_to_resume}")
+                with suppress(httpx.HTTPError):
+                    _stop(api, run, out)
+                interrupt.add_note(f"Stopped. {how_to_resume(out)}")
                 raise
             failure = api.failure(run)
         except httpx.HTTPError as error:
             raise RunError(
-                f"The server has gone ({type(error).__name__}). Start it again. {how_to_resume}"
+                f"The server has gone ({type(error).__name__}). Start it again. "
+                f"{how_to_resume(out)}"
             ) from error
     if failure and failure.startswith(REFUSED):
         raise InputError(failure.removeprefix(REFUSED))
     if failure:
         raise RunError(failure)
+
+
+def stop(server: ServerFolder) -> list[Path]:
+    """Returns the folders of the runs that it stopped."""
+    _check_running(server)
+    with closing(control(server)) as api:
+        for run, out in (runs := api.unfinished()).items():
+            _stop(api, run, out)
+    return list(runs.values())
+
+
+def _check_running(server: ServerFolder) -> None:
+    if not is_running(server):
+        path = shlex.quote(str(server.path))
+        raise InputError(f"The server is not running here. Start it: fedsim deploy server {path}")
 
 
 def _check_data(agreed: DataSettings, asked: DataSettings) -> None:
@@ -62,7 +76,12 @@ def _check_data(agreed: DataSettings, asked: DataSettings) -> None:
 
 
 def _submit(api: Control, server: ServerFolder, experiment: Experiment, config: dict) -> int:
-    with tempfile.TemporaryDirectory() as app:
+    with FileLock(server.path / ".submitting"), tempfile.TemporaryDirectory() as app:
+        for out in api.unfinished().values():
+            raise InputError(
+                f"Another run is under way, in {out}. Wait for it, or end it: fedsim deploy stop "
+                f"{shlex.quote(str(server.path))}"
+            )
         write_app(experiment, Outline.read(server.app), Path(app))
         try:
             return api.start(Path(app), config)
@@ -81,8 +100,7 @@ def _lines(pieces: Iterable[str], log: Path) -> Iterator[str]:
 
 def _stop(api: Control, run: int, out: Path) -> None:
     """Waits for the ServerApp to save what it has and let go of the folder."""
-    with suppress(httpx.HTTPError):
-        api.stop(run)
-        if (out / ".lock").exists():
-            with suppress(Timeout), FileLock(out / ".lock", timeout=_STOP_SECONDS):
-                pass
+    api.stop(run)
+    if (out / ".lock").exists():
+        with suppress(Timeout), FileLock(out / ".lock", timeout=_STOP_SECONDS):
+            pass

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
+from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
+
 from fedsim.deploy import keys
 from fedsim.deploy.flower_internals import Control
-from fedsim.deploy.folders import AUTHORITY, ServerFolder, occupying
+from fedsim.deploy.folders import AUTHORITY, ServerFolder, is_occupied, occupying
 from fedsim.deploy.keys import LOOPBACK
 from fedsim.deploy.processes import Process, is_listening, running
 from fedsim.deploy.server import proxy
@@ -39,8 +41,7 @@ def linking(server: ServerFolder) -> Iterator[list[Process]]:
     """The SuperLink keeps all in memory, so no site's update is written to the server's disk."""
     port, folder = server.settings.control_port, server.path
     keys.check_secret(folder / "server.key")
-    known = {file.stem: keys.read_public_key(file) for file in sorted(folder.glob("keys/*.pub"))}
-    keys.check_distinct(known)
+    keys.check_distinct(known := known_keys(server))
     link = [
         *("flower-superlink", "--host", LOOPBACK, "--port", port, "--enable-supernode-auth"),
         *("--ssl-ca-certfile", AUTHORITY, "--ssl-certfile", "server.crt"),
@@ -60,6 +61,16 @@ def linking(server: ServerFolder) -> Iterator[list[Process]]:
             for name, key in known.items():
                 api.register(name, key)
         yield [superlink, stack.enter_context(running("superexec", executor, folder))]
+
+
+def known_keys(server: ServerFolder) -> dict[str, EllipticCurvePublicKey]:
+    files = sorted(server.path.glob("keys/*.pub"))
+    return {file.stem: keys.read_public_key(file) for file in files}
+
+
+def is_running(server: ServerFolder) -> bool:
+    """Another folder's server may be on the same port."""
+    return is_occupied(server.path) and is_listening(server.settings.control_port)
 
 
 def control(server: ServerFolder) -> Control:

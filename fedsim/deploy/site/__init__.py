@@ -1,5 +1,5 @@
 """A site's side.
 
-`deploy client` is `joining`, which keeps a `supernode` up. For each message, Flower runs
-`answering` in a process of its own, under the site's `terms`.
+`deploy client` is `join`, which keeps a `supernode` up and hands its messages to the `worker`. That
+holds one `run` prepared, under the site's `policy` and with only the code that has its `approval`.
 """

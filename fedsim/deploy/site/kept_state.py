@@ -19,6 +19,8 @@ def save(folder: Path, turn: int, states: ClientStates) -> None:
 
 def load(folder: Path, turn: int) -> State:
     """For `ClientStates.load_state_dict`."""
+    if not turn:
+        return ClientStates().state_dict()
     if not (path := _file(folder, turn)).exists():
         raise Refusal("it has lost the state that it kept for this run")
     return load_state(path, lambda _, tensors: clients_from_format_1(tensors))

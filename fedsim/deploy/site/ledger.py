@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from filelock import FileLock
+
 import fedsim
 from fedsim.deploy.formats import check_format
 from fedsim.errors import InputError, describe
@@ -49,8 +51,14 @@ class Release:
         return self.sample_rate, self.noise_multiplier / math.sqrt(shares), self.coordinates
 
 
+def locked(path: Path) -> FileLock:
+    """Several site folders may share a ledger, and must not both spend the last of a budget."""
+    real = path.resolve()
+    return FileLock(real.with_name(f".{real.name}.lock"))
+
+
 class SiteLedger:
-    """JSON Lines: a header, then a line for each update. One process at a time may use it."""
+    """JSON Lines: a header, then a line for each update. Charge it only while it is `locked`."""
 
     def __init__(self, path: Path) -> None:
         self._log = AppendLog(path)

@@ -4,7 +4,7 @@ import math
 
 from fedsim.deploy.folders import DEFAULT_DELTA, SiteFolder, SiteTerms
 from fedsim.deploy.protocol import Refusal
-from fedsim.deploy.site.ledger import Release, SiteLedger
+from fedsim.deploy.site.ledger import Release, SiteLedger, locked
 from fedsim.deploy.site.run_rules import is_old
 from fedsim.experiment import Experiment
 from fedsim.privacy.accounting import joint_epsilon
@@ -36,14 +36,21 @@ def check_policy(site: SiteFolder, experiment: Experiment, sites: int) -> None:
 
 def pay(site: SiteFolder, release: Release, planned: int) -> None:
     """On disk when this returns, so before the update or the scores leave."""
-    ledger, policy = SiteLedger(site.ledger), site.settings.privacy
+    with locked(site.ledger):
+        ledger = SiteLedger(site.ledger)
+        _check_release(ledger, release, planned, site.settings.privacy)
+        ledger.charge(release)
+
+
+def _check_release(
+    ledger: SiteLedger, release: Release, planned: int, policy: SiteTerms | None
+) -> None:
     if policy and (release.level != policy.level or not release.noise_multiplier):
         raise Refusal(f'it requires noise at the level "{policy.level}"')
     if policy and policy.epsilon and ledger.mixes_units(release):
         raise Refusal("one budget cannot cover runs with and without data.person_column")
     if policy and policy.epsilon and not _affords(ledger, release, planned, policy):
         raise Refusal(f"this round would pass its budget of epsilon {policy.epsilon:g}")
-    ledger.charge(release)
 
 
 def _affords(ledger: SiteLedger, release: Release, planned: int, policy: SiteTerms) -> bool:
@@ -51,6 +58,10 @@ def _affords(ledger: SiteLedger, release: Release, planned: int, policy: SiteTer
     if release.honest_sites or ledger.has_shared_noise(policy.level):
         return ledger.shared_epsilon(policy.against, policy.delta, release) <= policy.epsilon
     return ledger.affords(release, planned, policy.epsilon, policy.delta)
+
+
+def earlier_runs(site: SiteFolder) -> list[str]:
+    return list(dict.fromkeys(release.run for release in SiteLedger(site.ledger).releases))
 
 
 def describe_spend(site: SiteFolder) -> str:

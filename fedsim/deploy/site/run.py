@@ -1,33 +1,29 @@
-"""A site's answer to a message. It prepares the clients' half of a run, with one client's rows."""
+"""One run at a site: the clients' half of it, with one client's rows."""
 
 import logging
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock
-from flwr.app import Error, Message, MessageType, RecordDict
+from flwr.app import Error, RecordDict
 
 from fedsim.clients.engine import NOT_FINITE
 from fedsim.data.rules import DataRules
 from fedsim.deploy import protocol
-from fedsim.deploy.bundle import EXPERIMENT
 from fedsim.deploy.deployable import deployable
 from fedsim.deploy.folders import SiteFolder
 from fedsim.deploy.notices import quietly
-from fedsim.deploy.outline import Outline
-from fedsim.deploy.own_data import site_rows
+from fedsim.deploy.outline import MOST_SITES, Outline, check_names
+from fedsim.deploy.own_data import renumbered, site_rows
 from fedsim.deploy.protocol import Refusal
 from fedsim.deploy.site import kept_state, policy, run_rules
 from fedsim.deploy.site.ledger import Release
 from fedsim.deploy.site.masks import Masks
-from fedsim.errors import RunError
+from fedsim.errors import RunError, counted
 from fedsim.experiment import Experiment
-from fedsim.experiment.loader import anchored
 from fedsim.experiment.settings import DataSettings, ServerSettings
 from fedsim.learning.state import Weights
 from fedsim.preparation.clients import prepare_clients
@@ -48,53 +44,41 @@ from fedsim.simulation.identity import model_digest
 logger = logging.getLogger(__name__)
 
 
-def respond(app: Path, message: Message, node_config: Mapping[str, Any]) -> RecordDict | Error:
-    if "fedsim-site" not in node_config:
-        raise Refusal("its node was started without fedsim-site")
-    folder, kind = SiteFolder.open(Path(node_config["fedsim-site"])), message.metadata.message_type
-    if kind == protocol.NAME:
-        return protocol.with_facts(name=folder.settings.name)
-    asked = protocol.facts(message.content)
-    protocol.check_versions(asked)
-    data = anchored("data.source", node_config.get("fedsim-data"), folder.path)
-    with FileLock(folder.path / ".busy"):  # two nodes on one folder must not both spend the last
-        site = Site(app, folder, data, asked)
-        if kind == protocol.JOIN:
-            return site.join()
-        content = RecordDict({k: v for k, v in message.content.items() if k != protocol.RECORD})
-        with site.kernels():
-            return site.train(content) if kind == MessageType.TRAIN else site.evaluate(content)
-
-
-class Site:
+class SiteRun:
     def __init__(
-        self, app: Path, folder: SiteFolder, data: str | None, asked: dict[str, Any]
+        self,
+        folder: SiteFolder,
+        experiment: Experiment,
+        own: DataSettings,
+        data: str | None,
+        asked: dict[str, Any],
     ) -> None:
-        """How its files are read is the site's own affair. The rest is the server's experiment."""
+        """How its files are read is the site's `own` affair. The rest is the server's choice."""
         outline, name = Outline.read(folder.path), folder.settings.name
-        _check_asker(asked, name, outline.digest(folder.path))
-        experiment = deployable(Experiment.load(app / EXPERIMENT))
-        policy.check_policy(folder, experiment, len(outline.sites))
+        self.name, self._members = asked["run"], _members(asked, name, outline, folder.path)
+        self._folder, self._asked, self._client = folder, asked, self._members.index(name)
+        self._experiment = experiment = deployable(experiment)
+        policy.check_policy(folder, experiment, len(self._members))
         refuse_settings(experiment)
         plan = plan_type(experiment)
-        self._folder, self._asked, self._client = folder, asked, folder.number_in(outline.sites)
-        self._home = folder.path / "runs" / asked["run"]
+        if asked.get("if_unspent") and (runs := policy.earlier_runs(folder)):
+            raise Refusal(protocol.has_spent(runs))
+        self._home = folder.path / "runs" / self.name
         rules = run_rules.of_run(self._home, rules_for(experiment))
         if plan.clients_add_noise and rules == DataRules.PLAIN:
             raise Refusal("a run of that name began without privacy")
         key = run_rules.hold_out_key(folder.path, plan, rules) if data else None
 
         def load(data_settings: DataSettings, _: Objects, seed: int, device: torch.device) -> Any:
-            whose = outline, self._client, data
-            return site_rows(data_settings, *whose, seed, device, rules, key), {}
+            whose = outline, folder.number_in(outline.sites), data
+            rows = site_rows(data_settings, *whose, seed, device, rules, key)
+            return renumbered(rows, self._members, self._client), {}
 
         server = ServerSettings(secure_aggregation=experiment.server.secure_aggregation)
-        self._masks = None
-        if server.secure_aggregation:
-            self._masks = Masks(folder, outline.sites, asked["run"], self._home)
-        own = {"data": Experiment.load(folder.path / EXPERIMENT).data, "server": server}
+        self._masks = self._current_masks()
+        parts = {"data": own, "server": server}
         experiment = experiment.model_copy(
-            update=own if plan.clients_add_noise else own | {"privacy": None}
+            update=parts if plan.clients_add_noise else parts | {"privacy": None}
         )
         if plan.clips_examples and (unit := plan_type(experiment).unit) != plan.unit:
             raise Refusal(f"by its own data.person_column, it protects each {unit}")
@@ -102,13 +86,37 @@ class Site:
             self._clients = prepare_clients(experiment, Objects(data_rules=rules), load)
         self._is_stateful = self._clients.keep_state
         self.kernels = self._clients.kernels
+
+    def is_for(self, asked: dict[str, Any]) -> bool:
+        return all(asked[key] == self._asked[key] for key in ("run", "site", "sites", "outline"))
+
+    def take(self, folder: SiteFolder, asked: dict[str, Any]) -> None:
+        """Before each message, under the site's terms as they now are."""
+        self._folder, self._asked = folder, asked
+        policy.check_policy(folder, self._experiment, len(self._members))
+        self._masks = self._current_masks()
         if asked.get("examples") not in (None, self._sizes().get("train")):
             raise Refusal("its number of examples has changed since the run began")
 
-    def join(self) -> RecordDict:
+    def _current_masks(self) -> Masks | None:
+        if not self._experiment.server.secure_aggregation:
+            return None
+        return Masks(self._folder, self._members, self.name, self._home)
+
+    def describe(self) -> str:
+        experiment, privacy = self._experiment, self._experiment.privacy
+        facts = [
+            f"{counted(experiment.rounds, 'round')} among {counted(len(self._members), 'site')}"
+        ]
+        facts.append(f"privacy at the {privacy.level} level" if privacy else "no privacy")
+        if privacy and privacy.epsilon:
+            facts.append(f"epsilon {privacy.epsilon:g} at delta {privacy.delta:g}")
+        facts.append(f"{'with' if self._masks else 'without'} secure aggregation")
+        return ", ".join([*facts, f"model {Path(experiment.model.name).name}"])
+
+    def join(self, _: RecordDict) -> RecordDict:
         if self._asked["model"] != model_digest(self._clients.model):
             raise Refusal("its model differs from the server's, in layout or frozen parameters")
-        logger.info("Joining run %s. %s", self._asked["run"], policy.describe_spend(self._folder))
         offer = {"offer": self._masks.offer()} if self._masks else {}
         return protocol.with_facts(**self._sizes(), **offer)
 
@@ -208,14 +216,22 @@ class Site:
         return replace(release, honest_sites=honest, coordinates=coordinates)
 
     def _restore(self) -> None:
-        if (turn := int(self._asked["turn"])) and self._is_stateful:
+        """What is in memory may be of a round that the server did not use."""
+        if self._is_stateful:
+            turn = int(self._asked["turn"])
             self._clients.plan.states.load_state_dict(kept_state.load(self._home, turn))
 
 
-def _check_asker(asked: dict[str, Any], name: str, outline: str) -> None:
+def _members(asked: dict[str, Any], name: str, outline: Outline, folder: Path) -> tuple[str, ...]:
+    """Sites come and go, so a run names its own. All else must be as in this site's outline."""
+    sites = asked["sites"]
     if asked["site"] != name:
         raise Refusal(f"it is the site {name}")
-    if asked["outline"] != outline:
+    if not (isinstance(sites, list) and name in sites and len(sites) <= MOST_SITES):
+        raise Refusal("it is not among the run's sites")
+    check_names(sites)
+    if asked["outline"] != outline.among(sites).digest(folder):
         raise Refusal("its outline.json or schema.json differs from the server's")
     if not re.fullmatch("[0-9a-f-]{1,64}", asked["run"]):  # it names a folder
         raise Refusal("the run's name is not one of fedsim's")
+    return tuple(sites)

@@ -1,0 +1,127 @@
+"""Answering the server. A run is prepared once, and its data and model then stay loaded."""
+
+import logging
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from flwr.app import Error, Message, MessageType, RecordDict
+
+from fedsim.deploy import protocol
+from fedsim.deploy.bundle import EXPERIMENT
+from fedsim.deploy.folders import SiteFolder
+from fedsim.deploy.protocol import Refusal
+from fedsim.deploy.site import activity, allowed, policy
+from fedsim.deploy.site.approval import Request
+from fedsim.deploy.site.data_ledger import keep_with_data
+from fedsim.deploy.site.ledger import SiteLedger
+from fedsim.deploy.site.run import SiteRun
+from fedsim.experiment import Experiment
+from fedsim.user_code import describe_located
+
+logger = logging.getLogger(__name__)
+
+App = bytes | Path  # a Flower bundle, or the folder of one that someone else's node is running
+
+# What the server may ask for, in the words of the site's log, and what answers it.
+_REQUESTS: dict[str, tuple[str, Callable[[SiteRun, RecordDict], RecordDict | Error]]] = {
+    protocol.JOIN: ("to join", SiteRun.join),
+    MessageType.TRAIN: ("to train", SiteRun.train),
+    MessageType.EVALUATE: ("to keep and score the model", SiteRun.evaluate),
+}
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    app: App
+    code: list[Request]
+    run: SiteRun
+
+
+class Worker:
+    def __init__(self, path: Path, data: str | None) -> None:
+        self._path, self._data = path, data
+        self._prepared: _Prepared | None = None
+        self._spend: tuple[int, str] = (-1, "")  # in words, as of that many releases
+
+    def answer(self, message: Message, app: App) -> Message:
+        try:
+            site = SiteFolder.open(self._path)  # anew, since its terms may change at any time
+            if message.metadata.message_type == protocol.NAME:
+                return Message(protocol.with_facts(name=site.settings.name), reply_to=message)
+            with FileLock(site.path / ".busy"):
+                return Message(self._logged(site, message, app), reply_to=message)
+        except Exception as error:
+            return Message(self._failure(error), reply_to=message)
+
+    def _logged(self, site: SiteFolder, message: Message, app: App) -> RecordDict | Error:
+        """The entry is written before the reply leaves."""
+        keep_with_data(site, self._data)
+        kind, before = message.metadata.message_type, len(SiteLedger(site.ledger).releases)
+        asked: dict[str, Any] = {}
+        try:
+            if kind not in _REQUESTS or protocol.RECORD not in message.content:
+                raise Refusal("the message is not one of fedsim's")
+            protocol.check_versions(asked := protocol.facts(message.content))
+            reply = self._reply(site, kind, asked, message.content, app)
+        except Exception as error:
+            reply = self._failure(error)
+        releases = SiteLedger(site.ledger).releases
+        is_round = kind == MessageType.TRAIN  # which does not wait for the accountant
+        if not is_round and (kind == protocol.JOIN or self._spend[0] != len(releases)):
+            self._spend = len(releases), policy.describe_spend(site)
+        what = _REQUESTS[kind][0] if kind in _REQUESTS else repr(kind)
+        where = [f"{name} {asked[name]}" for name in ("round", "run") if name in asked]
+        run = self._prepared.run if self._prepared and kind == protocol.JOIN else None
+        activity.note(
+            site,
+            asked=", ".join([what, *where]),
+            terms=run.describe() if run else None,
+            sent=activity.describe_reply(reply),
+            cost=activity.describe_cost(releases[before:]),
+            total=None if is_round else self._spend[1],
+        )
+        if run and not isinstance(reply, Error):
+            logger.info("Joining run %s. %s", run.name, self._spend[1])
+        return reply
+
+    def _reply(
+        self, site: SiteFolder, kind: str, asked: dict[str, Any], content: RecordDict, app: App
+    ) -> RecordDict | Error:
+        held = self._prepared
+        if kind == protocol.JOIN or not (held and held.app == app and held.run.is_for(asked)):
+            held = self._prepared = None  # so that two runs' data are never in memory
+            held = self._prepared = self._prepare(site, asked, app)
+        allowed.check_approved(site, held.code)  # an approval may have been revoked since
+        held.run.take(site, asked)
+        with held.run.kernels():
+            records = {name: record for name, record in content.items() if name != protocol.RECORD}
+            return _REQUESTS[kind][1](held.run, RecordDict(records))
+
+    def _prepare(self, site: SiteFolder, asked: dict[str, Any], app: App) -> _Prepared:
+        own = Experiment.load(site.path / EXPERIMENT)
+        if isinstance(app, Path):
+            logger.warning("This node runs whatever the server sends, so no approval is enforced.")
+            experiment, code = Experiment.load(app / EXPERIMENT), list[Request]()
+        else:
+            experiment, code = allowed.receive(site, app)
+            code += [] if self._data else allowed.data_code_in(own)
+            allowed.check_approved(site, code)
+        return _Prepared(app, code, SiteRun(site, experiment, own.data, self._data, asked))
+
+    def _failure(self, error: Exception) -> Error:
+        if isinstance(error, Refusal):
+            logger.warning("This site declines, as %s.", error)
+            return Error(protocol.DECLINED, str(error))
+        # Its text may quote the data, so it stays here.
+        self._prepared = None
+        logger.warning("This site failed: %s", describe_located(error))
+        with suppress(OSError):
+            (self._path / "logs").mkdir(mode=0o700, exist_ok=True)
+            with (self._path / "logs" / "errors.log").open("a", encoding="utf-8") as log:
+                traceback.print_exception(error, file=log)
+        return Error(0, "it failed, and its own log says why")
