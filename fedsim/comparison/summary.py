@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import pandas as pd
 
@@ -28,6 +29,7 @@ def results_table(comparison: Results) -> Table:
         "Arm": [row["arm"] for row in rows],
         **_tuned_columns(comparison.plan),
         "Epsilon spent": [_spent(row) for row in rows],
+        **_protected_column(comparison.plan, rows),
         metric.title + unit: [_estimate(row, metric.column, show) for row in rows],
         cost: [_cost(row, cost_column(metric), show) for row in rows],
         "Worst tenth" + unit: [_estimate(row, "worst_tenth", show) for row in rows],
@@ -39,6 +41,27 @@ def results_table(comparison: Results) -> Table:
     if set(columns["Status"]) == {"finished"}:
         del columns["Status"]
     return Table.of_columns("Arms", columns)
+
+
+def _protected_column(plan: Plan, rows: list[pd.Series]) -> dict[str, list[str]]:
+    """Only where the arms differ in it, since their epsilons would look alike."""
+    cells = [
+        MISSING if _is_noiseless(row) else _protected(arm.settings)
+        for arm, row in zip(plan.arms, rows, strict=True)
+    ]
+    return {"Protects": cells} if len(set(cells) - {MISSING}) > 1 else {}
+
+
+def _protected(settings: dict[str, Any]) -> str:
+    level, noise = settings["privacy.level"], settings.get("privacy.noise")
+    if level == "local":
+        return "a client, replaced"
+    if level == "client":
+        limits = (settings.get(f"privacy.{k}") for k in ("min_separation", "max_participations"))
+        return "a client, zeroed" if noise == "correlated" or any(limits) else "a client"
+    if settings.get("data.person_column") is not None:
+        return "a person"
+    return "a row, in the sum" if noise == "shared" else "a row"
 
 
 def _tuned_columns(plan: Plan) -> dict[str, list[str]]:
@@ -199,6 +222,28 @@ def privacy_notes(comparison: Results) -> list[str]:
             "The arms differ in data.person_column, so their epsilons protect different things, "
             "and do not compare."
         )
+    protected = set(map(_protected, private))
+    if protected >= {"a client", "a client, zeroed"}:
+        notes.append(
+            "With Poisson cohorts, epsilon is for adding or removing a client, and needs the "
+            "cohorts to be secret. With turns kept apart, it is for replacing a client's updates "
+            "by zeros, and needs no secret cohorts."
+        )
+    if "a row, in the sum" in protected:
+        notes.append(
+            "Under shared noise, epsilon holds against those who see only the sum. Against sites "
+            "that collude it is larger: see the arm's guarantee in the report."
+        )
+    if over := [
+        arm.name
+        for arm, spent in zip(comparison.plan.arms, comparison.table["epsilon"], strict=True)
+        if spent > (arm.settings.get("privacy.epsilon") or math.inf)
+        and _protected(arm.settings) == "a person"
+    ]:
+        notes.append(
+            "Some persons are at several clients, whose spends add up to more than "
+            f"privacy.epsilon: {'; '.join(over)}."
+        )
     if any(arm.budget and "privacy.level" in arm.settings for arm in comparison.plan.arms):
         notes.append(
             "The printed epsilon does not cover the tuning: every trial trained on the same "
@@ -210,9 +255,12 @@ def privacy_notes(comparison: Results) -> list[str]:
     ]
 
 
+def _is_noiseless(row: pd.Series) -> bool:
+    return pd.isna(row["level"]) or row["noise_multiplier"] == 0
+
+
 def _spent(row: pd.Series) -> str:
-    is_noiseless = pd.isna(row["level"]) or row["noise_multiplier"] == 0
-    return "no privacy" if is_noiseless else epsilon(row["epsilon"])
+    return "no privacy" if _is_noiseless(row) else epsilon(row["epsilon"])
 
 
 def _number_format(metric: Metric, scores: pd.Series) -> Callable[[float], str]:

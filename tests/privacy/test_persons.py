@@ -287,6 +287,17 @@ def test_init_points_out_a_repeating_person(repeats, tmp_path, capsys):
     assert fedsim.Experiment.load(file).data.person_column == ("patient" if repeats > 1 else None)
 
 
+@pytest.mark.parametrize("has_traits", [False, True])
+def test_init_finds_a_person_by_their_traits_whatever_the_name(has_traits, tmp_path, capsys):
+    person = np.arange(900) // 3
+    of = person if has_traits else np.random.default_rng(0).permutation(person)
+    columns = {"home": person // 2, "zper": person, "sex": of % 2, "born": of % 40, "y": of % 3}
+    pd.DataFrame(columns).to_csv(tmp_path / "visits.csv", index=False)
+    init(str(tmp_path / "visits.csv"), out=tmp_path / "visits.toml")
+    said = " ".join(capsys.readouterr().out.split())
+    assert ("'zper' repeat, and may name persons" in said) == ("persons" in said) == has_traits
+
+
 def test_the_forecast_is_the_runs_own_composed_epsilon(tmp_path):
     settings = table(tmp_path, site=["a", "b"] * 45) | {"data.client_column": "site"}
     settings["privacy.noise_multiplier"] = 2.0
@@ -296,10 +307,30 @@ def test_the_forecast_is_the_runs_own_composed_epsilon(tmp_path):
 
 
 def test_a_comparison_says_when_its_arms_protect_different_units(tmp_path):
-    arms = {"persons": {}, "rows": {"data.person_column": None}}
-    experiment = BASE.updated(table(tmp_path) | {"data.test_fraction": 0.3, "arms": arms})
-    comparison = fedsim.compare(experiment, seeds=1, out=tmp_path / "comparison", verbose=False)
-    assert "differ in data.person_column" in str(comparison)
+    rows = {"data.person_column": None}
+    clients = {"privacy.level": "client", "server.clients_per_round": 1}
+    arms = {
+        "persons": {},
+        "rows": rows,
+        "shared": rows | {"privacy.noise": "shared", "server.secure_aggregation": True},
+        "poisson": clients,
+        "correlated": clients | {"privacy.noise": "correlated"},
+    }
+    settings = table(tmp_path, site=list("abc") * 30) | {"data.client_column": "site"}
+    settings |= {"data.clients": None, "data.test_fraction": 0.3, "client.steps": 1}
+    experiment = BASE.updated(settings | {"privacy": {"level": "sample", "epsilon": 1.0}})
+    out = tmp_path / "comparison"
+    said = str(fedsim.compare(experiment.updated({"arms": arms}), seeds=1, out=out, verbose=False))
+    lines = (line.split(" & ") for line in (out / "comparison.tex").read_text().splitlines())
+    assert {cells[0]: cells[2] for cells in lines if cells[0] in arms} == {
+        "persons": "a person",
+        "rows": "a row",
+        "shared": "a row, in the sum",
+        "poisson": "a client",
+        "correlated": "a client, zeroed",
+    }
+    for note in "differ in data.person_column", "sites that collude", "privacy.epsilon: persons.":
+        assert note in " ".join(said.split())
 
 
 @pytest.mark.parametrize("clips_rows", [False, True])

@@ -7,6 +7,7 @@ from itertools import takewhile
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from fedsim.data.tables import limits
 from fedsim.data.tables.categories import MISSING, name_key, value_key, words_of
@@ -50,6 +51,7 @@ _PERSONS = (
     *("member", "student", "employee", "user", "donor", "mrn", "pid", "usubj", "subj", "pat"),
 )
 _ROWS = 100_000
+_KEY_ROWS, _KEY_COLUMNS = 10_000, 100  # each pair of columns is compared
 _RUNNERS_UP = 3
 
 Columns = dict[str, list[Cells]]  # the first rows of each file
@@ -135,7 +137,7 @@ def _overlap(flags: list[str], columns: Columns) -> bool:
 
 
 def _person(tables: Sequence[Table], names: list[str]) -> str | None:
-    """A column that is named as persons or identifiers are, with many values that repeat."""
+    """A column with many values that repeat, by its name or else by the other columns."""
 
     def is_named_so(name: str) -> bool:
         return re.sub("(id|no|nr|nbr|number|code|key)$", "", name_key(name)) in _PERSONS
@@ -148,6 +150,26 @@ def _person(tables: Sequence[Table], names: list[str]) -> str | None:
         least = 2 if is_named_so(name) else limits.CATEGORIES
         if np.count_nonzero(joined(parts).counts()) > least and counts.max() > 1:
             return name
+    return _key_of_others(tables[0], names)
+
+
+def _key_of_others(table: Table, names: list[str]) -> str | None:
+    """The whole numbers or words that fix other columns, as a person fixes their sex and year of
+    birth. Of several, such as a household and its members, the one with the most values.
+    """
+    names = [name for name in names if name in table.columns][:_KEY_COLUMNS]
+    cells = {name: table.columns[name][:_KEY_ROWS] for name in names}
+    codes = {n: pd.factorize(c.codes if isinstance(c, Text) else c)[0] for n, c in cells.items()}
+    # A column that nearly always has one value is fixed by any other, by chance.
+    varied = {n: c for n, c in codes.items() if np.bincount(c + 1).max() < 0.9 * len(c)}
+    for name in sorted(varied, key=lambda name: -varied[name].max()):
+        own, key = cells[name], varied[name]
+        is_whole = isinstance(own, Text) or (own % 1 == 0).all()
+        if is_whole and limits.CATEGORIES < key.max() + 1 <= len(key) / 1.5:
+            _, firsts, groups = np.unique(key, return_index=True, return_inverse=True)
+            fixed = (c for c in varied.values() if (c == c[firsts[groups]]).all())
+            if sum(c.max() < key.max() / 2 for c in fixed) >= 2:  # not the key in other words
+                return name
     return None
 
 

@@ -57,6 +57,7 @@ def headline(run: Run) -> list[Fact]:
     ]
     if summary.get("epsilon") is not None:
         delta = f"at δ = {number(summary.get('delta'))}"
+        delta += ", for a person" * ((summary.get("privacy") or {}).get("unit") == "person")
         facts.append(Fact("Privacy spent", f"ε = {epsilon(summary['epsilon'])}", delta))
     return facts
 
