@@ -1,3 +1,5 @@
+import gc
+import inspect
 import os
 from pathlib import Path
 
@@ -6,6 +8,9 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 from tests.support import GPU
+from tests.trials import remember_trials
+
+ABOUT_TRIALS = ("tests/clients/test_selection.py", "tests/clients/test_frozen_", "tests/released/")
 
 settings.register_profile(
     "seeded",
@@ -20,11 +25,27 @@ settings.load_profile("seeded")
 # Test workers and the processes they start share few cores.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+gc.set_threshold(50_000)  # with torch's objects in the heap, each full collection is slow
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
+def _seeded(request):
+    seeded = torch if request.node.get_closest_marker("gpu") else torch.default_generator
+    seeded.manual_seed(0)  # torch's own also seeds each kind of device, which takes a millisecond
+
+
+@pytest.fixture(autouse=True)
+def _trials(request):
+    """A test that patches something may be about a trial, or change how one ends."""
+    is_anew = (
+        "monkeypatch" in inspect.signature(request.function).parameters
+        or any(map(request.node.get_closest_marker, ("gpu", "cuda_build")))
+        or request.node.nodeid.startswith(ABOUT_TRIALS)
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        if not is_anew:
+            remember_trials(patch)
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -63,6 +84,18 @@ def pytest_runtest_makereport(item):
 def no_report(monkeypatch):
     """Drawing takes longer than most runs do."""
     monkeypatch.setattr("fedsim.results.report.write_report", lambda run: None)
+
+
+@pytest.fixture
+def blank_charts(monkeypatch):
+    """Pages and figures are written, with nothing drawn in them."""
+    monkeypatch.setattr("fedsim.results.report.charts.Chart._figure", property(blank_figure))
+
+
+def blank_figure(chart):
+    from matplotlib.figure import Figure
+
+    return Figure()
 
 
 @pytest.fixture

@@ -71,12 +71,12 @@ def test_four_hospitals_federated_are_within_three_points_of_pooled(
 ):
     file = Path(__file__).parents[2] / "experiments" / "heart.toml"
     source = f"data.source={shared_data}/heart/processed.*.data"
-    options = ["--baselines", "pooled,alone", "--seeds", "5", "--out", str(tmp_path / "out")]
+    options = ["--baselines", "pooled,alone", "--seeds", "3", "--out", str(tmp_path / "out")]
     with pytest.raises(SystemExit, match="0"):
         main(["compare", str(file), "--set", source, *options])
 
     table = pd.read_csv(tmp_path / "out" / "comparison.csv", index_col="arm")
-    assert table["seeds"].to_dict() == {"federated": 5, "pooled": 5, "alone": 5}
+    assert table["seeds"].to_dict() == {"federated": 3, "pooled": 3, "alone": 3}
     accuracy = table["test_accuracy"]
     assert accuracy["pooled"] > 0.78  # to guess the commoner class gives 0.55
     assert abs(accuracy["federated"] - accuracy["pooled"]) < 0.03

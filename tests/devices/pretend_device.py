@@ -5,14 +5,13 @@ the next wait, and every wait is noted. It says nothing about CUDA's own kernels
 Unlike CUDA, moving a model to the meta device unties its weights.
 """
 
-import traceback
+import inspect
 from contextlib import contextmanager
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from fedsim.randomness import torch_streams
 
@@ -30,13 +29,25 @@ def _over(storage, like):
     return empty.set_(storage, like.storage_offset(), like.shape, like.stride())
 
 
+def _tensors(arguments):
+    """They nest no deeper than a list, and torch's pytree would take most of the time."""
+    nested = (each if isinstance(each, list | tuple) else (each,) for each in arguments)
+    return [leaf for leaves in nested for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+
 def _values(argument):
+    if isinstance(argument, list | tuple):
+        return [_values(each) for each in argument]
     if isinstance(argument, torch.Tensor) and argument.is_meta:
         return _over(argument.untyped_storage().values, argument)
     return HOST if isinstance(argument, torch.device) else argument
 
 
 def _hidden(tensor):
+    if isinstance(tensor, list | tuple):
+        return type(tensor)(map(_hidden, tensor))
+    if not isinstance(tensor, torch.Tensor):
+        return tensor
     storage = torch.UntypedStorage(tensor.untyped_storage().nbytes(), device=DEVICE)
     storage.values = tensor.untyped_storage()
     return _over(storage, tensor)
@@ -49,15 +60,17 @@ class _Operations(TorchDispatchMode):
         self._queued = []
 
     def wait(self, *_):
-        ours = [frame for frame in traceback.extract_stack() if "/fedsim/" in frame.filename]
-        self.events.append(f"{ours[-1].filename}:{ours[-1].lineno}" if ours else "a wait")
+        frame = inspect.currentframe()
+        while frame and "/fedsim/" not in frame.f_code.co_filename:
+            frame = frame.f_back
+        self.events.append(f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "a wait")
         with _disable_current_modes():
             while self._queued:
                 torch.Tensor.copy_(*self._queued.pop())
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
+        tensors = _tensors((*args, *kwargs.values()))
         source = DEVICE if any(tensor.is_meta for tensor in tensors) else HOST
         target = args[0].device if func is aten.copy_.default else kwargs.get("device") or source
         if DEVICE not in (source, target) or func.is_view or torch.Tag.inplace_view in func.tags:
@@ -69,7 +82,7 @@ class _Operations(TorchDispatchMode):
             self.wait()
         if func is aten._log_softmax_backward_data.default:
             self.events.append(STEP)
-        result = func(*tree_map(_values, args), **tree_map(_values, kwargs))
+        result = func(*_values(args), **{name: _values(each) for name, each in kwargs.items()})
         if func._schema.is_mutable and func.__name__.split(".")[0].endswith("_"):
             return result if result is None else args[0]
         if "out" in kwargs:
@@ -77,7 +90,7 @@ class _Operations(TorchDispatchMode):
         if target == HOST and is_queued:
             self._queued.append((result, result.clone()))
             result.fill_(float("nan") if result.is_floating_point() else 99)
-        return result if target == HOST else tree_map_only(torch.Tensor, _hidden, result)
+        return result if target == HOST else _hidden(result)
 
     @staticmethod
     def _waits(func, args, tensors, target, is_copy):

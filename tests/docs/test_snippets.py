@@ -28,7 +28,7 @@ def test_no_block_is_of_a_kind_that_goes_untested():
 
 
 @pytest.mark.parametrize("block", blocks("python"), ids=str)
-def test_python_runs(block, workplace):
+def test_python_runs(block, workplace, blank_charts):
     executed(block)
 
 

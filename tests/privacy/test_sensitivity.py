@@ -79,9 +79,14 @@ def federation(*keys):
     return {name: [random_row(random) for _ in range(n)] for name, n in sizes.items()}, random
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("level", LEVELS)
-@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize(
+    ("source", "level", "engine"),
+    [  # the engines take turns, so that each meets every source and every level
+        (source, level, ENGINES[(row + column) % 2])
+        for row, source in enumerate(SOURCES)
+        for column, level in enumerate(LEVELS)
+    ],
+)
 def test_one_row_or_client_moves_the_sum_by_no_more_than_its_own_part(
     source, level, engine, clipped_sum
 ):

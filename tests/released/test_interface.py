@@ -4,7 +4,7 @@ from tests.released.cases import FORMAT_1
 from tests.released.interface import broken, promises
 
 
-def test_every_released_name_argument_flag_key_and_column_is_kept():
+def test_every_released_name_argument_flag_key_and_column_is_kept(blank_charts):
     assert broken((FORMAT_1 / "interface.txt").read_text().splitlines(), promises()) == []
 
 

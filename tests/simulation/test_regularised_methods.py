@@ -267,6 +267,7 @@ SAMPLE = {"level": "sample", "noise_multiplier": 0.7}
 def test_both_engines_and_a_resumed_run_agree(method, model, privacy, quick):
     settings = {"client.method": method, "server.clients_per_round": 4, "privacy": privacy}
     settings |= {"client.optimizer": {"lr": 0.02, "momentum": 0.5 * (model is not double_mlp)}}
+    settings |= {"client.batch_size": 7}
 
     def run(engine, rounds, out):
         given = settings | {"engine": engine, "rounds": rounds}

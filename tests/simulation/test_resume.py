@@ -52,6 +52,7 @@ def contents(folder):
 )
 def test_after_ctrl_c(quick, tmp_path, strategy, engine):
     settings = {"server.strategy": strategy, "server.clients_per_round": 3, "engine": engine}
+    settings |= {"client.batch_size": 12}
     with pytest.raises(KeyboardInterrupt):
         quick(settings, model=stateful_model, on_round=stop_after(3))
     assert fedsim.load_run(tmp_path / "run").summary["status"] == "interrupted"
@@ -65,7 +66,7 @@ def test_after_ctrl_c(quick, tmp_path, strategy, engine):
 def test_after_a_kill_or_a_full_disk_at_every_write(quick, tmp_path, monkeypatch, interval):
     """A copy of the folder taken just before a write is what a kill there would leave."""
     monkeypatch.setattr(journal, "SECONDS_BETWEEN_SAVES", interval)
-    settings = MOMENTUM | {"rounds": 2, "engine": "loop"}
+    settings = MOMENTUM | {"rounds": 2, "engine": "loop", "client.steps": 1}
     expected, append, fsync = quick(settings, out="unbroken"), GrowingTable.append, os.fsync
 
     for allowed in itertools.count():
