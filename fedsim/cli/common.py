@@ -63,6 +63,7 @@ def say_guarantee(guarantee: dict[str, str]) -> None:
 
 
 def say_result(folder: Path) -> None:
+    from fedsim.results import private_scores
     from fedsim.results.metrics import measured
     from fedsim.results.run import load_run
 
@@ -74,10 +75,24 @@ def say_result(folder: Path) -> None:
     say(f"{verb} {rounds} in {summary['seconds']:.1f} s{but}.")
     if summary["status"] == "budget spent":
         say("To go on, raise privacy.epsilon and add --resume.")
+    released = summary.get("private_scores")
     for split in ("validation", "test"):
         if values := measured(summary, split):
             scores = (f"{m.label} {m.show(value, decimals=2)}" for m, value in values.items())
-            say(f"{split.capitalize()} {', '.join(scores)}.")
+            note = " These are exact, and not covered." * bool(
+                released and released["split"] == split
+            )
+            say(f"{split.capitalize()} {', '.join(scores)}.{note}")
+    if released:
+        noised = ", ".join(map(" ".join, private_scores.shown(summary).items()))
+        covered = ", covered by epsilon" * (summary["epsilon"] is not None)
+        say_guarantee(
+            {
+                f"Noised {released['split']} scores{covered}": f"{noised}."
+                if noised
+                else private_scores.HIDDEN
+            }
+        )
     if summary["privacy"]:
         say_guarantee(summary["privacy"]["guarantee"])
     say(f"Report: {folder / 'report.html'}")

@@ -24,9 +24,14 @@ Out = Annotated[
     Path | None,
     typer.Option(metavar="EXP.toml", help="The file to write. By default, named after the data."),
 ]
+Private = Annotated[
+    bool, typer.Option("--private", help="Turn privacy on. For a table, also draft its schema.")
+]
 
 
-def init(data: Data = None, assignments: Assignments = None, out: Out = None) -> None:
+def init(
+    data: Data = None, assignments: Assignments = None, out: Out = None, private: Private = False
+) -> None:
     """Look at some data, and write an experiment file that runs as it is."""
     from fedsim.cli.starter import starter
     from fedsim.experiment.loader import anchored, parse_assignments
@@ -37,12 +42,21 @@ def init(data: Data = None, assignments: Assignments = None, out: Out = None) ->
         raise InputError(f"{file} exists already. Remove it, or name another file with --out.")
     with showing_notices():
         overrides = {"data.source": source} | parse_assignments(assignments or ())
-        text, suggestions = starter(overrides, file.parent)
-    try:
-        create(file, text)
-    except OSError as error:
-        raise InputError(f"{file} cannot be written: {error.strerror}.") from None
-    say(f"Wrote {file}.")
+        texts, suggestions = starter(overrides, file, private)
+    for path in filter(Path.exists, texts):
+        raise InputError(f"{path} exists already. Remove it, or name another file with --out.")
+    for path, text in texts.items():
+        try:
+            create(path, text)
+        except OSError as error:
+            raise InputError(f"{path} cannot be written: {error.strerror}.") from None
+        say(f"Wrote {path}.")
+    if len(texts) > 1:
+        say(
+            "Check the schema. Its columns, categories and flag_missing were read from the rows, "
+            "and epsilon takes them to be public, so keep only what is known without the rows. "
+            "It has no scales: the run finds those with noise."
+        )
     if guesses := suggestions.settings:
         say(f"Check what was guessed in it: {', '.join(f'data.{key}' for key in guesses)}.")
     if others := suggestions.other_labels:

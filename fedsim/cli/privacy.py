@@ -81,6 +81,11 @@ def _print(answer: dict[str, Any]) -> None:
         show = str if key == "steps" else rounded_up
         span = show(high) if low == high else f"{show(low)} to {show(high)}, by client"
         say(f"{key.replace('_', ' ').capitalize()}: {span}")
+    if own := answer.get("statistics"):
+        say(
+            f"Beside those, for statistics: {own['steps']} steps at a sample rate of 1, with a "
+            f"noise multiplier of {rounded_up(own['noise_multiplier'])}"
+        )
     if answer.get("stops_early"):
         say("The budget will run out before the last round.")
     if "guarantee" in answer:

@@ -1,5 +1,6 @@
 """`fedsim init`: a commented experiment file that suits some data."""
 
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -18,6 +19,7 @@ from fedsim.experiment import Experiment
 from fedsim.experiment.loader import PATH_KEYS
 from fedsim.preparation.data import load_federation
 from fedsim.preparation.objects import Objects
+from fedsim.privacy.statistics.scores import can_score
 
 _COMMENTS = {
     "label": "the column to predict",
@@ -25,6 +27,7 @@ _COMMENTS = {
     "person_column": "whom each row is about",
     "types": "codes, not quantities",
     "drop": "columns that the model must not see",
+    "schema": "its columns and categories count as public",
     "test": "scored, and never trained on",
     "validation": "held out for tuning",
     "partition": 'or "dirichlet", to give each client its own mix of labels',
@@ -59,16 +62,21 @@ strategy = "FedAvg"
 {cohort}
 evaluate_every = 5
 
-# Remove the marks below for differential privacy.
-# [privacy]
-# level = "sample"           # protects each row or person; "client" protects all of a client's
-# epsilon = 3.0
-# delta = {delta}
+{privacy}
 """
+_PRIVACY = """\
+[privacy]
+level = "sample"             # protects each row or person; "client" protects all of a client's
+epsilon = 3.0
+delta = {delta}"""
+_STATISTICS = "statistics_epsilon = 1.5     # the part of epsilon for scales and held-out scores"
 
 
-def starter(overrides: Mapping[str, Any], folder: Path) -> tuple[str, Suggestions]:
-    """The text of a file to keep in `folder`, and what was guessed. It loads the data first."""
+def starter(
+    overrides: Mapping[str, Any], file: Path, is_private: bool = False
+) -> tuple[dict[Path, str], Suggestions]:
+    """The text of `file` and of any schema, and what was guessed. It loads the data first."""
+    folder, drafts = file.parent, {}
     if others := [key for key in overrides if not key.startswith("data.")]:
         raise InputError(
             f"--set {others[0]}: init takes only keys of data. Edit the file it writes."
@@ -82,6 +90,10 @@ def starter(overrides: Mapping[str, Any], folder: Path) -> tuple[str, Suggestion
     federation, decided = load_federation(trial, Objects(), 0, torch.device("cpu"))
     if decided["data.partition"] != "natural":
         data |= {"clients": decided["data.clients"], "partition": decided["data.partition"]}
+
+    if is_private and federation.schema and not given.schema:
+        schema = file.with_suffix(".schema.json")
+        drafts[schema], data["schema"] = _without_scales(federation.schema), str(schema.resolve())
 
     lines = [_line(key, _relative(key, value, folder), guesses) for key, value in data.items()]
     if runners_up := suggestions.other_labels:
@@ -103,9 +115,35 @@ def starter(overrides: Mapping[str, Any], folder: Path) -> tuple[str, Suggestion
         batch_size=16 if rows < 1000 * clients else 128,
         lr=_learning_rate(federation),
         cohort=_commented(cohort, "all of them by default"),
-        delta=f"1e-{max(5, len(str(rows)))}",
+        privacy=_privacy(federation, is_private),
     )
-    return text, suggestions
+    return {file: text} | drafts, suggestions
+
+
+def _privacy(federation: Federation, is_private: bool) -> str:
+    table = _PRIVACY.format(delta=f"1e-{max(5, len(str(len(federation.train.rows))))}")
+    if not is_private:
+        hint = "# For a table, `fedsim init --private` also drafts the schema that it needs.\n"
+        return (
+            hint * bool(federation.schema)
+            + "# Remove the marks below for differential privacy.\n"
+            + "\n".join(f"# {line}".replace("    #", "  #") for line in table.split("\n"))
+        )
+    schema = federation.schema or {}
+    has_numbers = any(each["type"] != "category" for each in schema.get("features", ()))
+    has_scores = can_score(federation.target) and "test" not in federation.separate
+    return f"{table}\n{_STATISTICS}" if has_numbers or has_scores else table
+
+
+def _without_scales(schema: Mapping[str, Any]) -> str:
+    """Or the record of what was read. Both are exact figures of private rows."""
+
+    def bare(part: Any) -> Any:
+        if isinstance(part, dict):
+            return {k: bare(v) for k, v in part.items() if k not in ("shift", "scale", "read")}
+        return [*map(bare, part)] if isinstance(part, list) else part
+
+    return json.dumps(bare(schema), indent=2) + "\n"
 
 
 def _learning_rate(federation: Federation) -> float:

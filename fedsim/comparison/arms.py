@@ -134,10 +134,19 @@ def design(
             overrides |= _overrides(arm, name, tables.get(name, {}), fixed)
         try:
             overrides |= {**treatments[arm.treatment], "arms": None, "compare": None}
-            designed.append((arm, experiment.updated(overrides)))
+            designed.append((arm, _with_scales(experiment.updated(overrides), experiment)))
         except InputError as error:
             raise InputError(f"arm {arm.name}: {error}") from None
     return designed
+
+
+def _with_scales(own: Experiment, shared: Experiment) -> Experiment:
+    """An arm without privacy learns exactly the scales that the private ones find with noise."""
+    if own.privacy or not (
+        own.data.schema and shared.privacy and shared.privacy.statistics_epsilon
+    ):
+        return own
+    return own.updated({"data.learn_scales": True})
 
 
 def placeholder_budget(file: Path, overrides: Settings, epsilons: Any) -> Settings:

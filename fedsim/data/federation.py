@@ -1,9 +1,9 @@
 """A data set as the engines and the server see it: its examples, and who owns which rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import torch
@@ -144,6 +144,28 @@ class Target:
         return cls.of_classes(tuple(map(str, range(count))))
 
 
+class OpenScales(Protocol):
+    """A table's numbers and dates whose schema leaves their scales to be found."""
+
+    @property
+    def names(self) -> list[str]: ...
+
+    @property
+    def label(self) -> str:
+        """Which may be among them."""
+
+    def values(self, rows: Indices) -> np.ndarray:
+        """[rows, names], as the files have them. NaN where one is missing."""
+
+    def learnt(self, rows: Indices) -> dict[str, dict[str, float]]:
+        """Each one's exact shift and scale."""
+
+    def applied(
+        self, federation: "Federation", scales: Mapping[str, Mapping[str, float]], read: Any
+    ) -> "Federation":
+        """Encoded anew, with `read` as its schema's record. Its fingerprint stays."""
+
+
 @dataclass(frozen=True)
 class Federation:
     train: ClientData
@@ -158,6 +180,8 @@ class Federation:
     public: frozenset[str] = frozenset()  # the separate splits that hold none of the clients' rows
     inferred: tuple[str, ...] = ()  # as its source has them
     persons: Indices | None = None  # likewise
+    open_scales: OpenScales | None = None  # likewise
+    owned: frozenset[str] = frozenset()  # the separate splits in which every row names its client
 
     @property
     def input_shape(self) -> tuple[int, ...] | dict[str, tuple[int, ...]]:

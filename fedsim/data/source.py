@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fedsim.data.examples import Examples, Resident
-from fedsim.data.federation import Indices, Target
+from fedsim.data.federation import Indices, OpenScales, Target
 from fedsim.errors import counted
 
 UNASSIGNED = -1  # the owner of a row of a shared set, until it is dealt to a client
@@ -38,6 +38,7 @@ class Source:
     # In place of names and owners, for a population made on demand: client after client.
     sizes: Indices | None = None
     persons: Indices | None = None  # for all rows: see `persons.hash_persons`
+    open_scales: OpenScales | None = None  # of a table, after `fit`
 
     @property
     def num_clients(self) -> int | None:
@@ -60,6 +61,17 @@ class Source:
         }
         public = frozenset(split for split, is_public in splits.items() if is_public)
         return public - self.splits_with_own_persons
+
+    @property
+    def owned_splits(self) -> frozenset[str]:
+        """The separate sets of which no row is left to be dealt out."""
+        if self.owners is None or len(self.owners) < len(self.examples):
+            return frozenset()
+        _, *others = np.split(self.owners, np.cumsum([self.train_rows, self.validation_rows]))
+        sets = zip(("validation", "test"), others, strict=True)
+        return frozenset(
+            split for split, owners in sets if len(owners) and UNASSIGNED not in owners
+        )
 
     @property
     def splits_with_own_persons(self) -> frozenset[str]:

@@ -14,6 +14,16 @@ def deployable(experiment: Experiment) -> Experiment:
         (experiment.faults, "faults: only a simulation stages these. Remove the table."),
         (experiment.baseline, "baseline: it has no federation to deploy. Use fedsim run."),
         (
+            privacy and privacy.statistics_epsilon,
+            "privacy.statistics_epsilon: deployed sites are not asked for statistics. Remove the "
+            "key, and give each number a shift and a scale in the schema.",
+        ),
+        (
+            experiment.data.learn_scales,
+            "data.learn_scales: each site would learn scales of its own. Remove the key, and give "
+            "each number a shift and a scale in the schema.",
+        ),
+        (
             experiment.server.buffer,
             "server.buffer: buffered rounds follow a simulated clock. Remove the key, and use "
             "deploy.round_seconds against slow sites.",

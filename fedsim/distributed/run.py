@@ -12,6 +12,7 @@ from fedsim.errors import InputError, RunError
 from fedsim.experiment import Experiment
 from fedsim.preparation.objects import Objects
 from fedsim.preparation.setup import Setup, prepare
+from fedsim.privacy.mechanism import Mechanism
 from fedsim.results.checkpoint import stored_rules
 from fedsim.results.folder import CHECKPOINT
 from fedsim.results.run import Run
@@ -65,6 +66,11 @@ def _check(setup: Setup, others: list[object]) -> None:
         raise InputError(
             "client.callbacks: only rank 0 writes, so with several ranks clients may have "
             "GradientClipping alone. Remove the others, or use one process."
+        )
+    if isinstance(plan := setup.privacy, Mechanism) and plan.secure and plan.releases.columns:
+        raise InputError(
+            "privacy.statistics_epsilon: each rank would draw secure scales of its own. Use one "
+            "process, or give every scale in the schema."
         )
     own = _shared_facts(setup)
     for rank, theirs in enumerate(others, start=1):

@@ -356,6 +356,8 @@ class PrivacySettings(Section):
     """What is protected: an example, a client's data, or a client's data from the server too."""
     epsilon: Positive | None = None
     """The budget. The noise is calibrated to it. Beside `noise_multiplier`, it is a limit."""
+    statistics_epsilon: Annotated[Positive | None, OR_NONE] = None
+    """The part of the budget for a table's scales, and for scores on clients' held-out rows."""
     noise_multiplier: NonNegative | None = None
     """The noise's deviation over the sensitivity. 0 clips alone, and protects nothing."""
     delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
@@ -397,6 +399,11 @@ class PrivacySettings(Section):
             raise ValueError("give epsilon or noise_multiplier")
         if self.epsilon is not None and self.noise_multiplier == 0:
             raise ValueError("no epsilon holds without noise. Remove it, or noise_multiplier")
+        if self.epsilon and (self.statistics_epsilon or 0) > 0.9 * self.epsilon:
+            raise ValueError(
+                f"statistics_epsilon is a part of epsilon, and must leave some for training. Lower "
+                f"it to {0.9 * self.epsilon:.3g} or less, or raise epsilon"
+            )
         if self.clip == "adaptive" and self.level != "client":
             raise ValueError('an adaptive clip needs level = "client". Give clip a number')
         if self.keeps_separation and (self.level != "client" or self.clip == "adaptive"):

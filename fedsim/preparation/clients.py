@@ -33,6 +33,7 @@ from fedsim.preparation.naming import factory
 from fedsim.preparation.objective import build_objective
 from fedsim.preparation.objects import Objects
 from fedsim.preparation.sample_weights import with_sample_weights
+from fedsim.preparation.statistics import with_statistics
 from fedsim.preparation.training import (
     ClientPlan,
     Engines,
@@ -45,6 +46,7 @@ from fedsim.preparation.training import (
     stage_attack,
 )
 from fedsim.privacy import restrictions
+from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.plan import PrivacyPlan
 from fedsim.privacy.planning import build_plan, plan_type
 from fedsim.rounds.backends import EngineBackend
@@ -110,6 +112,9 @@ def _prepare(experiment: Experiment, objects: Objects, load: Load, device: torch
         train, recipe = baselines.pooled(federation.train, plan.recipe, cohort_size)
         federation, plan = replace(federation, train=train), replace(plan, recipe=recipe)
         cohort_size, at_once = train.num_clients, 1
+    federation, releases = with_statistics(
+        experiment, federation, plan.method, objects.stored_scales
+    )
     federation = with_sample_weights(federation, experiment.client.sample_weights)
     if federation.persons is not None and plan_type(experiment).clips_examples:
         federation = replace(
@@ -134,8 +139,17 @@ def _prepare(experiment: Experiment, objects: Objects, load: Load, device: torch
             for each in {both.trained, both.served}:
                 forget_after_each_pass(each)
     privacy = build_plan(
-        experiment, sizes, plan.recipe, cohort_size, plan.method, federation.train, start.parameters
+        experiment,
+        sizes,
+        plan.recipe,
+        cohort_size,
+        plan.method,
+        federation.train,
+        start.parameters,
+        getattr(federation, releases.split) if releases.split else None,
     )
+    if isinstance(privacy, Mechanism):
+        privacy.plan_statistics(releases)
     privacy.secure_aggregation = experiment.server.secure_aggregation
 
     cache = build_cache(experiment, objects, plan, both, federation)

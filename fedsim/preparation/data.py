@@ -114,6 +114,13 @@ def _split(
         **data.model_dump(include=_FEDERATE_KEYS),
     )
     federation = replace(federation, public=public)
+    if data.learn_scales and (table := federation.open_scales) and table.names:
+        if data.normalize:
+            raise InputError("data.learn_scales: data.normalize scales too. Remove one of them.")
+        scales, read = table.learnt(federation.train.rows), (federation.schema or {})["read"]
+        federation = table.applied(federation, scales, read)
+    if objects.data_rules != DataRules.PRIVATE:  # nothing else needs the table's own cells
+        federation = replace(federation, open_scales=None)
     used = {
         "clients": data.clients == federation.train.num_clients,
         "alpha": partition in ("dirichlet", "quantity"),

@@ -31,5 +31,6 @@ class Objects:
     # The rest are no caller's.
     data_rules: DataRules | None = None  # a resumed run's, or a comparison's
     stored_task: str | None = None  # a resumed run's `data.task`, which is not guessed again
+    stored_scales: dict[str, Any] | None = None  # a resumed run's, which are not released again
     data_cache: DataCache | None = None  # a comparison's, for these `clients` and `test` only
     hides_test: bool = False  # from a trial of tuning

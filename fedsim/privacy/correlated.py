@@ -15,6 +15,7 @@ from fedsim.dpsgd.noise import with_noise
 from fedsim.dpsgd.statistics import ClipStatistics
 from fedsim.errors import InputError
 from fedsim.privacy.accounting import subsampled_gaussian as gaussian
+from fedsim.privacy.accounting.rdp import Kinds
 from fedsim.privacy.accounting.toeplitz import Participation, Toeplitz, ToeplitzAccount
 from fedsim.privacy.client_level import ClientLevel
 from fedsim.privacy.guarantee import guarantee
@@ -73,17 +74,16 @@ class MinSeparationLevel(ClientLevel):
         rounds = self._fitted_for
         return Toeplitz.fitted(rounds, self.participation) if rounds else Toeplitz()
 
-    @property
-    def accounts(self) -> Any:
+    def _new_accounts(self, beside: Kinds) -> Any:
         multiplier, delta = self.update_multiplier, self.terms.delta
-        return ToeplitzAccount(self.noise, self.participation, multiplier, delta)
+        return ToeplitzAccount(self.noise, self.participation, multiplier, delta, beside)
 
     def calibrate(self, rounds: int, epsilon: float) -> None:
-        sigma = gaussian.calibrate(1, 1, epsilon, self.terms.delta)
+        sigma = gaussian.calibrate(1, 1, epsilon, self.terms.delta, self._planned_beside)
         self.noise_multipliers = np.array(
             [sigma * self.noise.sensitivity(rounds, self.participation)]
         )
-        self.calibrated_for = {"rounds": rounds, "epsilon": epsilon}
+        self.calibrated_for, self._accounts = {"rounds": rounds, "epsilon": epsilon}, {}
 
     def release(self, round: int, total: Tensor) -> Tensor:
         """A secure round that is played again gives what it gave before. Fresh noise would be a

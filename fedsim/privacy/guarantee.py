@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, Context
 
-_PUBLIC = "The columns, categories, classes and scaling are public."
+PUBLIC = "The columns, categories, classes and scaling are public."
 _NOT_COVERED = (
     "Training loss, per-client metrics and class counts, the share clipped, the signal-to-noise "
     "ratio, cohort sizes, clients' own models and their scores, and scores on clients' held-out "
@@ -41,7 +41,7 @@ def guarantee(
         ),
         "Protects": threat.unit,
         "Against": threat.adversary,
-        "Assumes": f"{threat.assumptions} {_PUBLIC}",
+        "Assumes": f"{threat.assumptions} {PUBLIC}",
         "Not covered": _NOT_COVERED,
         "Randomness": _SECURE if secure else _SEEDED,
     }

@@ -9,7 +9,7 @@ import numpy as np
 from fedsim.errors import InputError, describe, refuse_newer
 from fedsim.files import AppendLog, json_line, parse_json
 
-FORMAT = 1
+FORMAT = 2  # which adds statistics. A ledger with none is written as format 1
 
 
 class Ledger:
@@ -17,10 +17,14 @@ class Ledger:
 
     With seeded noise, a round that is played again releases nothing new, and is charged once.
     With secure noise it is charged again.
+
+    Steps of statistics are charged to every account: the scales' in the header, and each scored
+    model's in a line of its own.
     """
 
     def __init__(self, accounts: int, secure: bool) -> None:
         self.steps = np.zeros(accounts, dtype=np.int64)
+        self.statistics_steps = 0
         self._secure = secure
         self._log: AppendLog | None = None  # once it is open
         self._length = 0  # of the lines on disk that `read` took up
@@ -49,7 +53,10 @@ class Ledger:
             entry = parse_json(line)
             if entry["round"] > rounds_done and not self._secure:
                 break  # it is written again as it is played again
-            self._add(entry["accounts"], entry["steps"])
+            if "statistics_steps" in entry:
+                self._add_statistics(entry["statistics_steps"])
+            else:
+                self._add(entry["accounts"], entry["steps"])
             self._length += len(line) + 1
         if (self.steps < at_least).any():
             raise ValueError("it lacks steps that the checkpoint has")
@@ -60,12 +67,18 @@ class Ledger:
         # Unlike +=, this counts an account twice if it is named twice.
         np.add.at(self.steps, np.array(accounts, np.int64), np.array(steps, np.int64))
 
+    def _add_statistics(self, steps: int) -> None:
+        if type(steps) is not int or steps < 0:
+            raise ValueError("the steps of a statistic are not valid")
+        self.statistics_steps += steps
+
     def open(self, path: Path, header: dict[str, Any]) -> None:
         self._log = AppendLog(path)
         if self._length:
             self._log.cut(self._length)
         else:
-            self._log.replace(json_line({"format": FORMAT, **header}), durably=True)
+            format = FORMAT if "statistics" in header else 1
+            self._log.replace(json_line({"format": format, **header}), durably=True)
 
     def charge(self, round: int, accounts: Sequence[int], steps: Sequence[int]) -> None:
         if self._log:
@@ -73,6 +86,11 @@ class Ledger:
             # A seeded line that a power cut loses is written again.
             self._log.append(json_line(entry), durably=self._secure)
         self._add(accounts, steps)
+
+    def charge_statistics(self, round: int, steps: int) -> None:
+        if self._log:
+            self._log.append(json_line({"round": round, "statistics_steps": steps}), durably=True)
+        self._add_statistics(steps)
 
     def sync(self) -> None:
         if self._log:

@@ -21,11 +21,14 @@ from fedsim.clients.engine import NOT_FINITE, Failure, shared
 from fedsim.data.federation import Indices
 from fedsim.dpsgd.noise import NoiseSource, SecureNoise, SeededNoise
 from fedsim.dpsgd.statistics import ClipStatistics
+from fedsim.errors import InputError
 from fedsim.privacy.accounting.per_client import Accounts, calibrate_each
+from fedsim.privacy.accounting.rdp import Kinds
 from fedsim.privacy.guarantee import ThreatModel, guarantee
 from fedsim.privacy.ledger import Ledger
 from fedsim.privacy.plan import PrivacyPlan
 from fedsim.privacy.secure_aggregation import PROMISE
+from fedsim.privacy.statistics.budget import Statistics
 from fedsim.randomness import stream
 from fedsim.rounds.records import Assignment, Outcome
 from fedsim.rounds.samplers import Sampler
@@ -84,7 +87,35 @@ class Mechanism(PrivacyPlan, ABC):
         self.ledger = Ledger(len(rates), terms.secure)
         self.allowed_steps = np.zeros(len(rates), dtype=np.int64)  # nothing, until `allow`
         self.falls_short = False  # whether the budget cuts the planned rounds
-        self._accounts: Accounts | None = None
+        self.releases = Statistics()  # none, until `plan_statistics`
+        self.planned_statistics = 0  # the steps charged for those, and still to be
+        self._accounts: dict[int, Accounts] = {}  # by the steps of statistics that they include
+
+    def plan_statistics(self, releases: Statistics) -> None:
+        """Before the noise is calibrated. The scales are charged now."""
+        self.releases, self.ledger.statistics_steps = releases, releases.scale_steps
+        self.planned_statistics = releases.scale_steps + releases.score_steps
+
+    @property
+    def _planned_beside(self) -> Kinds:
+        return self.releases.kinds(self.planned_statistics)
+
+    def charge_scores(self, round: int) -> int | None:
+        """Returns the number of their first step, or None if the budget has no room for them."""
+        first, steps, limit = (
+            self.ledger.statistics_steps,
+            self.releases.score_steps,
+            self.terms.epsilon,
+        )
+        if (
+            first + steps > self.planned_statistics
+            or (self.ledger.steps > self.allowed_steps).any()
+        ):
+            return None
+        if limit is not None and self.accounts.each(0).max() > limit:
+            return None
+        self.ledger.charge_statistics(round, steps)
+        return first
 
     @abstractmethod
     def turns(self, rounds: range) -> np.ndarray:
@@ -97,12 +128,15 @@ class Mechanism(PrivacyPlan, ABC):
         # A client that is never picked may be, if the run is extended.
         turns = np.maximum(self.turns(range(1, rounds + 1)), 1)
         steps = turns * np.maximum(self.steps_per_round, 1)
-        self.noise_multipliers = calibrate_each(self.rates, steps, epsilon, self.terms.delta)
+        self.noise_multipliers = calibrate_each(
+            self.rates, steps, epsilon, self.terms.delta, self._planned_beside
+        )
         self.calibrated_for = {"rounds": rounds, "epsilon": epsilon}
-        self._accounts = None
+        self._accounts = {}
 
     def allow(self, rounds: range) -> None:
         """Work out now what the coming rounds can afford, so that none waits for an accountant."""
+        self.planned_statistics = self.ledger.statistics_steps + self.releases.score_steps
         self.allowed_steps = wanted = self.ledger.steps + self.planned_steps(rounds)
         if self.terms.epsilon is not None:
             self.allowed_steps = self.accounts.affordable(self.terms.epsilon, wanted)
@@ -188,15 +222,23 @@ class Mechanism(PrivacyPlan, ABC):
 
     @property
     def accounts(self) -> Accounts:
-        if self._accounts is None:
-            self._accounts = self._new_accounts()
-        return self._accounts
+        """With room for the scores that are still to come."""
+        return self._accounts_with(self.planned_statistics)
 
-    def _new_accounts(self) -> Accounts:
-        return Accounts(self.rates, self.noise_multipliers, self.terms.delta)
+    @property
+    def _spent(self) -> Accounts:
+        return self._accounts_with(self.ledger.statistics_steps)
+
+    def _accounts_with(self, steps: int) -> Accounts:
+        if steps not in self._accounts:
+            self._accounts[steps] = self._new_accounts(self.releases.kinds(steps))
+        return self._accounts[steps]
+
+    def _new_accounts(self, beside: Kinds) -> Accounts:
+        return Accounts(self.rates, self.noise_multipliers, self.terms.delta, beside)
 
     def epsilon(self) -> float | None:
-        return self.accounts.largest(self.ledger.steps) if self.has_noise else None
+        return self._spent.largest(self.ledger.steps) if self.has_noise else None
 
     def running_epsilon(self) -> float | None:
         """The accountant's work grows with the steps, so past 256 turns it is asked ever more
@@ -207,26 +249,30 @@ class Mechanism(PrivacyPlan, ABC):
         steps, each = self.ledger.steps, self.steps_per_round.clip(1)
         spare = np.maximum(np.frexp(steps // each)[1] - 8, 0)
         rounded = (-(-steps // each >> spare) << spare) * each
-        return self.accounts.largest(np.maximum(steps, np.minimum(rounded, self.allowed_steps)))
+        return self._spent.largest(np.maximum(steps, np.minimum(rounded, self.allowed_steps)))
 
     def epsilons(self) -> np.ndarray | None:
-        return self.accounts.each(self.ledger.steps) if self.has_noise else None
+        return self._spent.each(self.ledger.steps) if self.has_noise else None
 
     def guarantee(self, epsilon: float | None) -> dict[str, str]:
         return guarantee(self.level, self.threat_model, epsilon, self.terms.delta, self.secure)
 
-    def statement(self, epsilon: float | None, steps: np.ndarray) -> dict[str, str]:
-        """The guarantee, and what the run promises beside it. `steps` spend `epsilon`."""
-        return self.guarantee(epsilon) | (
-            {"Secure aggregation": PROMISE} if self.secure_aggregation else {}
+    def statement(
+        self, epsilon: float | None, steps: np.ndarray, statistics_steps: int = 0
+    ) -> dict[str, str]:
+        """The guarantee, and what the run promises beside it. The steps spend `epsilon`."""
+        stated = self.releases.statement(
+            self.guarantee(epsilon), statistics_steps, self.terms.delta, self.clients_add_noise
         )
+        return stated | ({"Secure aggregation": PROMISE} if self.secure_aggregation else {})
 
     def summary(self, is_running: bool, warning: str | None) -> dict[str, Any]:
         """A running run states no epsilon: a kill would leave its figure too low."""
         epsilon = None if is_running else self.epsilon()
         charged = self.noise_multipliers[self.ledger.steps > 0]
         unknown = {"Guarantee": "Not stated until the run ends. ledger.jsonl has the spend so far."}
-        stated = unknown if is_running else self.statement(epsilon, self.ledger.steps)
+        steps = self.ledger.steps, self.ledger.statistics_steps
+        stated = unknown if is_running else self.statement(epsilon, *steps)
         return {
             "epsilon": epsilon,
             "delta": None if epsilon is None else self.terms.delta,
@@ -239,7 +285,12 @@ class Mechanism(PrivacyPlan, ABC):
         }
 
     def open_ledger(self, path: Path) -> None:
-        self.ledger.open(path, self._ledger_header())
+        own = {
+            "noise_multiplier": self.releases.noise_multiplier,
+            "steps": self.releases.scale_steps,
+        }
+        statistics = {"statistics": own} if self.planned_statistics else {}
+        self.ledger.open(path, self._ledger_header() | statistics)
 
     def _ledger_header(self) -> dict[str, Any]:
         return {
@@ -255,25 +306,37 @@ class Mechanism(PrivacyPlan, ABC):
     def resume(self, state: dict[str, Any], ledger: Path, rounds_left: range) -> None:
         self.load_state_dict(state)
         self.ledger.read(ledger, rounds_left.start - 1, at_least=state["steps"])
+        if self.ledger.statistics_steps < state.get("statistics", {}).get("steps", 0):
+            raise InputError(
+                f"{ledger} is damaged: it lacks scores that the checkpoint has paid for."
+            )
         self.allow(rounds_left)
 
     def state_dict(self) -> dict[str, Any]:
         """Above all the noise, which is never calibrated again. `steps` only checks the ledger."""
+        statistics = {
+            "noise_multiplier": self.releases.noise_multiplier,
+            "scales": self.releases.scales,
+            "steps": self.ledger.statistics_steps,
+        }
         return {
             "clip": self.clip,
             "calibrated_for": self.calibrated_for,
             "noise_multipliers": self.noise_multipliers,
             "steps": self.ledger.steps.copy(),
-        }
+        } | ({"statistics": statistics} if self.planned_statistics else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.clip, self.calibrated_for = state["clip"], state["calibrated_for"]
-        self.noise_multipliers, self._accounts = state["noise_multipliers"], None
+        self.noise_multipliers, self._accounts = state["noise_multipliers"], {}
+        self.releases.noise_multiplier = state.get("statistics", {}).get("noise_multiplier", 0.0)
 
     def _source(self, purpose: str, round: int, client: int = 0) -> NoiseSource:
-        if self.secure:
-            return SecureNoise()
-        return SeededNoise(partial(stream, self.terms.seed, purpose, round, client))
+        return noise_source(self.secure, self.terms.seed, purpose, round, client)
+
+
+def noise_source(secure: bool, seed: int, purpose: str, round: int, client: int) -> NoiseSource:
+    return SecureNoise() if secure else SeededNoise(partial(stream, seed, purpose, round, client))
 
 
 @cache

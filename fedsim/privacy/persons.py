@@ -54,11 +54,16 @@ class PersonLevel(SampleLevel):
         ),
     )
 
-    def __init__(self, *arguments: Any, train: ClientData, **options: Any) -> None:
-        """A deployment's server has the sizes alone, and its `train` names no persons."""
+    def __init__(
+        self, *arguments: Any, train: ClientData, scored: ClientData | None = None, **options: Any
+    ) -> None:
+        """A deployment's server has the sizes alone, and its `train` names no persons.
+
+        `scored` has the held-out rows whose scores are released, if any are.
+        """
         super().__init__(*arguments, **options)
         self._persons = train.persons
-        self._overlaps = None if train.persons is None else _overlaps(train)
+        self._overlaps = None if train.persons is None else _overlaps(train.persons, train, scored)
 
     def plan(self, round: int, client: int, rows: np.ndarray, length: Length) -> PrivateRound:
         assert self._persons is not None
@@ -68,11 +73,11 @@ class PersonLevel(SampleLevel):
         batches = [np.concatenate([rows[:0], *(own[p] for p in each)]) for each in drawn.batches]
         return replace(drawn, batches=batches, persons=self._persons)
 
-    def _new_accounts(self) -> Accounts:
+    def _new_accounts(self, beside: rdp.Kinds) -> Accounts:
         if not self._overlaps:
-            return super()._new_accounts()
+            return super()._new_accounts(beside)
         return _ComposedAccounts(
-            self.rates, self.noise_multipliers, self.terms.delta, self._overlaps
+            self.rates, self.noise_multipliers, self.terms.delta, self._overlaps, beside
         )
 
     def allow(self, rounds: range) -> None:
@@ -119,9 +124,9 @@ class PersonLevel(SampleLevel):
         return super()._ledger_header() | {"unit": self.unit}
 
 
-def _overlaps(train: ClientData) -> Overlaps:
-    assert train.persons is not None
-    clients, persons = presences(train.owners, train.persons[train.rows[: train.offsets[-1]]])
+def _overlaps(of_rows: Indices, *splits: ClientData | None) -> Overlaps:
+    each = [(data.owners, of_rows[data.rows[: data.offsets[-1]]]) for data in splits if data]
+    clients, persons = presences(*np.concatenate(each, axis=1))
     _, firsts, counts = np.unique(persons, return_index=True, return_counts=True)
     spans = zip(firsts[counts > 1].tolist(), counts[counts > 1].tolist(), strict=True)
     return {tuple(clients[first : first + count].tolist()) for first, count in spans}
@@ -131,9 +136,14 @@ class _ComposedAccounts(Accounts):
     """Clients sample and noise independently, so a person's steps at all of them compose."""
 
     def __init__(
-        self, rates: np.ndarray, sigmas: np.ndarray, delta: float, overlaps: Overlaps
+        self,
+        rates: np.ndarray,
+        sigmas: np.ndarray,
+        delta: float,
+        overlaps: Overlaps,
+        beside: rdp.Kinds = (),
     ) -> None:
-        super().__init__(rates, sigmas, delta)
+        super().__init__(rates, sigmas, delta, beside)
         self._overlaps = overlaps
 
     def largest(self, steps: ArrayLike) -> float:
@@ -155,6 +165,8 @@ class _ComposedAccounts(Accounts):
         spend: Counter[tuple[float, float]] = Counter()
         for client in clients:
             spend[self._kinds[self._kind_of[client]]] += int(steps[client])
+            for rate, sigma, count in self._beside:
+                spend[rate, sigma] += count
         return tuple(sorted((*kind, count) for kind, count in spend.items() if count))
 
 

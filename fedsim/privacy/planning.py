@@ -41,6 +41,7 @@ def build_plan(
     method: Method | None = None,
     train: ClientData | None = None,
     parameters: Tensor | None = None,
+    scored: ClientData | None = None,
 ) -> PrivacyPlan:
     sampler = UniformSampler(experiment.seed, len(sizes), cohort_size)
     if (settings := experiment.privacy) is None:
@@ -59,7 +60,7 @@ def build_plan(
     if plan_type(experiment) is PersonLevel:
         assert train is not None
         refuse_with_persons(settings)
-        sample_level = partial(PersonLevel, train=train)
+        sample_level = partial(PersonLevel, train=train, scored=scored)
     if settings.noise == "shared":
         assert parameters is not None
         refuse_unproven(experiment, recipe, method, len(sizes), parameters)

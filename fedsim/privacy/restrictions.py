@@ -46,11 +46,19 @@ def refuse_learnt_encoding(
 ) -> None:
     """It would reach the model with no noise. A seeded run is no release, so it only warns."""
     data, privacy, faults = experiment.data, experiment.privacy, []
+    is_noised = privacy and privacy.statistics_epsilon
     if federation.schema and not data.schema:
+        learnt = "columns and categories" if is_noised else "columns, categories and scaling"
         faults.append(
-            "data.schema: without one, the table's columns, categories and scaling are learnt from "
-            "private rows, which epsilon does not cover. Name a schema.json that is written from "
-            "public knowledge, or that a run on public rows left in its folder."
+            f"data.schema: without one, the table's {learnt} are learnt from private rows, which "
+            "epsilon does not cover. Name a schema.json that lists the columns and categories from "
+            "public knowledge: `fedsim init DATA --private` drafts one. It needs no scales, as "
+            "privacy.statistics_epsilon finds those in private."
+        )
+    if data.learn_scales and not is_noised:
+        faults.append(
+            "data.learn_scales: it learns the scaling from private rows, which epsilon does not "
+            "cover. Set privacy.statistics_epsilon instead."
         )
     if data.normalize:
         faults.append(

@@ -21,6 +21,7 @@ from fedsim.dpsgd.steps import Length, PrivateRound
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.privacy.accounting import skellam
+from fedsim.privacy.accounting.rdp import Kinds
 from fedsim.privacy.guarantee import ThreatModel, guarantee, rounded_up
 from fedsim.privacy.mechanism import Terms
 from fedsim.privacy.sample_level import SampleLevel
@@ -71,14 +72,16 @@ class SharedNoise(SampleLevel):
     def calibrate(self, rounds: int, epsilon: float) -> None:
         rate, delta = float(self.rates.max()), self.terms.delta
         self.noise_multipliers[:] = skellam.calibrate(
-            rate, self.coordinates, rounds, epsilon, delta
+            rate, self.coordinates, rounds, epsilon, delta, self._planned_beside
         )
-        self.calibrated_for, self._accounts = {"rounds": rounds, "epsilon": epsilon}, None
+        self.calibrated_for, self._accounts = {"rounds": rounds, "epsilon": epsilon}, {}
 
-    def _new_accounts(self, shares: int = 1) -> skellam.SkellamAccounts:
+    def _new_accounts(self, beside: Kinds, shares: int = 1) -> skellam.SkellamAccounts:
         """With only one of so many shares of the noise."""
         sigmas = self.noise_multipliers / math.sqrt(shares)
-        return skellam.SkellamAccounts(self.rates, sigmas, self.terms.delta, self.coordinates)
+        return skellam.SkellamAccounts(
+            self.rates, sigmas, self.terms.delta, self.coordinates, beside
+        )
 
     def guarantee(self, epsilon: float | None) -> dict[str, str]:
         usual = SampleLevel.threat_model
@@ -91,10 +94,13 @@ class SharedNoise(SampleLevel):
         )
         return guarantee(self.level, threat, epsilon, self.terms.delta, self.secure)
 
-    def statement(self, epsilon: float | None, steps: np.ndarray) -> dict[str, str]:
-        stated = super().statement(epsilon, steps)
+    def statement(
+        self, epsilon: float | None, steps: np.ndarray, statistics_steps: int = 0
+    ) -> dict[str, str]:
+        stated = super().statement(epsilon, steps, statistics_steps)
         if self.has_noise:
-            left = self._new_accounts(self.honest_sites).largest(steps)
+            beside = self.releases.kinds(statistics_steps)  # whose noise is not shared
+            left = self._new_accounts(beside, self.honest_sites).largest(steps)
             stated["If all other sites collude"] = (
                 f"Epsilon {rounded_up(left)} at delta {self.terms.delta:g}, from a site's own "
                 "share of the noise. This holds without the masks too."

@@ -4,7 +4,8 @@ identity    the settings, data and code, which a resumed run must share
 progress    the round, and what the loop carries from one to the next
 tables      the length and checksum of each CSV file that grows
 server      parameters, buffers, method (its state), rounds_trained (by each client), strategy
-privacy     clip, calibrated_for, noise_multipliers, steps (the ledger's); or empty
+privacy     clip, calibrated_for, noise_multipliers, steps (the ledger's); or empty. With
+            statistics: their noise_multiplier, steps and released scales
 clients     the state of `ClientStates`
 callbacks   the state of the server's `Hooks`
 """
@@ -39,6 +40,11 @@ def stored_rules(path: Path) -> DataRules | None:
     if not path.exists():
         return None
     return DataRules(load_checkpoint(path)["identity"].get("data_rules", DataRules.POSITIONAL))
+
+
+def stored_scales(path: Path) -> dict[str, Any] | None:
+    """The noised scales that the run at `path` released, if it did. Its data needs them first."""
+    return load_checkpoint(path)["privacy"].get("statistics", {}).get("scales") or None
 
 
 def _from_format_1(header: dict[str, Any], tensors: dict[str, Tensor]) -> State:

@@ -19,7 +19,7 @@ from fedsim.experiment import Experiment
 from fedsim.learning.batches import Criterion, Metric
 from fedsim.preparation.objects import Objects
 from fedsim.preparation.setup import Setup, prepare
-from fedsim.results.checkpoint import stored_rules
+from fedsim.results.checkpoint import stored_rules, stored_scales
 from fedsim.results.folder import CHECKPOINT, claiming, output_folder
 from fedsim.results.run import Run, load_run
 from fedsim.simulation.progress import progress_bar
@@ -109,6 +109,8 @@ def stored_task(folders: Iterable[Path]) -> str | None:
 def prepare_in(folder: Path, resume: bool, experiment: Experiment, objects: Objects) -> Setup:
     if resume and (rules := stored_rules(folder / CHECKPOINT)):
         objects = replace(objects, data_rules=rules, stored_task=stored_task([folder]))
+        if experiment.privacy and experiment.privacy.statistics_epsilon:
+            objects = replace(objects, stored_scales=stored_scales(folder / CHECKPOINT))
         return prepare(experiment, objects, is_resumed=True)
     return prepare(experiment, objects)
 

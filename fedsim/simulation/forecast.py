@@ -31,12 +31,17 @@ def forecast(experiment: Experiment) -> dict[str, Any]:
     }
     ranges = {k: [v[charged].min().item(), v[charged].max().item()] for k, v in columns.items()}
     worst = mechanism.accounts.each(steps).argmax() if mechanism.has_noise else steps.argmax()
+    statistics = {
+        "noise_multiplier": mechanism.releases.noise_multiplier,
+        "steps": mechanism.planned_statistics,
+    }
     return {
         "epsilon": epsilon,
         "delta": mechanism.terms.delta if mechanism.has_noise else None,
         **{key: column[worst].item() for key, column in columns.items()},
         "ranges": ranges,
+        **({"statistics": statistics} if mechanism.planned_statistics else {}),
         "level": mechanism.level,
         "stops_early": mechanism.falls_short,
-        "guarantee": mechanism.statement(epsilon, steps),
+        "guarantee": mechanism.statement(epsilon, steps, mechanism.planned_statistics),
     }

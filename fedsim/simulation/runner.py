@@ -28,6 +28,7 @@ from fedsim.rounds.records import Outcome
 from fedsim.rounds.server import Diverged
 from fedsim.simulation.failures import Tracebacks
 from fedsim.simulation.journal import Journal, Progress
+from fedsim.simulation.private_scores import private_scores, tell_of_scales
 from fedsim.simulation.summary import global_metrics, split_metrics, summarise
 from fedsim.storage import save_tensors
 
@@ -61,6 +62,7 @@ class Runner:
         may_stop = may_stop_on_error(setup.experiment)
         self._tracebacks = Tracebacks(stops, may_stop, setup.server.names)
         self._final_scores: dict[str, Scores] | None = None
+        self._private_scores: dict[str, Any] | None = None
         # Unless an error cuts the run short: a hook may have raised it.
         self._calls_end_hooks = True
         frozen = (p for p in setup.server.learner.model.parameters() if not p.requires_grad)
@@ -80,7 +82,7 @@ class Runner:
             self._begin()
             self._train(observers)
             status, message = self._ending()
-            self._conclude(status, message)
+            self._conclude(status, message, has_ended=True)
         except KeyboardInterrupt as interrupt:
             self._salvage("interrupted")
             interrupt.add_note(f"Stopped after round {self.rounds_done}. {advice}")
@@ -126,6 +128,7 @@ class Runner:
 
     def _begin(self) -> None:
         self._journal.begin()
+        tell_of_scales(self._setup)
         for name, text in self._setup.deployment.files.items() if self._setup.deployment else ():
             write_atomically(self._folder / name, text)
         if void := self._setup.void:
@@ -246,13 +249,15 @@ class Runner:
     def _score(self, number: int) -> dict[str, Scores]:
         return self._setup.evaluator.score(number, self._server.state)
 
-    def _conclude(self, status: str, message: str | None = None) -> None:
+    def _conclude(self, status: str, message: str | None = None, has_ended: bool = False) -> None:
         self._journal.settle()
         # After the last checkpoint, so that a resumed run goes on as an unbroken one would.
         if self._calls_end_hooks:
             self._setup.hooks.end_fit(self.rounds_done)
         scores = self._final_scores or self._score(self.rounds_done)
         self._write_model()
+        if has_ended:  # a run that an error cut short keeps that part of its budget
+            self._private_scores = private_scores(self._setup, self._folder, self.rounds_done)
         self._write_clients(scores.get("test"))
         self._write_summary(status, message, scores)
         if self._reports:
@@ -289,6 +294,8 @@ class Runner:
 
     def _write_summary(self, status: str, message: str | None, scores: dict[str, Scores]) -> None:
         facts = summarise(self._setup, self._journal.progress, status, message, scores)
+        if self._private_scores:
+            facts["private_scores"] = self._private_scores
         outputs.write_summary(self._folder, facts)
 
 

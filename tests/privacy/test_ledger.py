@@ -49,8 +49,8 @@ def test_format_1_is_read_and_a_lost_round_stays_charged_only_with_secure_noise(
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    with pytest.raises(InputError, match="has format 2, and this fedsim reads up to format 1"):
-        steps_in(FORMAT_1.replace('"format": 1', '"format": 2'), tmp_path)
+    with pytest.raises(InputError, match="has format 3, and this fedsim reads up to format 2"):
+        steps_in(FORMAT_1.replace('"format": 1', '"format": 3'), tmp_path)
 
 
 @pytest.mark.parametrize(

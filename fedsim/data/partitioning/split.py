@@ -285,6 +285,8 @@ def _place(source: Source, split: _Split, device: torch.device, normalize: bool)
         inferred=source.inferred,
         scored_clients=split.scored_clients,
         persons=source.persons,
+        open_scales=source.open_scales,
+        owned=source.owned_splits,
     )
 
 

@@ -52,6 +52,7 @@ from fedsim.data.tables.features import (
 )
 from fedsim.data.tables.files import find_files, find_sets
 from fedsim.data.tables.formats import read_table
+from fedsim.data.tables.scales import TableScales
 from fedsim.data.tables.schema import Kind, Label, Schema, read_schema, target_of
 from fedsim.data.tables.settings import TableSettings
 from fedsim.data.tables.table import Cells, Notes, Table, Text, is_missing, joined
@@ -266,6 +267,7 @@ def _fit(source: Source, reading: _Reading, train: Indices) -> Source:
         examples=Resident(x, y),
         target=schema.target,
         schema=schema.to_dict() | {"read": read},
+        open_scales=TableScales(schema, bool(reading.supplied), reading.column, reading.place),
     )
 
 

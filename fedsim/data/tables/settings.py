@@ -82,6 +82,8 @@ class TableSettings(BaseModel):
     """Which sheet of an Excel file to read, if several have data."""
     schema: str | None = None  # type: ignore[assignment]
     """A schema file. With it, nothing is learnt from the data."""
+    learn_scales: bool | None = None
+    """Learn the scales that the schema leaves out, with no noise. Else they are 0 and 1."""
 
     @property
     def label_columns(self) -> list[Any]:

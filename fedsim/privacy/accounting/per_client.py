@@ -12,26 +12,30 @@ from numpy.typing import ArrayLike
 
 from fedsim.errors import InputError
 from fedsim.privacy.accounting import subsampled_gaussian as gaussian
+from fedsim.privacy.accounting.rdp import Kinds
 
 
 def calibrate_each(
-    rates: np.ndarray, steps: np.ndarray, epsilon: float, delta: float
+    rates: np.ndarray, steps: np.ndarray, epsilon: float, delta: float, beside: Kinds = ()
 ) -> np.ndarray:
     """For each client, the noise multiplier with which its steps spend `epsilon`."""
     plans, places = _distinct(np.asarray(rates), _per_client("steps", steps, len(rates)))
-    found = [gaussian.calibrate(rate, int(count), epsilon, delta) for rate, count in plans]
+    found = [gaussian.calibrate(rate, int(count), epsilon, delta, beside) for rate, count in plans]
     return np.array(found)[places]
 
 
 class Accounts:
     """Turns the clients' step counts into epsilons. It keeps no count of its own."""
 
-    def __init__(self, rates: ArrayLike, noise_multipliers: ArrayLike, delta: float) -> None:
+    def __init__(
+        self, rates: ArrayLike, noise_multipliers: ArrayLike, delta: float, beside: Kinds = ()
+    ) -> None:
+        """Each client is charged `beside`, as well as its steps."""
         gaussian.check(delta=delta)
         rates = _per_client("sample_rate", rates, np.size(rates))
         sigmas = _per_client("noise_multiplier", noise_multipliers, len(rates))
         self._kinds, self._kind_of = _distinct(rates, sigmas)
-        self._delta = delta
+        self._delta, self._beside = delta, beside
         # For each kind, the epsilon of the steps that `affordable` has priced.
         self._prices: dict[int, dict[int, float]] = defaultdict(dict)
 
@@ -67,7 +71,7 @@ class Accounts:
         steps = wanted
         if too_many(wanted):
             # Halving a power of two makes like clients ask the same, cached, questions.
-            steps = bisect_left(range(2 ** wanted.bit_length()), True, key=too_many) - 1
+            steps = max(bisect_left(range(2 ** wanted.bit_length()), True, key=too_many) - 1, 0)
         self._prices[kind][steps] = self._epsilon(kind, steps)
         return steps
 
@@ -76,11 +80,11 @@ class Accounts:
         rate, sigma = self._kinds[kind]
         # Stopping early is post-processing of the longer run, so it cannot cost more.
         prices = [price for longer, price in self._prices[kind].items() if steps <= longer]
-        return min([gaussian.screen(rate, sigma, steps, self._delta), *prices])
+        return min([gaussian.screen(rate, sigma, steps, self._delta, self._beside), *prices])
 
     def _epsilon(self, kind: int, steps: int) -> float:
         rate, sigma = self._kinds[kind]
-        return gaussian.epsilon(rate, sigma, steps, self._delta)
+        return gaussian.epsilon(rate, sigma, steps, self._delta, self._beside)
 
     def _cases(self, steps: ArrayLike) -> tuple[list[tuple[int, int]], np.ndarray]:
         counts = _per_client("steps", steps, len(self._kind_of))

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from fedsim.errors import InputError
 from fedsim.privacy.accounting.per_client import Accounts
+from fedsim.privacy.accounting.rdp import Kinds
 
 SCALE = 2**15
 LEAST_NOISE, MOST_NOISE = 1e-3, 1e4
@@ -67,25 +68,40 @@ def epsilon(spend: Mapping[Kind, int], delta: float) -> float:
     return max(0.0, float(bounds.min()) * _ROUNDING)
 
 
-def calibrate(rate: float, coordinates: int, steps: int, budget: float, delta: float) -> float:
+def _gaussian(kinds: Kinds) -> dict[Kind, int]:
+    return {(rate, sigma, None): steps for rate, sigma, steps in kinds}
+
+
+def calibrate(
+    rate: float, coordinates: int, steps: int, budget: float, delta: float, beside: Kinds = ()
+) -> float:
     """The least noise multiplier, to 0.03%, that stays within the budget."""
     low, high = LEAST_NOISE, MOST_NOISE
-    if epsilon({(rate, high, coordinates): steps}, delta) > budget:
+    if epsilon({(rate, high, coordinates): steps} | _gaussian(beside), delta) > budget:
         raise InputError(f"privacy.epsilon: shared noise cannot reach {budget:g}. Raise it.")
     for _ in range(16):
         middle = math.sqrt(low * high)
-        fits = epsilon({(rate, middle, coordinates): steps}, delta) <= budget
+        fits = epsilon({(rate, middle, coordinates): steps} | _gaussian(beside), delta) <= budget
         low, high = (low, middle) if fits else (middle, high)
     return high
 
 
 class SkellamAccounts(Accounts):
-    def __init__(self, rates: ArrayLike, sigmas: ArrayLike, delta: float, coordinates: int) -> None:
-        super().__init__(rates, sigmas, delta)
+    def __init__(
+        self,
+        rates: ArrayLike,
+        sigmas: ArrayLike,
+        delta: float,
+        coordinates: int,
+        beside: Kinds = (),
+    ) -> None:
+        super().__init__(rates, sigmas, delta, beside)
         self._coordinates = coordinates
 
     def _epsilon(self, kind: int, steps: int) -> float:
         rate, sigma = self._kinds[kind]
-        return epsilon({(rate, sigma, self._coordinates): steps}, self._delta)
+        return epsilon(
+            _gaussian(self._beside) | {(rate, sigma, self._coordinates): steps}, self._delta
+        )
 
     _ceiling = _epsilon  # which is quick, and the Gaussian's would be no bound

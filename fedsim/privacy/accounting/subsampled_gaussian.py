@@ -24,10 +24,15 @@ _LEAST_NOISE, _MOST_NOISE = 1e-50, 1e50  # Their squares stay far from overflow.
 _MOST_STEPS = 10**15
 
 
-def epsilon(sample_rate: float, noise_multiplier: float, steps: int, delta: float) -> float:
-    """An upper bound on epsilon after `steps` steps, within 2% of the truth or logged as looser."""
+def epsilon(
+    sample_rate: float, noise_multiplier: float, steps: int, delta: float, beside: Kinds = ()
+) -> float:
+    """An upper bound on epsilon after `steps` steps, within 2% of the truth or logged as looser.
+
+    Here and below, `beside` is whatever else the same account is charged.
+    """
     check(sample_rate=sample_rate, noise_multiplier=noise_multiplier, steps=steps, delta=delta)
-    return _epsilon(float(sample_rate), float(noise_multiplier), int(steps), float(delta))
+    return _epsilon(float(sample_rate), float(noise_multiplier), int(steps), float(delta), beside)
 
 
 def joint_epsilon(spend: Mapping[tuple[float, float], int], delta: float) -> float:
@@ -38,16 +43,20 @@ def joint_epsilon(spend: Mapping[tuple[float, float], int], delta: float) -> flo
     return _joint_epsilon(tuple(sorted(kinds)), float(delta))
 
 
-def screen(sample_rate: float, noise_multiplier: float, steps: int, delta: float) -> float:
+def screen(
+    sample_rate: float, noise_multiplier: float, steps: int, delta: float, beside: Kinds = ()
+) -> float:
     """A quick bound that `epsilon` never exceeds. The arguments are not checked."""
     if steps == 0 or sample_rate == 0:
-        return 0.0
+        return _joint_epsilon(beside, delta)
     if noise_multiplier < _LEAST_NOISE:
         return math.inf
-    return rdp.epsilon(((sample_rate, min(noise_multiplier, _MOST_NOISE), steps),), delta)
+    return rdp.epsilon(((sample_rate, min(noise_multiplier, _MOST_NOISE), steps), *beside), delta)
 
 
-def calibrate(sample_rate: float, steps: int, epsilon: float, delta: float) -> float:
+def calibrate(
+    sample_rate: float, steps: int, epsilon: float, delta: float, beside: Kinds = ()
+) -> float:
     """A noise multiplier that spends between 99% and 100% of `epsilon` in `steps` steps."""
     check(sample_rate=sample_rate, steps=steps, epsilon=epsilon, delta=delta)
     if steps == 0 or sample_rate == 0:
@@ -57,7 +66,7 @@ def calibrate(sample_rate: float, steps: int, epsilon: float, delta: float) -> f
             f"delta {delta:g} exceeds the chance that a unit is ever sampled, so any epsilon would "
             "be met with no noise at all. Choose a smaller delta."
         )
-    return _calibrate(float(sample_rate), int(steps), float(epsilon), float(delta))
+    return _calibrate(float(sample_rate), int(steps), float(epsilon), float(delta), beside)
 
 
 _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
@@ -77,8 +86,8 @@ def check(**arguments: float) -> None:
             raise InputError(f"{name} must be {wanted}, not {value}.")
 
 
-def _epsilon(rate: float, sigma: float, steps: int, delta: float) -> float:
-    return _joint_epsilon(((rate, sigma, steps),), delta)
+def _epsilon(rate: float, sigma: float, steps: int, delta: float, beside: Kinds = ()) -> float:
+    return _joint_epsilon(((rate, sigma, steps), *beside), delta)
 
 
 @lru_cache(maxsize=2**16)
@@ -166,12 +175,12 @@ def _warn_of_loose_bound(delta: float) -> None:
 
 
 @lru_cache(maxsize=2**16)
-def _calibrate(rate: float, steps: int, target: float, delta: float) -> float:
+def _calibrate(rate: float, steps: int, target: float, delta: float, beside: Kinds = ()) -> float:
     def spent(sigma: float) -> float:
-        return _epsilon(rate, sigma, steps, delta) / target
+        return _epsilon(rate, sigma, steps, delta, beside) / target
 
     def roughly_spent(sigma: float) -> float:
-        rough = _rough(((rate, sigma, steps),), delta) if rate < 1 else None
+        rough = _rough(((rate, sigma, steps), *beside), delta) if rate < 1 else None
         return spent(sigma) if rough is None else (1 + _MARGIN) * rough / target
 
     # The search runs on the estimate, so the slower bound usually has only to confirm it.

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fedsim.privacy.accounting import subsampled_gaussian as gaussian
+from fedsim.privacy.accounting.rdp import Kinds
 
 _BUFFERS = 3
 
@@ -88,12 +89,13 @@ class ToeplitzAccount:
     participation: Participation
     noise_multiplier: float
     delta: float
+    beside: Kinds = ()
 
     def largest(self, steps: ArrayLike) -> float:
         if not (rounds := int(np.max(steps))):
-            return 0.0
+            return gaussian.epsilon(1, 1, 0, self.delta, self.beside)
         sigma = self.noise_multiplier / self.noise.sensitivity(rounds, self.participation)
-        return gaussian.epsilon(1, sigma, 1, self.delta)
+        return gaussian.epsilon(1, sigma, 1, self.delta, self.beside)
 
     def each(self, steps: ArrayLike) -> np.ndarray:
         return np.array([self.largest(steps)])

@@ -10,7 +10,7 @@ from fedsim.results.report.curves import curves_section
 from fedsim.results.report.layers import layers_section
 from fedsim.results.report.overview import headline, setup_section, status
 from fedsim.results.report.page import write_page
-from fedsim.results.report.privacy import privacy_section, uncovered
+from fedsim.results.report.privacy import privacy_section, private_scores_section, uncovered
 from fedsim.results.report.reported import reported_section
 from fedsim.results.run import Run
 
@@ -24,6 +24,7 @@ def write_report(run: Run) -> Path:
     spread = spread_section(run.clients, main_metric(run.summary), is_binomial=has_classes)
     costs = costs_section(run.rounds)
     sections = [
+        private_scores_section(run),
         uncovered(run, curves_section(run.rounds), "training loss or scores on clients' own rows"),
         reported_section(run.rounds),
         privacy_section(run),

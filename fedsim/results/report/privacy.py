@@ -1,8 +1,12 @@
 """A private run's guarantee, its spend, and how much clipping and noise did to the training."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
-from fedsim.results.report.charts import ORANGE
+from matplotlib.axes import Axes
+
+from fedsim.results import private_scores
+from fedsim.results.report.charts import BLUE, GREY, ORANGE, Chart
 from fedsim.results.report.curves import Line, line_chart
 from fedsim.results.report.page import Section, Table
 from fedsim.results.run import Run
@@ -67,6 +71,43 @@ def privacy_section(run: Run) -> Section | None:
     ]
     lead = guarantee_table(run, "The guarantee")
     return Section("Privacy", lead=lead, charts=[chart for chart in charts if chart])
+
+
+def private_scores_section(run: Run) -> Section | None:
+    if not (released := run.summary.get("private_scores")):
+        return None
+    is_covered, split = run.summary.get("epsilon") is not None, released["split"]
+    title = "Scores that epsilon covers" if is_covered else "Scores from histograms, with no noise"
+    if not (scores := private_scores.shown(run.summary)):
+        return Section(title, [private_scores.HIDDEN])
+    notes = [
+        f"These are the last shared model's, on the clients' {split} rows. Each ± is one standard "
+        "error of the noise, and leaves out the chance in which rows were held out.",
+        *[f"The exact {split} scores elsewhere on this page are not covered."] * is_covered,
+    ]
+    charts = []
+    if points := released.get("calibration"):
+        is_binary = run.summary["target"]["outputs"] == 2
+        what = "the positive class" if is_binary else "the predicted class"
+        caption = (
+            f"Rows are grouped by the probability of {what}. A calibrated model lies on the "
+            "diagonal. Bars are one standard error, and a group that the noise hides is left out."
+        )
+        charts.append(Chart("Calibration", partial(_draw_calibration, points=points), caption))
+    rows = [(label[0].upper() + label[1:], value) for label, value in scores.items()]
+    return Section(title, notes, charts=charts, tables=[Table("Noised scores", [], rows)])
+
+
+def _draw_calibration(axes: Axes, points: list[dict[str, float]]) -> None:
+    x, y, errors = ([p[key] for p in points] for key in ("predicted", "observed", "error"))
+    axes.plot([0, 1], [0, 1], color=GREY, ls=":", lw=1)
+    axes.errorbar(x, y, errors, color=BLUE, marker="o", ms=3, elinewidth=0.8)
+    axes.set(
+        xlim=(-0.02, 1.02),
+        ylim=(-0.03, 1.03),
+        xlabel="predicted probability",
+        ylabel="share that is so",
+    )
 
 
 def guarantee_table(run: Run, title: str, *, folded: bool = False) -> Table:

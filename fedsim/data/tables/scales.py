@@ -1,0 +1,64 @@
+"""A table's columns whose scales are left open, and its rows once those are known."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fedsim.data.examples import Resident
+from fedsim.data.federation import Federation, Indices
+from fedsim.data.tables.features import encode, encode_labels, moments
+from fedsim.data.tables.schema import Column, Schema
+from fedsim.data.tables.table import Cells
+
+_SCALE = {"shift", "scale"}
+
+
+@dataclass(frozen=True)
+class TableScales:
+    """A `federation.OpenScales`."""
+
+    schema: Schema
+    is_supplied: bool  # else all of its scales were learnt, and all may be replaced
+    column: Callable[[str], Cells]
+    place: str
+
+    @property
+    def names(self) -> list[str]:
+        return [
+            column.name
+            for column in (*self.schema.features, *self.schema.labels)
+            if column.type != "category"
+            and not (self.is_supplied and _SCALE & column.model_fields_set)
+        ]
+
+    @property
+    def label(self) -> str:
+        return self.schema.labels[0].name
+
+    def values(self, rows: Indices) -> np.ndarray:
+        return np.stack([np.asarray(self.column(name))[rows] for name in self.names], axis=1)
+
+    def learnt(self, rows: Indices) -> dict[str, dict[str, float]]:
+        columns = zip(self.names, self.values(rows).T, strict=True)
+        known = {name: values[~np.isnan(values)] for name, values in columns}
+        return {name: moments(values) for name, values in known.items() if len(values)}
+
+    def applied(
+        self, federation: Federation, scales: Mapping[str, Mapping[str, float]], read: Any
+    ) -> Federation:
+        def scaled(column: Column) -> Any:
+            return column.model_copy(update=scales.get(column.name, {}))
+
+        features, labels = (
+            [*map(scaled, part)] for part in (self.schema.features, self.schema.labels)
+        )
+        schema = Schema.of(labels, features, self.schema.columns)
+        x = encode({each.name: self.column(each.name) for each in features}, features, self.place)
+        examples = Resident(x, encode_labels(self.column, labels)).to(federation.train.device)
+        return replace(
+            federation.with_examples(examples),
+            target=schema.target,
+            schema=schema.to_dict() | {"read": read},
+        )

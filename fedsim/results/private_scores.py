@@ -1,0 +1,27 @@
+"""A run's noised scores, as a reader is shown them."""
+
+from typing import Any
+
+from fedsim.results.metrics import METRICS, Metric
+
+HIDDEN = "There are too few held-out rows to show through the noise."
+
+_OWN = Metric("calibration_error", "calibration error", is_share=True), Metric("mae", "MAE")
+
+
+def shown(summary: dict[str, Any]) -> dict[str, str]:
+    """By label, each score with the standard error that the noise gives it."""
+    released = summary["private_scores"]
+    scores, errors, found = released["scores"], released["errors"], {}
+    for metric in (metric for metric in (*METRICS, *_OWN) if metric.name in scores):
+        value, error = (_show(metric, each[metric.name]) for each in (scores, errors))
+        found[metric.label] = f"{value} ± {error}"
+    if scores:
+        unit = summary["privacy"].get("unit", "row")
+        unit = unit if summary["privacy"]["level"] == "sample" else "client"
+        found[f"{unit}s"] = f"{scores['count']:,.0f} ± {errors['count']:,.0f}"
+    return found
+
+
+def _show(metric: Metric, value: float) -> str:
+    return metric.show(value if metric.is_share else float(f"{value:.3g}"))
