@@ -35,6 +35,11 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
 
 
+def cannot_write(error: OSError, place: object) -> str:
+    """`place` stands in for the file, if the error names none."""
+    return f"Cannot write {error.filename or place}: {error.strerror}."
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

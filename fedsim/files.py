@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 from fedsim import limits
 from fedsim.errors import InputError, describe
 
+GZIP_MAGIC = b"\x1f\x8b"
 PARTIAL_SUFFIX = ".partial"
 
 

@@ -20,7 +20,7 @@ from fedsim.cli import (
     report,
     run,
 )
-from fedsim.errors import InputError, RunError
+from fedsim.errors import InputError, RunError, cannot_write
 from fedsim.terminal import console, printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -63,6 +63,6 @@ def main(arguments: list[str] | None = None) -> None:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
-        message = f"Error: Cannot write {error.filename or 'the output'}: {error.strerror}."
+        message = f"Error: {cannot_write(error, 'the output')}"
         console.print(printable(message), style="red")
         sys.exit(1)

@@ -1,7 +1,7 @@
 """`fedsim data`."""
 
 from fedsim.cli.common import Assignments, ExperimentFile, Out, say, working_on
-from fedsim.errors import InputError, RunError, counted
+from fedsim.errors import InputError, RunError, cannot_write, counted
 
 
 def data(file: ExperimentFile, assignments: Assignments = None, out: Out = None) -> None:
@@ -30,5 +30,5 @@ def data(file: ExperimentFile, assignments: Assignments = None, out: Out = None)
         folder.mkdir(parents=True, exist_ok=True)
         write_holdings(folder, table, notes)
     except OSError as error:
-        raise RunError(f"Cannot write {error.filename or folder}: {error.strerror}.") from error
+        raise RunError(cannot_write(error, folder)) from error
     say(f"Report: {folder / 'report.html'}")

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from fedsim.cli.common import say
-from fedsim.errors import InputError, RunError
+from fedsim.errors import InputError, RunError, cannot_write
 
 Folders = Annotated[
     list[Path], typer.Argument(metavar="DIR...", help="Folders of runs or comparisons.")
@@ -21,7 +21,7 @@ def report(folders: Folders) -> None:
         try:
             say(f"Report: {write()}")
         except OSError as error:
-            raise RunError(f"Cannot write {error.filename or folder}: {error.strerror}.") from error
+            raise RunError(cannot_write(error, folder)) from error
 
 
 def _writer(folder: Path) -> Callable[[], Path]:

@@ -13,7 +13,6 @@ import torch
 
 from fedsim.data.builtin.download import (
     DELETE,
-    GZIP_MAGIC,
     REPLACE,
     cache_of,
     checksum,
@@ -27,6 +26,7 @@ from fedsim.data.examples import Resident
 from fedsim.data.federation import Target
 from fedsim.data.source import Source
 from fedsim.errors import InputError, describe
+from fedsim.files import GZIP_MAGIC
 
 logger = logging.getLogger(__name__)
 

@@ -14,11 +14,11 @@ from platformdirs import user_cache_path
 
 from fedsim import limits
 from fedsim.errors import InputError, describe
+from fedsim.files import GZIP_MAGIC
 from fedsim.terminal import console
 
 TIMEOUT_SECONDS = 30.0  # of silence, not for the whole download
 RETRIES = 2
-GZIP_MAGIC = b"\x1f\x8b"
 _UNMEASURED_BYTES = 2**28  # a file that unpacks to more is measured before it is held
 # What to do about a damaged file: one in the cache, and one of the user's own.
 DELETE = "Delete it, and the next run will download it again."

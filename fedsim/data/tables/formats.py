@@ -21,6 +21,7 @@ from fedsim.data.tables.schema import Schema
 from fedsim.data.tables.settings import TableSettings
 from fedsim.data.tables.table import Cells, Notes, Table, Text
 from fedsim.errors import InputError, describe, listed, quoted
+from fedsim.files import GZIP_MAGIC
 from fedsim.limits import check_memory
 from fedsim.text import find_encoding
 
@@ -54,7 +55,7 @@ def read_table(
         if start == b"PK\x03\x04":
             title, text = _read_sheet(path, settings.sheet, notes)
             return replace(read_delimited(path, text, expected, notes, "row"), sheet=title)
-        return _read_text(path, start.startswith(b"\x1f\x8b"), expected, notes)
+        return _read_text(path, start.startswith(GZIP_MAGIC), expected, notes)
     except UnicodeError as error:
         raise InputError(f"{path}: {error}.") from None
     except (OSError, EOFError, zlib.error) as error:

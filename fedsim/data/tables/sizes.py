@@ -9,9 +9,9 @@ from pathlib import Path
 from statistics import median_low
 
 from fedsim.data.tables import limits
+from fedsim.files import GZIP_MAGIC
 from fedsim.limits import check_memory
 
-_GZIP_MAGIC = b"\x1f\x8b"
 _BLOCK, _HEAD, _SAMPLE = 2**22, 2**18, 2**29  # bytes
 
 
@@ -27,7 +27,7 @@ def check_sizes(source: str, files: Sequence[Path]) -> None:
 def _packed_cells(path: Path) -> int:
     """About how many a gzipped file has, or 0 for another. No more than a block is ever held."""
     with path.open("rb") as raw, gzip.open(raw) as file:
-        if not raw.peek().startswith(_GZIP_MAGIC):
+        if not raw.peek().startswith(GZIP_MAGIC):
             return 0
         block, lines = file.read(_BLOCK), 0
         limits.check(path, width := _width(block[:_HEAD]), limits.COLUMNS, "or more columns")
