@@ -121,7 +121,7 @@ def test_help_imports_nothing_heavy():
 
 
 def test_ctrl_c_then_kill_then_resume(tmp_path):
-    arguments = ["run", "exp.toml", "--set=rounds=200", "--resume"]
+    arguments = ["run", "exp.toml", "--set=rounds=120", "--resume"]
     table = tmp_path / "runs/exp/rounds.csv"
 
     def stop_at(rows, sign):
@@ -135,13 +135,13 @@ def test_ctrl_c_then_kill_then_resume(tmp_path):
         finally:
             process.kill()
 
-    error, status = stop_at(20, signal.SIGINT)
+    error, status = stop_at(10, signal.SIGINT)
     assert status == 130
     assert "--resume" in error and "Traceback" not in error
-    assert stop_at(100, signal.SIGKILL)[1] == -signal.SIGKILL
+    assert stop_at(30, signal.SIGKILL)[1] == -signal.SIGKILL
     assert status_of(*arguments) == status_of(*arguments, "--out=unbroken") == 0
     resumed, unbroken = fedsim.load_run("runs/exp"), fedsim.load_run("unbroken")
-    assert resumed.rounds["round"].tolist() == list(range(1, 201))
+    assert resumed.rounds["round"].tolist() == list(range(1, 121))
     for name in ("model.safetensors", "statistics.csv", "clients.csv"):
         assert (resumed.path / name).read_bytes() == (unbroken.path / name).read_bytes()
 

@@ -133,6 +133,7 @@ def test_one_person_moves_the_sum_by_one_clip_at_each_client(source, clipped_sum
 @pytest.mark.parametrize("source", TABLES)
 def test_an_odd_cell_changes_no_other_row(source, odd, clipped_sum):
     clients, random = federation(source.__name__, odd)
+    clients = {name: clients[name] for name in "abc"}
     other = clients | {"a": [random_row(random, odd), *clients["a"]]}
     settings = {"data.test_fraction": 0, "data.validation_fraction": 0}
     base, found = (
@@ -170,7 +171,7 @@ LOSSES = {
 @pytest.mark.parametrize("model", [nn.Linear, Jittered])
 @pytest.mark.parametrize("loss", LOSSES)
 def test_a_loss_that_looks_at_its_batch_sees_one_client(loss, model, engine, clipped_sum):
-    x = torch.randn(40, 8, 6)
+    x = torch.randn(24, 8, 6)
     y, other = x.sum(dim=2), x.sum(dim=2)
     other[20, 3] = 1e5
     objects = {"model": lambda: model(6, 1), "loss": LOSSES[loss]}

@@ -149,7 +149,7 @@ def test_both_engines_and_a_resumed_run_agree(quick, method):
     settings = {
         **{"client.method": method, "server.clients_per_round": 3, "faults.dropout": 0.2},
         **{"server.optimizer": "adam", "client.optimizer.momentum": 0.5, "engine": "batched"},
-        "client.schedule": {"name": "cosine", "rounds": 6},
+        **{"client.schedule": {"name": "cosine", "rounds": 6}, "client.batch_size": 10},
         "server.optimizer.epsilon": 1e-3,  # the bias before a normalisation has only rounding
     }
     model = {"model": lambda: with_batch_norm().double()}

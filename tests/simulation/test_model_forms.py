@@ -56,7 +56,9 @@ EXACT = {
 def weights(quick):
     def run(make, settings, out):
         settings = {"rounds": 2, "client.optimizer.lr": 0.3, "data.test_fraction": 0} | settings
-        found = quick(settings, model=make, out=out, test=datasets([5])[0])
+        found = quick(
+            {"client.batch_size": 12} | settings, model=make, out=out, test=datasets([5])[0]
+        )
         assert not found.rounds["failed"].any()
         return {n.removeprefix("_orig_mod."): t for n, t in found.state_dict().items()}
 
