@@ -28,6 +28,12 @@ def target_of(run: Run) -> Target:
     return Target(**stored | {"classes": tuple(stored.get("classes", ()))})
 
 
+def input_shape(run: Run) -> Any:
+    """A list, or a dict of them. In training, an encoder-decoder is also given its labels."""
+    shape = run.summary["input_shape"]
+    return {k: v for k, v in shape.items() if k != "labels"} if isinstance(shape, dict) else shape
+
+
 def label_names(target: Target) -> tuple[str, ...]:
     """Of the classes, or of several labels. Those that have none go by their numbers."""
     return target.classes or tuple(map(str, range(target.outputs)))

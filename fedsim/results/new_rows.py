@@ -17,8 +17,8 @@ from fedsim.data.files.parts import as_inputs
 from fedsim.data.tables.files import is_table
 from fedsim.data.tables.settings import TableSettings
 from fedsim.errors import InputError, describe
-from fedsim.inputs import Inputs, first_input, pick
-from fedsim.results.inference import refuse_normalized
+from fedsim.inputs import Inputs, first_input, floats_as, pick
+from fedsim.results.inference import input_shape, refuse_normalized
 from fedsim.results.run import Run
 
 Columns = dict[str, Sequence[Any]]
@@ -39,7 +39,7 @@ def read_inputs(run: Run, data: Path, ids: Sequence[str] = ()) -> Iterator[Block
         raise InputError(f"There is no file or folder {data}.")
     if ids and data.suffix.lower() != ".npz":
         raise InputError(f"--id: it names a table's column or an NPZ file's array, not {data}'s.")
-    if not isinstance(shape := run.summary["input_shape"], list):
+    if not isinstance(shape := input_shape(run), list):
         return _of_named_arrays(data, list(shape), ids)
     if data.suffix.lower() in (".npz", ".npy"):
         return _of_array(data, tuple(shape), ids)
@@ -59,7 +59,7 @@ def labelled_arrays(file: Path, keys: list[str]) -> tuple[Inputs, Tensor]:
     if len(y) != len(first_input(x)):
         raise InputError(f"{file}: its labels and its inputs differ in their numbers of rows.")
     with checks.naming_rows(lambda row: f"{file}, row {row}"):
-        return x, checks.checked_labels(torch.tensor(y))
+        return floats_as(torch.float32, x), checks.checked_labels(torch.tensor(y))
 
 
 def _of_tables(

@@ -22,13 +22,11 @@ from fedsim.user_code import split_reference
 
 TEST_ROWS = "test_rows.safetensors"
 
-_SAMPLED = 100  # of rows that are read on demand
-
 
 def write_site_copy(
     folder: Path,
-    model: nn.Module,
     experiment: Experiment,
+    model: nn.Module,
     federation: Federation,
     *,
     site: str,
@@ -75,8 +73,9 @@ def write_site_copy(
 
 def rows_digest(examples: Examples, rows: Indices) -> str:
     """Alike before and after a run has fitted the rows' types and padding to its model."""
-    step = 1 if isinstance(examples, Resident) else len(rows) // _SAMPLED + 1
-    x, y = examples.take(torch.tensor(rows[::step]))
+    if not isinstance(examples, Resident):  # a row that cannot be read must not make a site fail
+        return examples.digest().hex()
+    x, y = examples.take(torch.tensor(rows))
     digest = hashlib.sha256(str(len(examples)).encode())
     for tensor in (x, y) if isinstance(x, Tensor) else (y,):
         digest.update(raw_bytes(tensor.float()))

@@ -27,7 +27,7 @@ from fedsim.preparation.data import calls_code, load_federation, load_whole_sour
 from fedsim.preparation.objects import Objects
 from fedsim.results.checkpoint import load_checkpoint, stored_rules
 from fedsim.results.folder import CHECKPOINT
-from fedsim.results.inference import refuse_normalized, target_of
+from fedsim.results.inference import input_shape, refuse_normalized, target_of
 from fedsim.results.new_rows import labelled_arrays
 from fedsim.results.run import SITE_COPY, Run
 from fedsim.results.site_copy import TEST_ROWS, rows_digest
@@ -60,7 +60,12 @@ def held_out_rows(run: Run, experiment: Experiment, run_code: bool) -> ClientDat
     if (rules := stored_rules(run.path / CHECKPOINT)) is None:
         raise InputError(f"{run.path} has no {CHECKPOINT} to tell its test set by. {_CURE}")
     objects = Objects(data_rules=rules, stored_task=TASKS.get(target_of(run).kind))
-    federation, _ = load_federation(data, objects, experiment.seed, torch.device("cpu"))
+    try:
+        federation, _ = load_federation(data, objects, experiment.seed, torch.device("cpu"))
+    except InputError as error:
+        raise InputError(
+            f"{run.path}: its test set cannot be read again: {error} {_CURE}"
+        ) from error
     if is_deployed:
         if "test" not in federation.separate:
             raise InputError(f"{run.path}: its test rows are at the sites. {_CURE}")
@@ -101,7 +106,7 @@ def new_rows(run: Run, experiment: Experiment, name: str) -> ClientData:
     """Read as the run read its own. Of a source that has a test set, only that."""
     refuse_normalized(run)
     name, target = anchored("data.source", name, Path.cwd()), target_of(run)
-    shape, path = run.summary["input_shape"], Path(name)
+    shape, path = input_shape(run), Path(name)
     is_files = path.is_absolute() and not split_reference(name) and not is_idx_folder(path)
     if (run.path / "schema.json").exists():
         source = _of_tables(run, experiment.data, name)
@@ -118,6 +123,8 @@ def new_rows(run: Run, experiment: Experiment, name: str) -> ClientData:
     if source.test_rows:
         logger.info("%s has a test set, so only that is scored.", name)
     rows = _unowned(source.examples, np.arange(count - (source.test_rows or count), count))
+    if name == experiment.data.source and len(rows.rows) != run.summary.get("test_examples"):
+        logger.warning("The run trained on rows of %s, so these scores flatter it.", name)
     return _fitting(rows, shape, target, name)
 
 

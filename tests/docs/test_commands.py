@@ -88,6 +88,8 @@ def test_the_demo_prints_what_the_readme_shows(workplace, no_report, capsys):
 
 def provide_files(words, request):
     line = " ".join(words)
+    if words[:2] == ("fedsim", "export"):
+        pytest.importorskip("onnxruntime", reason="needs the extra called onnx")
     if "heart" in line or "penguins" in line:
         public = request.getfixturevalue("shared_data")
         for folder in Path(), Path("experiments"):

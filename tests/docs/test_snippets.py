@@ -9,6 +9,7 @@ from torch import nn
 
 import fedsim
 from fedsim.deploy.folders import SiteFile
+from fedsim.results.export import export_onnx
 from fedsim.rounds.messages import standalone_flower
 from tests.docs.manual import BLOCKS, NOT_CODE, blocks
 from tests.grids import InProcessGrid
@@ -29,6 +30,12 @@ def test_no_block_is_of_a_kind_that_goes_untested():
 
 @pytest.mark.parametrize("block", blocks("python"), ids=str)
 def test_python_runs(block, workplace, blank_charts):
+    if "model.onnx" in block.text:
+        pytest.importorskip("onnxruntime", reason="needs the extra called onnx")
+        experiment = fedsim.Experiment(rounds=1, data={"source": "hospitals", "label": "diagnosis"})
+        export_onnx(
+            fedsim.simulate(experiment, verbose=False), workplace / "model.onnx", None, False
+        )
     executed(block)
 
 

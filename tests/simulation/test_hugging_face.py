@@ -155,7 +155,7 @@ def test_an_encoder_decoder_predicts_by_generating(quick, tmp_path, caplog):
     clients = [texts(6, lambda ids: ids[::2]) for _ in range(2)]
     run = quick({"rounds": 1}, model=translator, clients=clients)
     model, batch = run.model(translator), collated(clients[0])
-    np.savez(tmp_path / "new.npz", **batch)
+    np.savez(tmp_path / "new.npz", **{key: batch[key] for key in ("input_ids", "attention_mask")})
     expected = []
     for item in clients[0]:  # greedily, with no padding
         written, ids = [PAD], torch.tensor([item["input_ids"]])
@@ -168,6 +168,7 @@ def test_an_encoder_decoder_predicts_by_generating(quick, tmp_path, caplog):
     ((_, *rows),) = predictions(run, tmp_path / "new.npz", None, True, max_tokens=4)
     assert [json.loads(cell) for _, cell in rows] == expected
     assert ("--max-tokens" in caplog.text) == any(PAD not in row for row in expected)
+    np.savez(tmp_path / "new.npz", **batch)
     found = evaluate(run, str(tmp_path / "new.npz"), None, None, run_code=True)
     assert found["metrics"]["loss"] == pytest.approx(model(**batch).loss.item(), rel=1e-5)
 

@@ -3,6 +3,7 @@
 import logging
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.planning import plan_type
 from fedsim.privacy.secure_aggregation import refuse_settings
 from fedsim.privacy.shared_noise import SharedNoise
-from fedsim.results import outputs
+from fedsim.results.site_copy import write_site_copy
 from fedsim.rounds.aggregators import Aggregator
 from fedsim.rounds.messages import compressed, pack_reply, unpack_assignment, unpack_state
 from fedsim.rounds.records import Assignment
@@ -84,6 +85,9 @@ class SiteRun:
             raise Refusal(f"by its own data.person_column, it protects each {unit}")
         with quietly():  # the notices came as the site joined
             self._clients = prepare_clients(experiment, Objects(data_rules=rules), load)
+        self._keep = partial(
+            write_site_copy, self._home, experiment, site=name, rules=rules, own_data=data
+        )
         self._is_stateful = self._clients.keep_state
         self.kernels = self._clients.kernels
 
@@ -183,7 +187,7 @@ class SiteRun:
         own = clients.evaluator.personal_models(round, state, [self._client])
         entries = {name.partition("/")[2]: tensor for name, tensor in (own or {}).items()}
         model.load_state_dict(entries, strict=False)
-        outputs.write_model(self._home, model, clients.save_frozen)
+        self._keep(model, clients.federation, round=round)
         totals = {
             split: part.totals() for split, part in scores.items() if not clients.privacy.is_private
         }

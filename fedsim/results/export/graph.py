@@ -20,6 +20,7 @@ from fedsim.data.tables.features import encode
 from fedsim.data.tables.schema import Feature, read_schema
 from fedsim.data.tables.settings import TableSettings
 from fedsim.errors import InputError, describe, listed
+from fedsim.evaluation.calling import convention_of
 from fedsim.inputs import Inputs, cloned, input_tensors
 from fedsim.results import inference
 from fedsim.results.export import columns
@@ -43,10 +44,14 @@ class _Served(nn.Module):
     def __init__(self, model: nn.Module, target: Target, keys: list[str] | None) -> None:
         super().__init__()
         self.model, self.target, self.keys = model, target, keys
+        self.squeezes = any(convention_of(each).axes for each in model.modules())
 
     def forward(self, *tensors: Tensor) -> Tensor:
+        if self.squeezes:  # which would take the batch's axis from a lone row, so it gets company
+            tensors = tuple(torch.cat([tensor, tensor[:1]]) for tensor in tensors)
         x = dict(zip(self.keys, tensors, strict=True)) if self.keys else tensors[0]
         outputs, target = self.model(cloned(x)), self.target
+        outputs = outputs[:-1] if self.squeezes else outputs
         if target.kind == "number":
             return outputs.reshape(-1, target.outputs).double() * target.scale + target.shift
         return outputs if target.kind == "image" else inference.probabilities(outputs, target)

@@ -76,13 +76,21 @@ def test_a_clients_numbers_from_dates_and_awkward_names(command, train, export, 
     np.testing.assert_allclose(model(rows.assign(output=days)), expected, rtol=1e-6)
 
 
-def test_images(command, train, export):
+def test_images_and_a_model_that_squeezes_its_one_score(command, train, export):
+    Path("net.py").write_text(
+        "from torch import nn\nclass Net(nn.Sequential):\n"
+        "    def forward(self, x): return super().forward(x).squeeze()\n"
+        "make = lambda: Net(nn.Conv2d(3, 2, 3), nn.BatchNorm2d(2), nn.Conv2d(2, 1, 6))\n"
+    )
     rng = np.random.default_rng(0)
-    x = rng.integers(256, size=(20, 3, 28, 28), dtype=np.uint8)
-    np.savez("a.npz", x=x, y=rng.choice(["cat", "dog", "eel"], 20))
-    train({"source": "a.npz", "clients": 2}, {"model": "tanh-cnn"})
-    expected = probabilities(command("predict run a.npz"))
-    np.testing.assert_allclose(export()[0]({"x": x / np.float32(255)}), expected, atol=2e-6)
+    x = rng.integers(256, size=(20, 3, 8, 8), dtype=np.uint8)
+    np.savez("a.npz", x=x, y=rng.choice(["cat", "dog"], 20))
+    train({"source": "a.npz", "clients": 2}, {"model": f"{Path.cwd()}/net.py:make"})
+    expected = probabilities(command("predict run a.npz --run-code"))
+    model, _ = export("--run-code")
+    for rows in 1, 20:
+        found = model({"x": x[:rows] / np.float32(255)})
+        np.testing.assert_allclose(found, expected[:rows], atol=2e-6)
 
 
 @pytest.mark.parametrize(

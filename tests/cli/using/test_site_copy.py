@@ -33,7 +33,7 @@ def test_it_predicts_and_is_evaluated(command, train, patients):
     alone = {"data.source": own, "data.client_column": None, "data.clients": 1, "data.seed": 99}
     clients = prepare_clients(experiment.updated(alone), Objects())
     write_site_copy(
-        *(Path("site/runs/1f"), clients.model, experiment, clients.federation),
+        *(Path("site/runs/1f"), experiment, clients.model, clients.federation),
         site="north",
         round=2,
         rules=DataRules.PLAIN,
