@@ -11,7 +11,7 @@ from torch import Tensor
 from fedsim.data import checks
 from fedsim.data.builtin.sources import is_idx_folder
 from fedsim.data.examples import Examples, Indices, Resident
-from fedsim.data.federation import ClientData, Target
+from fedsim.data.federation import ClientData, Federation, Target
 from fedsim.data.files.layouts import load_scored_files
 from fedsim.data.rules import DataRules
 from fedsim.data.source import Source
@@ -71,9 +71,22 @@ def held_out_rows(run: Run, experiment: Experiment, run_code: bool) -> ClientDat
             raise InputError(f"{run.path}: its test rows are at the sites. {_CURE}")
     elif federation.fingerprint != _fingerprint(run):
         raise _changed(run, data)
+    federation = _with_its_scales(run, federation)
     if federation.test is None:
         raise InputError(f"{run.path} has no test set. {_CURE}")
     return federation.test
+
+
+def _with_its_scales(run: Run, federation: Federation) -> Federation:
+    """A private run may have released its own, which are not those that reading finds."""
+    if not (table := federation.open_scales):
+        return federation
+    from fedsim.data.tables.schema import read_schema  # imports pandas
+
+    schema = read_schema(run.path / "schema.json")
+    columns = *schema.features, *schema.labels
+    scales = {column.name: {"shift": column.shift, "scale": column.scale} for column in columns}
+    return table.applied(federation, scales, None)
 
 
 def _fingerprint(run: Run) -> str:

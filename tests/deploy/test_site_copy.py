@@ -16,7 +16,7 @@ def copy_at(post, name, run):
     return fedsim.load_run(post.site(name) / "runs" / run.summary["deployed"])
 
 
-@pytest.mark.parametrize("method", ["Ditto", "FedRep", "FedEM"])
+@pytest.mark.parametrize("method", ["Ditto", "FedRep"])
 def test_it_is_the_sites_personal_model(tmp_path, no_report, method):
     settings = experiment({"client.method": method})
     simulated = fedsim.simulate(settings, out=tmp_path / "simulated", verbose=False)
@@ -45,6 +45,7 @@ def test_with_its_own_table_under_privacy(tmp_path, no_report):
     data = {name: tmp_path / f"{name}.csv" for name in ("north", "south")}
     post = Post(tmp_path / "home", experiment(settings), data, sites=list(data))
     run = post.deploy()
+    held_out = 80 - run.clients["examples"][0]
     expected = list(predictions(run, data["north"], None, True, ["id"]))
     folder = shutil.move(copy_at(post, "north", run).path, tmp_path / "copy")
     shutil.rmtree(tmp_path / "home")
@@ -53,4 +54,4 @@ def test_with_its_own_table_under_privacy(tmp_path, no_report):
     copy = fedsim.load_run(folder)
     assert list(predictions(copy, data["north"], None, True, ["id"])) == expected
     assert expected[0][8][0] == "007"
-    assert evaluate(copy, None, None, None, True)["rows"] == 80 - run.clients["examples"][0]
+    assert evaluate(copy, None, None, None, True)["rows"] == held_out

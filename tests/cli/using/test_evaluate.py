@@ -93,6 +93,15 @@ def test_the_runs_own_test_set(scores, train, patients, method):
     assert own["metrics"]["loss"] == pytest.approx(run.clients["test_loss"][1])
 
 
+@pytest.mark.parametrize("label", ["ill", "age"])
+def test_scales_that_were_released_in_private(scores, train, patients, label):
+    patients.assign(pulse=np.linspace(50, 90, 500)).to_csv("old.csv", index=False)
+    privacy = {"level": "sample", "epsilon": 60.0, "statistics_epsilon": 50.0}
+    run = train(TABLE | {"label": label}, {"privacy": privacy})
+    assert "noised_counts" in Path("run/schema.json").read_text()
+    assert_as_in_the_run(scores("run"), run)
+
+
 def test_a_changed_source_is_refused(command, train, patients):
     train(TABLE)
     patients[:299].to_csv("old.csv", index=False)
