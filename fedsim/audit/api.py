@@ -11,6 +11,7 @@ from fedsim.audit.canaries import Planting, canary_count, homes_of, plant
 from fedsim.audit.canary_gradients import canary_places
 from fedsim.audit.neighbours import others_changed
 from fedsim.audit.setup import prepare_with_canaries, without_notices
+from fedsim.audit.statistics import audit_statistics
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.experiment.settings import PrivacySettings
@@ -25,7 +26,7 @@ from fedsim.rounds.messages import standalone_flower
 
 @dataclass(frozen=True)
 class Audit:
-    """All of it is of the run with canaries, but for `own_clients`."""
+    """All of it is of the run with canaries, but for `own_clients` and the statistics."""
 
     epsilon: float | None  # as claimed; none without noise
     epsilon_lower_bound: float
@@ -44,13 +45,20 @@ class Audit:
     unit: str
     clients_per_canary: int = 1
     turns_beyond_limits: int | None = None  # none where the guarantee sets no limits
+    statistics_epsilon: float | None = None  # as charged, for private scales and scores alone
+    statistics_epsilon_measured: float | None = None
 
     @property
     def is_refuted(self) -> bool:
         if self.epsilon is None:
             return False
         leaked = max(self.epsilon_lower_bound, self.epsilon_fitted)
-        return leaked > self.epsilon or bool(self.other_rows_changed or self.turns_beyond_limits)
+        is_broken = bool(self.other_rows_changed or self.turns_beyond_limits)
+        return leaked > self.epsilon or is_broken or self.statistics_leak
+
+    @property
+    def statistics_leak(self) -> bool:
+        return (self.statistics_epsilon_measured or 0) > (self.statistics_epsilon or 0)
 
 
 def audit(experiment: Experiment, on_round: Callable[[], object] = lambda: None) -> Audit:
@@ -59,6 +67,7 @@ def audit(experiment: Experiment, on_round: Callable[[], object] = lambda: None)
     own = prepare(experiment, Objects())
     with without_notices():
         changed = others_changed(own)
+        charged, measured = audit_statistics(own)
     coins = stream(experiment.seed, "canaries").random(count) < 0.5
     planting = plant(level, own.federation.train.units, coins, privacy.microbatch_size)
     planting = planting.repeated(homes_of(own.federation.train))
@@ -89,6 +98,8 @@ def audit(experiment: Experiment, on_round: Callable[[], object] = lambda: None)
         unit=setup.privacy.unit,
         clients_per_canary=planting.homes,
         turns_beyond_limits=adversary.turns_beyond_limits,
+        statistics_epsilon=charged,
+        statistics_epsilon_measured=measured,
     )
 
 

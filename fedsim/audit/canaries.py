@@ -20,7 +20,7 @@ from torch import Tensor
 from fedsim.audit.canary_gradients import marked, on_own_inputs
 from fedsim.data.examples import Moment, at
 from fedsim.data.federation import ClientData, Indices, Runs
-from fedsim.data.persons import presences
+from fedsim.data.persons import most_clients
 from fedsim.inputs import Inputs
 from fedsim.tensors import sent
 
@@ -63,8 +63,7 @@ def homes_of(real: ClientData) -> int:
     """At how many clients a canary is. The plan is not asked, as it may have overlooked some."""
     if real.persons is None:
         return 1
-    _, persons = presences(real.owners, real.persons[real.rows[: real.offsets[-1]]])
-    return min(int(np.unique(persons, return_counts=True)[1].max()), _MOST_HOMES)
+    return min(most_clients(real.owners, real.persons[real.rows[: real.offsets[-1]]]), _MOST_HOMES)
 
 
 def canary_count(level: str, rounds: int) -> int:

@@ -58,6 +58,7 @@ def _settings(experiment: Experiment, own: Setup, planting: Planting) -> Experim
         "engine": own.engine_name,
         "server.clients_per_round": cohort_size * planting.multiple,
         "client.sample_weights": None,  # they are in the data by now
+        "privacy.statistics_epsilon": None,  # those are audited by themselves
         "server.callbacks": None,  # they only process what the mechanism has released
     }
     if own.privacy.clients_add_noise:  # so does compression, which could only hide a leak

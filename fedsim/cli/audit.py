@@ -52,14 +52,21 @@ def _findings(result: "Audit", saw_only_means: bool) -> dict[str, str]:
         clients += f" in place of {result.own_clients:,}, at the same sampling rates"
     kind = "person" if result.unit == "person" else result.level
     seen = "each round's noised mean" if saw_only_means else "each client's replies"
-    spread, cohorts = "", {}
+    spread, further = "", {}
     if result.clients_per_canary > 1:
         spread = f", and is at {result.clients_per_canary} clients"
     if result.turns_beyond_limits is not None:
         seen += " and its cohort"
-        cohorts["Cohorts"] = (
+        further["Cohorts"] = (
             f"{counted(result.turns_beyond_limits, 'turn')} broke privacy.min_separation or "
             "max_participations."
+        )
+    if result.statistics_epsilon is not None:
+        further["Statistics"] = (
+            f"The private scales and scores are charged epsilon "
+            f"{rounded_up(result.statistics_epsilon)}. Their measured sensitivity and noise give "
+            f"{_rounded_down(result.statistics_epsilon_measured or 0)} or more. They were left "
+            "out of the run with canaries."
         )
     return {
         "Audited": (
@@ -81,7 +88,7 @@ def _findings(result: "Audit", saw_only_means: bool) -> dict[str, str]:
             f"With one {'person' if kind == 'person' else 'row'} or client more or less, "
             f"{result.other_rows_changed:,} of the other training rows changed."
         ),
-        **cohorts,
+        **further,
         "Verdict": _verdict(result),
     }
 
@@ -98,6 +105,11 @@ def _verdict(result: "Audit") -> str:
         return (
             "FAILED. Clients took part sooner or more often than the accountant assumes. Do not "
             "rely on this epsilon."
+        )
+    if result.statistics_leak:
+        return (
+            "FAILED. The private statistics have too little noise for what they are charged. Do "
+            "not rely on this epsilon."
         )
     if result.is_refuted:
         return (

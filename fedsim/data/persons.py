@@ -22,3 +22,8 @@ def presences(owners: Indices, persons: Indices) -> tuple[Indices, Indices]:
     """Each pair of a client and a person that some row has: person by person, clients ascending."""
     found = np.unique(np.stack([persons, owners], axis=1), axis=0)
     return found[:, 1], found[:, 0]
+
+
+def most_clients(owners: Indices, persons: Indices) -> int:
+    """At which any one person has rows."""
+    return int(np.unique(presences(owners, persons)[1], return_counts=True)[1].max(initial=1))

@@ -47,6 +47,7 @@ from fedsim.preparation.training import (
 )
 from fedsim.privacy import restrictions
 from fedsim.privacy.mechanism import Mechanism
+from fedsim.privacy.persons import warn_of_shared_persons
 from fedsim.privacy.plan import PrivacyPlan
 from fedsim.privacy.planning import build_plan, plan_type
 from fedsim.rounds.backends import EngineBackend
@@ -120,6 +121,8 @@ def _prepare(experiment: Experiment, objects: Objects, load: Load, device: torch
         federation = replace(
             federation, train=replace(federation.train, persons=federation.persons)
         )
+    elif federation.persons is not None and experiment.privacy:
+        warn_of_shared_persons(federation.train, federation.persons, experiment.privacy.level)
 
     both, settings["model"] = _prepare_models(experiment, objects, make_model, plan, federation)
     check_clients(plan, both.trained, federation)

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fedsim.data.federation import ClientData, Indices
-from fedsim.data.persons import KEY, presences
+from fedsim.data.persons import KEY, most_clients, presences
 from fedsim.dpsgd.steps import Length, PrivateRound
 from fedsim.errors import InputError, counted
 from fedsim.experiment.settings import PrivacySettings
@@ -39,6 +39,16 @@ def refuse_with_persons(settings: PrivacySettings) -> None:
         raise InputError(
             f"privacy.noise: a person at several sites would move one sum by several clips, which "
             f'"{settings.noise}" noise does not cover. With {KEY}, use "independent".'
+        )
+
+
+def warn_of_shared_persons(train: ClientData, persons: Indices, level: str) -> None:
+    """At the levels that protect clients, whose guarantee takes a person to be at only one."""
+    if (most := most_clients(train.owners, persons[train.rows[: train.offsets[-1]]])) > 1:
+        logger.warning(
+            "%s: some persons are at up to %d clients, but the %s level protects one client, so "
+            'its epsilon does not hold for them. privacy.level = "sample" accounts for them.',
+            *(KEY, most, level),
         )
 
 

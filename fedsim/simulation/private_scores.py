@@ -14,7 +14,7 @@ from fedsim.preparation.statistics import simulated_sites, units_and_noise
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.statistics import scores
 from fedsim.privacy.statistics.budget import KEY
-from fedsim.privacy.statistics.sites import Sites
+from fedsim.privacy.statistics.sites import SimulatedSites, Sites
 from fedsim.randomness import seeded_globals, stream
 from fedsim.storage import load_state, save_state
 from fedsim.tensors import raw_bytes
@@ -50,19 +50,23 @@ def private_scores(setup: Setup, folder: Path, round: int) -> dict[str, Any] | N
     if (kept.get("model"), kept.get("steps")) == (digest.hexdigest(), plan.ledger.statistics_steps):
         return kept["scores"]
 
-    sites = _measured(setup, plan, round)  # which takes time, so a stop in it should cost nothing
+    sites = measured_sites(setup, plan, round)  # which is slow, so a stop in it should be free
     if (first_step := plan.charge_scores(round)) is None:
         logger.warning("The budget has no room for more scores. Raise privacy.epsilon and resume.")
         return None
-    size = units_and_noise(setup.experiment, setup.federation, plan.releases.noise_multiplier)
-    bins = scores.bins_for(*size)
-    found = plan.releases.release_scores(sites, first_step, setup.federation.target, bins)
+    found = released_scores(setup, plan, sites, first_step)
     kept = {"model": digest.hexdigest(), "steps": plan.ledger.statistics_steps, "scores": found}
     save_state(file, kept, durably=True)
     return found
 
 
-def _measured(setup: Setup, plan: Mechanism, round: int) -> Sites:
+def released_scores(setup: Setup, plan: Mechanism, sites: Sites, first_step: int) -> dict[str, Any]:
+    size = units_and_noise(setup.experiment, setup.federation, plan.releases.noise_multiplier)
+    bins = scores.bins_for(*size)
+    return plan.releases.release_scores(sites, first_step, setup.federation.target, bins)
+
+
+def measured_sites(setup: Setup, plan: Mechanism, round: int) -> SimulatedSites:
     federation, objective = setup.federation, setup.clients.objective
     if (data := getattr(federation, plan.releases.split or "")) is None:
         nothing = np.empty((0, scores.value_count(objective.target)))

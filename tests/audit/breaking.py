@@ -100,7 +100,7 @@ def turns_not_limited(patch, rounds):
 
 
 def accounts_not_composed(patch, rounds):
-    patch.setattr(persons, "_overlaps", lambda train: set())
+    patch.setattr(persons, "_overlaps", lambda *_: set())
 
 
 FAULTS = no_noise, half_noise, noise_reused, noise_shared, one_round_counted, no_clipping

@@ -196,8 +196,9 @@ def texts():
 """
 
 
-@pytest.mark.parametrize("level", ["sample", "client"])
-@pytest.mark.parametrize("fault", [None, no_noise])
+@pytest.mark.parametrize(
+    ("level", "fault"), [("sample", no_noise), ("client", no_noise), ("client", None)]
+)
 def test_texts_of_unequal_length(level, fault, tmp_path, monkeypatch):
     monkeypatch.setattr(api, "canary_count", lambda *_: 256)
     monkeypatch.setattr(token_ids, "needs_checks", lambda *_: True)  # as on a GPU

@@ -298,6 +298,13 @@ def test_init_finds_a_person_by_their_traits_whatever_the_name(has_traits, tmp_p
     assert ("'zper' repeat, and may name persons" in said) == ("persons" in said) == has_traits
 
 
+@pytest.mark.parametrize("site", [["a", "b"] * 45, ["a"] * 45 + ["b"] * 45])
+def test_the_client_level_warns_of_a_person_at_two_clients(site, tmp_path, caplog):
+    settings = table(tmp_path, site=site) | {"data.client_column": "site"}
+    forecast(BASE.updated(settings | {"privacy.level": "client"}))
+    assert ("does not hold for them" in caplog.text) == (site[0] != site[1])
+
+
 def test_the_forecast_is_the_runs_own_composed_epsilon(tmp_path):
     settings = table(tmp_path, site=["a", "b"] * 45) | {"data.client_column": "site"}
     settings["privacy.noise_multiplier"] = 2.0
