@@ -28,6 +28,14 @@ torch.set_num_threads(1)
 gc.set_threshold(50_000)  # with torch's objects in the heap, each full collection is slow
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _no_waiting_for_the_disk():
+    """Only a power cut could tell the difference. A killed process leaves the same files."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)  # which also refuses a closed file
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _seeded(request):
     seeded = torch if request.node.get_closest_marker("gpu") else torch.default_generator

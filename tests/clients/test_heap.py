@@ -7,7 +7,8 @@ import pytest
 
 # Prints how many pages a later step has to get back from the system.
 STEPS = """
-import resource
+import resource, sys, unittest.mock
+sys.modules["torch"] = unittest.mock.MagicMock()  # its import would take all of the time
 from fedsim.clients.memory import keep_freed_memory
 keep_freed_memory()
 for step in range(3):
