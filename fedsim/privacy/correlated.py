@@ -115,12 +115,16 @@ class MinSeparationLevel(ClientLevel):
         apart, turns = astuple(self.participation)
         threat = replace(
             self.threat_model,
-            unit="One client's whole data: all its updates, replaced by zeros.",
+            unit=(
+                "One client's whole data: all its updates, replaced by zeros. It does not hide "
+                "that the client was picked."
+            ),
             assumptions=(
-                f"A client's turns are at least {apart:,} rounds apart"
-                + (f", and it has at most {turns:,}" if turns else "")
+                f"The rounds in which a client trains are at least {apart:,} rounds apart"
+                + (f", and there are at most {turns:,} of them" if turns else "")
                 + ". Cohorts need not be secret or random. Clients have equal weight, and a "
-                "person's data is all at one client. The checkpoint is as secret as the noise."
+                "person's data is all at one client. The checkpoint stays secret, since "
+                "whoever has it may be able to undo the noise."
             ),
         )
         return guarantee(self.level, threat, epsilon, self.terms.delta, self.secure)

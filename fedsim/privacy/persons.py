@@ -96,8 +96,9 @@ class PersonLevel(SampleLevel):
         if self._overlaps and self.has_noise:
             logger.warning(
                 "%s: some persons are at up to %s, and those accounts add up to epsilon %s. "
-                "privacy.epsilon limits each client alone. If like identifiers at two clients "
-                "are different persons, make them differ.",
+                "privacy.epsilon limits each client alone, so lower it if that is too much. If "
+                "the same identifier means different persons at different clients, make the "
+                "identifiers differ.",
                 *(KEY, counted(max(map(len, self._overlaps)), "client")),
                 rounded_up(self.accounts.largest(self.allowed_steps)),
             )
