@@ -4,14 +4,16 @@ import argparse
 import re
 import statistics
 import tempfile
-from contextlib import closing
+from contextlib import ExitStack, closing
 from itertools import pairwise
 from pathlib import Path
 
 import fedsim
+from fedsim.deploy.folders import ServerFolder
 from fedsim.deploy.local import federation
+from fedsim.deploy.processes import free_ports, running
 from fedsim.deploy.server.submit import start
-from fedsim.deploy.server.superlink import control
+from fedsim.deploy.server.superlink import control, linking
 
 PROJECT = """
 [project]
@@ -24,7 +26,6 @@ config = { rounds = 1, sites = 1 }
 """
 BARE = """
 import time
-from pathlib import Path
 
 import torch
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
@@ -53,7 +54,7 @@ def main(grid, context):
 
 @client.train()
 def train(message, context):
-    site = int(Path(context.node_config["fedsim-site"]).name)
+    site = context.node_config["site"]
     own = slice(site, None, context.run_config["sites"])
     x, y = load_digits(return_X_y=True)
     rows = TensorDataset(torch.tensor(x[own] / 16).float(), torch.tensor(y[own]))
@@ -68,6 +69,19 @@ def train(message, context):
     content = RecordDict({"arrays": ArrayRecord(model.state_dict()), "metrics": metrics})
     return Message(content, reply_to=message)
 """
+
+
+def run_bare(server: ServerFolder, app: Path, rounds: int, sites: int) -> str:
+    """On Flower's own SuperNodes, as they come, with the same SuperLink, TLS and keys."""
+    with linking(server), closing(control(server)) as api, ExitStack() as stack:
+        for site, port in enumerate(free_ports(sites)):
+            node = [
+                *("flower-supernode", "--superlink", f"127.0.0.1:{server.settings.control_port}"),
+                *("--root-certificates", "ca.crt", "--auth-supernode-private-key", "node.key"),
+                *("--host", "127.0.0.1", "--port", port, "--node-config", f"site={site}"),
+            ]
+            stack.enter_context(running("bare", node, server.path.parent / "sites" / str(site)))
+        return "".join(api.output(api.start(app, {"rounds": rounds, "sites": sites})))
 
 
 def main() -> None:
@@ -89,9 +103,7 @@ def main() -> None:
         (app / "bare.py").write_text(BARE)
         with federation(experiment, Path(scratch, "deployment"), resume=False) as server:
             start(server, experiment, out, resume=False)
-            with closing(control(server)) as api:
-                run = api.start(app, {"rounds": options.rounds, "sites": options.sites})
-                output = "".join(api.output(run))
+        output = run_bare(server, app, options.rounds, options.sites)
         rounds = fedsim.load_run(out).rounds
         ours = rounds["seconds"].tolist()
 
@@ -102,7 +114,7 @@ def main() -> None:
     bare = [b - a for a, b in pairwise(map(float, re.findall(r"clock (\S+)", output)))]
     ours_mean, bare_mean = statistics.mean(ours[1:]), statistics.mean(bare[1:])
     print(f"Seconds per round, {options.sites} sites: fedsim {ours_mean:.2f}, bare {bare_mean:.2f}")
-    print(f"fedsim over bare: {ours_mean / bare_mean:.2f}")
+    print(f"Times as fast as bare: {bare_mean / ours_mean:.1f}")
 
 
 if __name__ == "__main__":
