@@ -28,6 +28,11 @@ ServerPath = Annotated[Path, typer.Argument(metavar="DIR", help="The server's fo
 
 SitePath = Annotated[Path, typer.Argument(metavar="DIR", help="This site's folder, from init.")]
 
+_CHANGE_OF_MEMBERS = (
+    "Unless the sites add noise, a server that repeats a run with the old and the new members can "
+    "subtract the two, and so see the update of the site that came or went."
+)
+
 
 @app.command()
 def local(
@@ -141,6 +146,8 @@ def approve(
     if (names := set(revoke or ()) - hashes) or given or added:
         missing = signing.approve(site, given, added, names)
         say(f"Yet to approve: {', '.join(missing)}." if missing else "Every site is approved.")
+    if names or added:
+        say(_CHANGE_OF_MEMBERS)
     if hashes:
         approval.revoke(site, hashes)
         say("That code is no longer approved.")

@@ -4,6 +4,7 @@ import re
 import shlex
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from math import inf
 from pathlib import Path
 from typing import Annotated, Literal, Self, TypeVar
 
@@ -42,6 +43,17 @@ class SiteTerms(Section):
     delta: Annotated[float, Field(gt=0, lt=1)] = DEFAULT_DELTA
     honest_sites: Count | None = None  # the most that shared noise may rely on; else it is declined
     against: Literal["everyone", "server"] = "everyone"  # whom the budget holds against, under it
+
+    def are_kept_by(self, other: "SiteTerms | None") -> bool:
+        """Whether `other` is at least as strict."""
+        return (
+            other is not None
+            and other.level == self.level
+            and (other.epsilon or inf) <= (self.epsilon or inf)
+            and other.delta <= self.delta
+            and (other.honest_sites or 0) <= (self.honest_sites or 0)
+            and other.against in (self.against, "everyone")
+        )
 
 
 class SiteFile(Section):

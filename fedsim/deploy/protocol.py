@@ -5,13 +5,15 @@ it can say so to any other version, NAME, DECLINED and the way that facts are pa
 """
 
 import json
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, MessageType, RecordDict
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 import fedsim
 from fedsim.errors import counted
+from fedsim.experiment.sections import NonNegative
 from fedsim.files import parse_json
 
 FORMAT = 3  # of the messages, their records included
@@ -24,6 +26,8 @@ DECLINED = 100  # an error's code, well clear of Flower's own
 HAS_SPENT = "it has already spent on"
 RECORD = "fedsim"
 WORD = np.dtype("<u8")  # of a masked reply
+
+_Whole = Annotated[int, Field(ge=0, lt=2**53)]
 
 
 class Refusal(Exception):
@@ -38,6 +42,28 @@ def versions() -> dict[str, Any]:
 def check_versions(asked: dict[str, Any]) -> None:
     if any(asked.get(name) != own for name, own in versions().items()):
         raise Refusal(f"it has another version of fedsim, {fedsim.__version__} (protocol {FORMAT})")
+
+
+class _Asked(BaseModel):
+    """The facts that a site names folders and counts by. The server may have sent anything."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    run: Annotated[str, Field(pattern=r"^[0-9a-f-]{1,64}$")]
+    site: str
+    sites: list[str]
+    outline: str
+    round: _Whole = 0
+    turn: _Whole = 0
+    planned: _Whole = 0
+    noise_multiplier: NonNegative = 0.0
+
+
+def check_facts(asked: dict[str, Any]) -> None:
+    try:
+        _Asked.model_validate(asked)
+    except ValidationError as error:
+        raise Refusal(f"the message's {error.errors()[0]['loc'][0]} is not valid") from None
 
 
 def has_spent(runs: list[str]) -> str:

@@ -1,5 +1,6 @@
 """A server that sends what the site has not allowed. The site runs and sends nothing."""
 
+import copy
 import json
 import re
 import shlex
@@ -16,6 +17,8 @@ from fedsim.deploy.folders import SiteFolder
 from fedsim.deploy.site.ledger import SiteLedger
 from fedsim.errors import InputError
 from tests.deploy.commands import run_here
+from tests.deploy.test_faults import in_round
+from tests.deploy.test_formats import deployed
 
 NET = """\
 from os import system
@@ -147,14 +150,57 @@ def test_the_servers_own_code_and_data_settings_mean_nothing_at_a_site(federatio
     assert not federation.mark.exists()
 
 
-def test_a_request_beyond_the_budget(post, tmp_path):
-    federation = post({"privacy": {"level": "sample", "epsilon": 2.0}, "rounds": 1})
-    federation.deploy()
-    federation.mark = tmp_path / "ran"
-    federation.honest = [
-        m for name, m, _ in federation.sent if name == "ash" and m.metadata.message_type == "train"
-    ]
-    assert_refused(federation, "this round would pass its budget of epsilon 2")
+@pytest.fixture(scope="module")
+def spent(tmp_path_factory):
+    made = deployed(
+        tmp_path_factory.mktemp("spent"), {"privacy": {"level": "sample", "epsilon": 2.0}}
+    )
+    made.mark = made.home / "ran"
+    made.honest = [message for name, message, _ in made.sent if name == "ash" and in_round(message)]
+    return made
+
+
+def test_a_request_beyond_the_budget(spent):
+    assert_refused(spent, "this round would pass its budget of epsilon 2")
+
+
+@pytest.mark.parametrize("fact", ["planned", "round", "turn", "noise_multiplier"])
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), -1, "1"])
+def test_no_odd_number_gets_round_the_budget(fact, value, spent):
+    """A count of NaN would drop out of a sum, and so be priced as nothing."""
+    message = copy.deepcopy(spent.honest[0])
+    asked = protocol.facts(message.content) | {"noise_multiplier": 1e-9, fact: value}
+    message.content = protocol.with_facts(message.content, **asked)
+    assert spent.answer("ash", message).error.reason == f"the message's {fact} is not valid"
+
+
+def test_under_terms_no_built_in_callback_follows_the_exact_loss(post):
+    federation = post({"privacy": {"level": "local", "noise_multiplier": 9.0}})
+    with pytest.raises(InputError, match="under its terms it runs no EarlyStopping"):
+        federation.deploy(
+            {"client.callbacks": [{"name": "EarlyStopping", "monitor": "train_loss"}]}
+        )
+
+
+def test_the_servers_paths_are_not_looked_up(federation):
+    edit(federation, "[data]", '[data]\nfolder = "~nobody-of-that-name/x"')
+    assert not federation.answer("ash", federation.honest[0]).has_error()
+
+
+@pytest.mark.parametrize("text", ["# coding: unicode_escape\n", "# \u202e\n", "# \x1b[2K\n", "#\r"])
+def test_code_that_may_not_run_as_it_reads_cannot_be_approved(text, federation, capsys):
+    (file := federation.app / "code/0/net.py").write_bytes(text.encode() + file.read_bytes())
+    assert_refused(federation, "it has not approved")
+    hash = run_here(capsys, "approve", site := federation.site("ash")).split()[-1]
+    assert "may not run as it" in run_here(capsys, "approve", site, "--code", hash, status=2)
+
+
+def test_code_that_exits_fails_only_its_message(federation):
+    with (federation.code / "net.py").open("a") as code:
+        code.write("raise SystemExit\n")
+    federation.trusting = True
+    federation.send(federation.experiment)
+    assert "it failed" in federation.answer("ash", federation.honest[0]).error.reason
 
 
 def test_approve_shows_what_is_asked_for_and_takes_only_that(federation, capsys):

@@ -18,6 +18,7 @@ from tests.deploy.commands import run_here
 from tests.deploy.post import Post, experiment
 from tests.deploy.test_agreement import assert_same_model
 from tests.deploy.test_faults import in_round
+from tests.deploy.test_site_privacy import set_terms
 
 PRIVATE = {"privacy": {"level": "sample", "noise_multiplier": 2.0}}
 
@@ -217,10 +218,51 @@ def test_the_ledger_follows_a_new_export_and_is_never_begun_afresh(three, tables
     assert runs_in(tmp_path / "data.fedsim-ledger") == "pq"
     assert runs_in(tmp_path / "data" / "a.csv.fedsim-ledger") == "pq"
     (tmp_path / "data.fedsim-ledger").unlink()
-    for data in (f"{tmp_path}/data/[ad].csv", str(files["d"])):
-        with pytest.raises(InputError, match="spend is unknown"):
-            keep_with_data(site, data)
-            SiteLedger(site.ledger)
+    for folder, data in (site, files["d"]), (SiteFolder.open(site.path.with_name("b")), files["a"]):
+        with pytest.raises(InputError, match=r"spend is unknown.* run: ln -sf"):
+            keep_with_data(folder, str(data))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "setting"),
+    [
+        ("data/a.csv", "data", ""),
+        ("data/a.csv", "data/[ab].csv", ""),
+        ("data", "data/a.csv", ""),
+        ("data/a.csv", "data/a.csv", 'ledger = "elsewhere"\n'),
+    ],
+)
+def test_another_name_for_the_data_or_the_ledger_hides_nothing(first, second, setting, three):
+    federation = three()
+    old, new = SiteFolder.open(federation.site("a")), federation.site("b") / "site.toml"
+    keep_with_data(old, str(federation.home.parent / first))
+    charged(old.ledger, "p")
+    new.write_text(setting + new.read_text())
+    keep_with_data(site := SiteFolder.open(new.parent), str(federation.home.parent / second))
+    charged(site.ledger, "q")
+    assert runs_in(old.ledger) == runs_in(site.ledger) == "pq"
+
+
+@pytest.mark.parametrize("looser", ["", 'level = "local"', 'level = "sample"\nepsilon = 1.5'])
+def test_a_new_folder_cannot_bring_looser_terms(looser, three, tables):
+    federation, data = three({"privacy": {"level": "sample", "epsilon": 1.0}}), str(tables[0]["a"])
+    keep_with_data(SiteFolder.open(federation.site("a")), data)
+    set_terms(federation, "b", looser and f"[privacy]\n{looser}")
+    with pytest.raises(InputError, match="stricter terms") as refusal:
+        keep_with_data(SiteFolder.open(federation.site("b")), data)
+    for terms in (str(refusal.value).partition("\n")[2], looser and f"[privacy]\n{looser}"):
+        set_terms(federation, "b", terms)  # as it was told, and then by its own choice
+        keep_with_data(SiteFolder.open(federation.site("b")), data)
+
+
+def test_a_deleted_row_does_not_live_on_in_the_worker(three, tables):
+    federation = three({"rounds": 1})
+    federation.deploy()
+    _, message, _ = next(each for each in federation.sent if in_round(each[1]))
+    file = tables[0]["a"]
+    file.write_text("".join(file.read_text().splitlines(keepends=True)[:-1]))
+    assert "number of examples has changed" in federation.answer("a", message).error.reason
+    assert "terms:" in (federation.site("a") / "activity.log").read_text().rpartition("asked:")[2]
 
 
 def test_a_budget_needs_a_place_for_its_ledger(three, tables, tmp_path, caplog):

@@ -18,6 +18,7 @@ from fedsim.deploy.site.masks import Masks
 from fedsim.deploy.site.policy import describe_spend
 from fedsim.errors import InputError, RunError
 from fedsim.privacy.guarantee import rounded_up
+from tests.deploy.post import zipped
 from tests.deploy.test_agreement import assert_same_model
 from tests.deploy.test_faults import in_round, with_parameters
 from tests.deploy.test_site_privacy import releases, set_terms
@@ -148,6 +149,20 @@ def test_a_reply_from_an_earlier_round_gives_no_model(post):
     with pytest.raises(RunError, match="masks do not cancel"):
         federation.deploy()
     assert len((federation.home / "run" / "rounds.csv").read_text().splitlines()) == 2
+
+
+def test_masks_do_not_cancel_between_sites_that_were_given_other_settings(post):
+    federation = post(SECURE | {"rounds": 1})
+    federation.send(federation.experiment.updated({"client.optimizer.lr": 1e-20}))
+    idle, answer = zipped(federation.app), federation.answer
+
+    def divide(name, message):
+        federation.bundle = None if name == "ash" else idle
+        return answer(name, message)
+
+    federation.answer = divide
+    with pytest.raises(RunError, match="cancel"):
+        federation.deploy()
 
 
 def test_sites_make_their_own_keys_and_approve_each_other(post):

@@ -21,8 +21,8 @@ from tests.docs.scripts import SCRIPTS, words_of
 from tools.docs import ROOT
 
 NOT_RUN = {
-    r"^fedsim deploy (server|client|start) ": "needs several machines; tests/deploy uses loopback",
-    r"^fedsim deploy (fingerprint|approve) ": "needs other sites; tests/deploy runs both",
+    r"^fedsim deploy (server|client|start|stop) ": "needs several machines; tests/deploy has some",
+    r"^fedsim deploy (fingerprint|approve|status|\w+-site) ": "needs folders; see tests/deploy",
     r"^(flwr|flower-supernode) ": "needs a federation that already runs",
     r"^fedsim .*experiments/lora/": "downloads a model; tests/simulation/test_lora.py may",
     r"^fedsim .*cifar10\.toml": "downloads CIFAR-10",
@@ -125,7 +125,7 @@ def run_fedsim(words):
         extra = ["--help"]
     elif command.name == "compare":
         extra = [*BRIEFLY, "--seeds", "1"]
-    elif command.name == "local":  # each site takes seconds for each message
+    elif command.name == "local":  # each site takes seconds to start
         extra = [*BRIEFLY, "--set", "rounds=1", "--set", "data.clients=1"]
     else:
         extra = BRIEFLY if command.name in ("run", "audit") else []

@@ -1,6 +1,8 @@
 """An experiment as a site takes it: as data, which names only what is built in or approved."""
 
+import hashlib
 import io
+import json
 import re
 import sys
 import tempfile
@@ -18,11 +20,13 @@ from fedsim.deploy.protocol import Refusal
 from fedsim.deploy.site import approval
 from fedsim.deploy.site.approval import Request
 from fedsim.errors import quoted
-from fedsim.experiment import Experiment
+from fedsim.experiment import Experiment, corrections
 from fedsim.experiment.loader import CODE_KEYS
+from fedsim.experiment.settings import TopLevelSettings
 from fedsim.learning.optimizers import CONFIGS
 from fedsim.learning.torch_optimizers import BY_NAME
 from fedsim.rounds import compressors
+from fedsim.text import read_text
 from fedsim.user_code import split_reference
 
 _BUILT_IN: dict[str, Mapping[str, Any]] = {
@@ -55,8 +59,8 @@ class _Setting:
         is_named = self.entry == "name"
         return {k: v for k, v in self.table.items() if is_named and k not in own}
 
-    def request(self) -> Request:
-        return Request.of(self.key, self.value, self.options)
+    def request(self, folder: Path = Path()) -> Request:
+        return Request.of(self.key, str(folder / self.value), self.options)
 
 
 def _settings(table: dict[str, Any], prefix: str = "") -> Iterator[_Setting]:
@@ -93,14 +97,28 @@ def check_approved(site: SiteFolder, requests: list[Request]) -> None:
         raise Refusal(f"it has not approved the code of {keys}. There, run fedsim deploy approve")
 
 
+def digest(experiment: Experiment) -> str:
+    """Of all that decides a client's update, wherever its code lies."""
+    tables = _for_clients(experiment)
+    requests = [(each, each.request()) for each in _settings(tables) if split_reference(each.value)]
+    for setting, request in requests:
+        setting.table[setting.entry] = request.hash
+    rounds = experiment.rounds if experiment.client.schedule else None  # else a resume may add some
+    slots = experiment.privacy and experiment.privacy.microbatch_size
+    text = json.dumps([tables, experiment.seed, rounds, slots], sort_keys=True, default=repr)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
 def receive(site: SiteFolder, bundle: bytes) -> tuple[Experiment, list[Request]]:
     """The experiment in a Flower bundle, with its code at approved copies. Nothing in it runs."""
     with tempfile.TemporaryDirectory() as scratch:
-        _unpack(bundle, folder := Path(scratch).resolve())
-        experiment = Experiment.load(folder / EXPERIMENT)
+        names = _unpack(bundle, folder := Path(scratch))
+        # Not `Experiment.load`, which would look the server's paths up on this machine.
+        text = read_text(folder / EXPERIMENT)
+        experiment = Experiment(**corrections.normalized(corrections.parse(text), TopLevelSettings))
         tables = _for_clients(experiment)
-        settings = [each for each in _settings(tables) if _names_code(each, folder, site)]
-        requests = [each.request() for each in settings]
+        settings = [each for each in _settings(tables) if _names_code(each, names, site)]
+        requests = [each.request(folder) for each in settings]
     check_approved(site, requests)
     _forget_modules(site.path / _INSTALLED)
     for setting, request in zip(settings, requests, strict=True):
@@ -108,7 +126,8 @@ def receive(site: SiteFolder, bundle: bytes) -> tuple[Experiment, list[Request]]
     return experiment.updated(tables), requests
 
 
-def _unpack(bundle: bytes, folder: Path) -> None:
+def _unpack(bundle: bytes, folder: Path) -> set[Path]:
+    """Returns the files in it."""
     with zipfile.ZipFile(io.BytesIO(bundle)) as archive:
         files = archive.infolist()
         if len(files) > _MOST_FILES or sum(file.file_size for file in files) > _MOST_BYTES:
@@ -117,20 +136,28 @@ def _unpack(bundle: bytes, folder: Path) -> None:
         if not {EXPERIMENT, MODULE} <= names or archive.read(MODULE) != MODULE_TEXT.encode():
             raise Refusal("the app is not fedsim's own, and it runs no other")
         archive.extractall(folder)  # which keeps every name inside, and makes no links
+    return {file.relative_to(folder) for file in folder.rglob("*.py")}
 
 
-def _names_code(setting: _Setting, bundle: Path, site: SiteFolder) -> bool:
+def _names_code(setting: _Setting, sent: set[Path], site: SiteFolder) -> bool:
     """Else it is built in. Anything other than these two is refused."""
     if reference := split_reference(setting.value):
-        if not (reference[0].is_relative_to(bundle / "code") and reference[0].is_file()):
+        if reference[0] not in sent:
             raise Refusal(f"{setting.key} names a file that did not come with the experiment")
         return True
     if setting.value not in _BUILT_IN.get(setting.key, ()):
         raise Refusal(f"{setting.key} names {quoted(setting.value)}, which is not part of fedsim")
-    path = setting.options.get("path", "log")
-    if site.needs_approval and not _PLAIN_PATH.fullmatch(str(path)):
-        raise Refusal(f"{setting.key} may write only to a plain name under the run's own folder")
+    if site.needs_approval and setting.key == "client.callbacks":
+        _check_callback(setting, site)
     return False
+
+
+def _check_callback(setting: _Setting, site: SiteFolder) -> None:
+    # The others act on the site's exact loss, which its time to reply or a failure could show.
+    if site.settings.privacy and setting.value != "GradientClipping":
+        raise Refusal(f"under its terms it runs no {setting.value}")
+    if not _PLAIN_PATH.fullmatch(str(setting.options.get("path", "log"))):
+        raise Refusal(f"{setting.key} may write only to a plain name under the run's own folder")
 
 
 def _forget_modules(folder: Path) -> None:

@@ -5,10 +5,14 @@ each file that it brings. Files alone would not do, since a setting could then c
 they import, with any arguments.
 """
 
+import codecs
 import hashlib
+import io
 import json
+import re
 import shutil
 import time
+import tokenize
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +28,8 @@ FORMAT = 1
 APPROVED = "approved-code.json"
 
 _REQUESTS, _REQUEST = "requests", "request.json"
+# Those that steer a terminal, or turn the direction of text.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]|\r(?!\n)")
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,15 @@ class Request:
     @property
     def hash(self) -> str:
         return hashlib.sha256(json.dumps(self.summary, sort_keys=True).encode()).hexdigest()
+
+    def misleading_file(self) -> str | None:
+        """One that could run otherwise than it reads, by its encoding or by control characters."""
+        for name, content in self.files.items():
+            encoding, _ = tokenize.detect_encoding(io.BytesIO(content).readline)
+            is_plain = codecs.lookup(encoding).name in ("utf-8", "utf-8-sig", "ascii")
+            if not is_plain or _CONTROLS.search(content.decode(errors="replace")):
+                return name
+        return None
 
     def write(self, parent: Path) -> Path:
         """Into a folder that then holds nothing else, since Python would import it."""

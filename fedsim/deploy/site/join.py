@@ -11,7 +11,7 @@ from fedsim.deploy.folders import SiteFolder, occupying
 from fedsim.deploy.outline import Outline
 from fedsim.deploy.own_data import site_rows
 from fedsim.deploy.site.allowed import code_in, data_code_in
-from fedsim.deploy.site.approval import keep_for_review, unapproved
+from fedsim.deploy.site.approval import approved, keep_for_review, unapproved
 from fedsim.deploy.site.data_ledger import keep_with_data
 from fedsim.deploy.site.policy import describe_spend
 from fedsim.deploy.site.review import EARLIER_FOLDER
@@ -49,6 +49,8 @@ def _check_code(site: SiteFolder, experiment: Experiment, data: str | None) -> N
         raise InputError(f"{waiting[0].key}: its code is not approved. To see it: {approve}")
     elif unapproved(site, code_in(experiment)):
         logger.warning("The experiment has code that is not approved yet. To see it: %s", approve)
+    if known := [f"{each['key']} = {each['function']!r}" for each in approved(site).values()]:
+        logger.info("This site has approved the code of %s.", ", ".join(known))
 
 
 def _check_data(site: SiteFolder, experiment: Experiment, data: str | None) -> None:

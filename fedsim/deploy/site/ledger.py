@@ -1,19 +1,17 @@
 """All that a deployed site has released, over every run, and the budget that it holds them to."""
 
-import json
 import math
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from filelock import FileLock
 
-import fedsim
 from fedsim.deploy.formats import check_format
 from fedsim.errors import InputError, describe
-from fedsim.files import AppendLog, create_durably, json_line, parse_json, write_atomically
+from fedsim.files import AppendLog, create_durably, json_line, parse_json
 from fedsim.privacy import accounting
 from fedsim.privacy.accounting import skellam
 
@@ -22,6 +20,8 @@ FORMAT = 1
 _OPTIONAL = ("of_persons", "honest_sites", "coordinates")  # a line has them only where they apply
 
 Spend = Counter[tuple[float, float]]  # the steps taken at each sample rate and noise multiplier
+
+_AFFORDABLE: dict[tuple[float, float], Spend] = {}  # the last that was found so, for each budget
 
 
 @dataclass(frozen=True)
@@ -51,10 +51,15 @@ class Release:
         return self.sample_rate, self.noise_multiplier / math.sqrt(shares), self.coordinates
 
 
-def locked(path: Path) -> FileLock:
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
     """Several site folders may share a ledger, and must not both spend the last of a budget."""
-    real = path.resolve()
-    return FileLock(real.with_name(f".{real.name}.lock"))
+    while True:
+        real = path.resolve()
+        with FileLock(real.with_name(f".{real.name}.lock")):
+            if path.resolve() == real:  # else it was moved while this one waited
+                yield
+                return
 
 
 class SiteLedger:
@@ -125,19 +130,12 @@ class SiteLedger:
         """Whether the spend stays within the budget. The run hopes for `planned` steps more."""
         assert release.level is not None
         kind, spent = (release.sample_rate, release.noise_multiplier), self.spend(release.level)
-        # The accountant takes seconds, so a whole plan is priced once, and noted if it fits. The
-        # note is only a cache, and another version, whose accountant may be better, ignores it.
-        memo = self._log.path.with_name("allowance.json")
-        terms = [FORMAT, fedsim.__version__, release.level, epsilon, delta]
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            noted = parse_json(memo.read_bytes())
-            allowed = Counter({(rate, sigma): steps for rate, sigma, steps in noted["spend"]})
-            if noted["terms"] == terms and spent + Counter({kind: release.steps}) <= allowed:
-                return True
-        for steps in sorted({max(planned, release.steps), release.steps}, reverse=True):
+        # The accountant takes seconds, so a whole plan is priced once, and noted if it fits.
+        if spent + Counter({kind: release.steps}) <= _AFFORDABLE.get((epsilon, delta), Counter()):
+            return True
+        for steps in sorted({max(int(planned), release.steps), release.steps}, reverse=True):
             wanted = spent + Counter({kind: steps})
             if accounting.joint_epsilon(wanted, delta) <= epsilon:
-                rows = [[*each, count] for each, count in wanted.items()]
-                write_atomically(memo, json.dumps({"terms": terms, "spend": rows}))
+                _AFFORDABLE[epsilon, delta] = wanted
                 return True
         return False

@@ -28,12 +28,16 @@ from fedsim.rounds.records import Assignment
 from fedsim.tensors import raw_bytes
 
 _VERSION = "fedsim secure aggregation 1"  # in all that is signed or derived, the stored files too
+_BINDS_SETTINGS = "binds-settings"  # a run that lacks this file stored its replies without them
 
 
 class Masks:
     """One site's, in one run."""
 
-    def __init__(self, site: SiteFolder, names: Sequence[str], run: str, home: Path) -> None:
+    def __init__(
+        self, site: SiteFolder, names: Sequence[str], run: str, home: Path, settings: str
+    ) -> None:
+        """`settings` is a digest. A server that gave others a rate of 0 would see one update."""
         if len(names) < FEWEST_SITES:
             raise Refusal(f"secure aggregation needs {FEWEST_SITES} sites or more")
         self._name, self._signer = site.settings.name, signing.signing_key(site)
@@ -41,7 +45,9 @@ class Masks:
         self._run = _digest(_VERSION, run, [*self._roster.items()])
         if not (path := self._folder / "exchange.key").exists():
             self._folder.mkdir(mode=0o700, exist_ok=True)
+            create_durably(self._folder / _BINDS_SETTINGS, "")
             create_durably(path, self._run + secrets.token_bytes(32))
+        self._settings = [settings] if (self._folder / _BINDS_SETTINGS).exists() else []
         if (stored := path.read_bytes())[:32] != self._run:
             raise Refusal("its roster has changed since the run began")
         self._key = X25519PrivateKey.from_private_bytes(stored[32:])
@@ -65,7 +71,7 @@ class Masks:
             model.update(raw_bytes(tensor))
         keys = [key.hex() for key in self._checked(offers).values()]
         asked = assignment.round, assignment.lr, assignment.proximal_mu, model.hexdigest()
-        return _digest(self._run.hex(), keys, *asked, *terms)
+        return _digest(self._run.hex(), keys, *asked, *terms, *self._settings)
 
     def _checked(self, offers: Any) -> dict[str, bytes]:
         if not isinstance(offers, dict) or offers.keys() != self._roster.keys():

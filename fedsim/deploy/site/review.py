@@ -38,7 +38,13 @@ def find(site: SiteFolder, hashes: Sequence[str]) -> list[Request]:
             f"--code: nothing that is asked for has the hash {quoted(hash)}. The request may have "
             f"changed. To see it, run: {site.command('approve')}"
         )
-    return [request for hash, request in asked.items() if hash in hashes]
+    chosen = [request for hash, request in asked.items() if hash in hashes]
+    for name in filter(None, (request.misleading_file() for request in chosen)):
+        raise InputError(
+            f"--code: {quoted(name)} may not run as it reads. It is not in UTF-8, or holds control "
+            "characters. Ask for a plain copy."
+        )
+    return chosen
 
 
 def describe_approvals(site: SiteFolder) -> Iterator[str]:

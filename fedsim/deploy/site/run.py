@@ -1,7 +1,6 @@
 """One run at a site: the clients' half of it, with one client's rows."""
 
 import logging
-import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,7 +19,7 @@ from fedsim.deploy.notices import quietly
 from fedsim.deploy.outline import MOST_SITES, Outline, check_names
 from fedsim.deploy.own_data import renumbered, site_rows
 from fedsim.deploy.protocol import Refusal
-from fedsim.deploy.site import kept_state, policy, run_rules
+from fedsim.deploy.site import allowed, kept_state, policy, run_rules
 from fedsim.deploy.site.ledger import Release
 from fedsim.deploy.site.masks import Masks
 from fedsim.errors import RunError, counted
@@ -61,6 +60,7 @@ class SiteRun:
         self._experiment = experiment = deployable(experiment)
         policy.check_policy(folder, experiment, len(self._members))
         refuse_settings(experiment)
+        self._settings = allowed.digest(experiment)
         plan = plan_type(experiment)
         if asked.get("if_unspent") and (runs := policy.earlier_runs(folder)):
             raise Refusal(protocol.has_spent(runs))
@@ -105,7 +105,7 @@ class SiteRun:
     def _current_masks(self) -> Masks | None:
         if not self._experiment.server.secure_aggregation:
             return None
-        return Masks(self._folder, self._members, self.name, self._home)
+        return Masks(self._folder, self._members, self.name, self._home, self._settings)
 
     def describe(self) -> str:
         experiment, privacy = self._experiment, self._experiment.privacy
@@ -160,7 +160,9 @@ class SiteRun:
     def _pay_and_train(self, assignment: Assignment, aggregator: Aggregator) -> None:
         self._restore()
         if callbacks := self._clients.plan.recipe.callbacks:
-            callbacks.folder = self._home
+            # The server names their files, which must not get in the way of the site's own.
+            callbacks.folder = self._home / ("callbacks" if self._folder.needs_approval else "")
+            callbacks.folder.mkdir(exist_ok=True)
         policy.pay(self._folder, self._release(), self._asked.get("planned", 0))
         for result in self._clients.backend.train([assignment]):
             aggregator.add(result)
@@ -231,11 +233,9 @@ def _members(asked: dict[str, Any], name: str, outline: Outline, folder: Path) -
     sites = asked["sites"]
     if asked["site"] != name:
         raise Refusal(f"it is the site {name}")
-    if not (isinstance(sites, list) and name in sites and len(sites) <= MOST_SITES):
+    if name not in sites or len(sites) > MOST_SITES:
         raise Refusal("it is not among the run's sites")
     check_names(sites)
     if asked["outline"] != outline.among(sites).digest(folder):
         raise Refusal("its outline.json or schema.json differs from the server's")
-    if not re.fullmatch("[0-9a-f-]{1,64}", asked["run"]):  # it names a folder
-        raise Refusal("the run's name is not one of fedsim's")
     return tuple(sites)

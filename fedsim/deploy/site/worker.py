@@ -11,6 +11,7 @@ from typing import Any
 from filelock import FileLock
 from flwr.app import Error, Message, MessageType, RecordDict
 
+from fedsim.data.paths import entries
 from fedsim.deploy import protocol
 from fedsim.deploy.bundle import EXPERIMENT
 from fedsim.deploy.folders import SiteFolder
@@ -37,7 +38,7 @@ _REQUESTS: dict[str, tuple[str, Callable[[SiteRun, RecordDict], RecordDict | Err
 
 @dataclass(frozen=True)
 class _Prepared:
-    app: App
+    inputs: object  # that it was made from
     code: list[Request]
     run: SiteRun
 
@@ -47,6 +48,7 @@ class Worker:
         self._path, self._data = path, data
         self._prepared: _Prepared | None = None
         self._spend: tuple[int, str] = (-1, "")  # in words, as of that many releases
+        self._new_terms: str | None = None  # if the run was prepared for this very message
 
     def answer(self, message: Message, app: App) -> Message:
         try:
@@ -63,12 +65,14 @@ class Worker:
         keep_with_data(site, self._data)
         kind, before = message.metadata.message_type, len(SiteLedger(site.ledger).releases)
         asked: dict[str, Any] = {}
+        self._new_terms = None
         try:
             if kind not in _REQUESTS or protocol.RECORD not in message.content:
                 raise Refusal("the message is not one of fedsim's")
             protocol.check_versions(asked := protocol.facts(message.content))
+            protocol.check_facts(asked)
             reply = self._reply(site, kind, asked, message.content, app)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             reply = self._failure(error)
         releases = SiteLedger(site.ledger).releases
         is_round = kind == MessageType.TRAIN  # which does not wait for the accountant
@@ -76,33 +80,35 @@ class Worker:
             self._spend = len(releases), policy.describe_spend(site)
         what = _REQUESTS[kind][0] if kind in _REQUESTS else repr(kind)
         where = [f"{name} {asked[name]}" for name in ("round", "run") if name in asked]
-        run = self._prepared.run if self._prepared and kind == protocol.JOIN else None
         activity.note(
             site,
             asked=", ".join([what, *where]),
-            terms=run.describe() if run else None,
+            terms=self._new_terms,
             sent=activity.describe_reply(reply),
             cost=activity.describe_cost(releases[before:]),
             total=None if is_round else self._spend[1],
         )
-        if run and not isinstance(reply, Error):
-            logger.info("Joining run %s. %s", run.name, self._spend[1])
+        if kind == protocol.JOIN and not isinstance(reply, Error):
+            logger.info("Joining run %s. %s", asked["run"], self._spend[1])
         return reply
 
     def _reply(
         self, site: SiteFolder, kind: str, asked: dict[str, Any], content: RecordDict, app: App
     ) -> RecordDict | Error:
-        held = self._prepared
-        if kind == protocol.JOIN or not (held and held.app == app and held.run.is_for(asked)):
+        held, inputs = self._prepared, (app, site.settings, _stamps(self._data))
+        if kind == protocol.JOIN or not (held and held.inputs == inputs and held.run.is_for(asked)):
             held = self._prepared = None  # so that two runs' data are never in memory
-            held = self._prepared = self._prepare(site, asked, app)
+            held = self._prepared = _Prepared(inputs, *self._prepare(site, asked, app))
+            self._new_terms = held.run.describe()
         allowed.check_approved(site, held.code)  # an approval may have been revoked since
         held.run.take(site, asked)
         with held.run.kernels():
             records = {name: record for name, record in content.items() if name != protocol.RECORD}
             return _REQUESTS[kind][1](held.run, RecordDict(records))
 
-    def _prepare(self, site: SiteFolder, asked: dict[str, Any], app: App) -> _Prepared:
+    def _prepare(
+        self, site: SiteFolder, asked: dict[str, Any], app: App
+    ) -> tuple[list[Request], SiteRun]:
         own = Experiment.load(site.path / EXPERIMENT)
         if isinstance(app, Path):
             logger.warning("This node runs whatever the server sends, so no approval is enforced.")
@@ -111,9 +117,9 @@ class Worker:
             experiment, code = allowed.receive(site, app)
             code += [] if self._data else allowed.data_code_in(own)
             allowed.check_approved(site, code)
-        return _Prepared(app, code, SiteRun(site, experiment, own.data, self._data, asked))
+        return code, SiteRun(site, experiment, own.data, self._data, asked)
 
-    def _failure(self, error: Exception) -> Error:
+    def _failure(self, error: BaseException) -> Error:
         if isinstance(error, Refusal):
             logger.warning("This site declines, as %s.", error)
             return Error(protocol.DECLINED, str(error))
@@ -125,3 +131,9 @@ class Worker:
             with (self._path / "logs" / "errors.log").open("a", encoding="utf-8") as log:
                 traceback.print_exception(error, file=log)
         return Error(0, "it failed, and its own log says why")
+
+
+def _stamps(data: str | None) -> list[tuple[Path, int, int]]:
+    """A row that is deleted, as when consent is withdrawn, must not live on in memory."""
+    found = {path: path.stat() for path in entries(data)} if data else {}
+    return [(path, stat.st_size, stat.st_mtime_ns) for path, stat in found.items()]
