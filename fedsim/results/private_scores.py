@@ -14,8 +14,10 @@ def shown(summary: dict[str, Any]) -> dict[str, str]:
     released = summary["private_scores"]
     scores, errors, found = released["scores"], released["errors"], {}
     for metric in (metric for metric in (*METRICS, *_OWN) if metric.name in scores):
-        value, error = (_show(metric, each[metric.name]) for each in (scores, errors))
+        value, error = _show(metric, scores[metric.name], 3), _show(metric, errors[metric.name], 2)
         found[metric.label] = f"{value} ± {error}"
+    if "accuracy" in scores:
+        found.setdefault("AUC", "hidden by the noise")
     if scores:
         unit = summary["privacy"].get("unit", "row")
         unit = unit if summary["privacy"]["level"] == "sample" else "client"
@@ -23,5 +25,5 @@ def shown(summary: dict[str, Any]) -> dict[str, str]:
     return found
 
 
-def _show(metric: Metric, value: float) -> str:
-    return metric.show(value if metric.is_share else float(f"{value:.3g}"))
+def _show(metric: Metric, value: float, digits: int) -> str:
+    return metric.show(value if metric.is_share else float(f"{value:.{digits}g}"))

@@ -449,6 +449,18 @@ def test_the_stated_errors_are_the_spread_over_draws_of_the_noise(monkeypatch):
         assert stated[name] == pytest.approx(draws[name].std(), rel=0.3)
 
 
+def test_there_is_no_auc_if_the_noise_could_hide_a_class():
+    y, chances = np.repeat([0, 1, 2], [500, 500, 5]), np.full((1005, 3), 1 / 3)
+    values = np.column_stack([y * 0, y == 0, y * 0, chances + 2 * np.eye(3)[y]])
+    for noise in 0, 10:
+        found = scores.estimate_scores(
+            lambda query, noise=noise: Noised(exact_sum(query, values), noise),
+            Target.numbered(3),
+            10,
+        )["scores"]
+        assert found["accuracy"] == 500 / 1005 and found.get("auc") == (None if noise else 0.5)
+
+
 def test_scores_are_released_and_charged_even_if_no_row_is_held_out(experiment, simulate):
     run = simulate(experiment(rows(), settings={"data.test_fraction": 1e-9}, epsilon=8.0))
     assert run.summary["private_scores"]["scores"] == {} and run.summary["epsilon"] > 7.9

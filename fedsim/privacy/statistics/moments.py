@@ -140,6 +140,7 @@ def noise_errors(read: Callable[..., dict[str, float]], *answers: Noised) -> dic
         return Noised(rng.normal(each.vector, each.deviation), each.deviation)
 
     draws = [read(*map(redrawn, answers)) for _ in range(_REDRAWS)]
+    known = {name: [d[name] for d in draws if not math.isnan(d[name])] for name in draws[0]}
     # From quantiles, as a ratio's tails are heavy.
-    spans = {name: np.quantile([d[name] for d in draws], [0.1587, 0.8413]) for name in draws[0]}
+    spans = {name: np.quantile(each, [0.1587, 0.8413]) for name, each in known.items() if each}
     return {name: float(high - low) / 2 for name, (low, high) in spans.items()}

@@ -79,8 +79,8 @@ def _values(found: dict[str, np.ndarray]) -> np.ndarray:
 
 
 def bins_for(units: float, noise: float) -> int:
-    """Finer bins tie fewer rows, and add up more noise. Both arguments must be public."""
-    return _GROUPS * int(np.clip(math.sqrt(units / noise) / 4 if noise else math.inf, 1, 20))
+    """Ties cost an AUC about 1 / bins^2, and noise sqrt(bins). Both arguments must be public."""
+    return _GROUPS * int(np.clip((units / noise) ** 0.4 / 10 if noise else math.inf, 1, 20))
 
 
 def estimate_scores(ask: Ask, target: Target, bins: int) -> dict[str, Any]:
@@ -139,8 +139,10 @@ def _of_classes(ask: Ask, target: Target, bins: int) -> dict[str, Any]:
         count = max(wrong + right, outcomes.deviation, 1e-9)
         _, true, expected, variance = curve(outcomes, ranks)
         gaps = np.sqrt(((true - expected) ** 2 - variance).clip(min=0))
-        areas = [_auc(*part.reshape(2, bins)) for part in ranks.by_column(queries[2])]
-        defined = [area for area in areas if area is not None]
+        least = ranks.deviation * math.sqrt(bins)  # a class this small could be noise alone
+        areas = [_auc(part[:bins], part[bins:], least) for part in ranks.by_column(queries[2])]
+        # A mean over only the classes that the noise happens to let through would mislead.
+        defined = [] if least and None in areas else [a for a in areas if a is not None]
         found = {
             "loss": half * np.clip(1 + losses.vector[1] / max(losses.vector[0], 1e-9), 0, 2),
             "accuracy": np.clip(right / count, 0, 1),
@@ -153,7 +155,6 @@ def _of_classes(ask: Ask, target: Target, bins: int) -> dict[str, Any]:
     if scores["count"] <= max(_LEAST_COUNT * math.sqrt(2) * answers[1].deviation, 1e-9):
         return {"scores": {}, "errors": {}}
     errors = noise_errors(read, *answers)
-    # An AUC is unknown if a whole class could be noise.
     errors = {name: error for name, error in errors.items() if math.isfinite(error + scores[name])}
     counts, true, expected, variance = curve(*answers[1:])
     noise = answers[1 if each else 2].deviation * math.sqrt(2 * bins / _GROUPS)
@@ -170,8 +171,8 @@ def _of_classes(ask: Ask, target: Target, bins: int) -> dict[str, Any]:
     return {"scores": {n: scores[n] for n in errors}, "errors": errors, "calibration": points}
 
 
-def _auc(outside: np.ndarray, inside: np.ndarray) -> float | None:
+def _auc(outside: np.ndarray, inside: np.ndarray, least: float) -> float | None:
     """Pairs in one bin count half. Negative counts stay, as cutting them off would bias it."""
-    if min(outside.sum(), inside.sum()) <= 0:
+    if min(outside.sum(), inside.sum()) <= least:
         return None
     return float(inside @ (outside.cumsum() - outside / 2) / (outside.sum() * inside.sum()))

@@ -91,6 +91,8 @@ def _scores(run: Run) -> list[Fact]:
 
 def _rows(summary: dict[str, Any], split: str) -> str:
     rows = summary.get(f"{split}_examples")
+    if split == (summary.get("private_scores") or {}).get("split"):
+        return "exact, and not covered"
     return count(rows, "training row" if split == "train" else f"{split} row") if rows else ""
 
 

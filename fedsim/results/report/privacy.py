@@ -82,7 +82,7 @@ def private_scores_section(run: Run) -> Section | None:
         return Section(title, [private_scores.HIDDEN])
     notes = [
         f"These are the last shared model's, on the clients' {split} rows. Each ± is one standard "
-        "error of the noise, and leaves out the chance in which rows were held out.",
+        "error of the noise, and does not include the sampling error of the rows.",
         *[f"The exact {split} scores elsewhere on this page are not covered."] * is_covered,
     ]
     charts = []
@@ -106,7 +106,7 @@ def _draw_calibration(axes: Axes, points: list[dict[str, float]]) -> None:
         xlim=(-0.02, 1.02),
         ylim=(-0.03, 1.03),
         xlabel="predicted probability",
-        ylabel="share that is so",
+        ylabel="observed share",
     )
 
 
