@@ -1,7 +1,7 @@
 """A run's trained model, made again from its settings and its summary."""
 
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,14 +10,37 @@ from torch import Tensor, nn
 
 from fedsim import models
 from fedsim.clients.methods.fedem import Mixture
+from fedsim.data.federation import Target
 from fedsim.errors import InputError
+from fedsim.evaluation.calling import adapt, find_convention
 from fedsim.experiment.sections import FROM_PYTHON
 from fedsim.experiment.settings import ModelSettings
+from fedsim.inputs import Inputs, pick
+from fedsim.kernels import HALF
 from fedsim.randomness import seeded_globals, stream
 from fedsim.tensors import raw_bytes, widened
 from fedsim.user_code import complete_options, load_function
+from fedsim.vmap.scripted import without_scripts
 
 _MIXTURE = "mixture_weights"  # of FedEM, whose model is several of the experiment's
+
+
+class _SavedMixture(Mixture):
+    """It mixes one tensor from each component, and only an input shows where that tensor is."""
+
+    def __init__(self, components: Sequence[nn.Module], target: Target) -> None:
+        super().__init__(list(map(without_scripts, components)))
+        self._target, self._is_adapted = target, False
+
+    def forward(self, x: Inputs) -> Tensor:
+        if not self._is_adapted:
+            half = next((p.dtype for p in self.parameters() if p.dtype in HALF), None)
+            pair = pick(x, torch.zeros(2, dtype=torch.int64))
+            for each in self.components:
+                adapt(each, find_convention(each, pair, None, self._target, half))
+            self.train(self.training)
+            self._is_adapted = True
+        return super().forward(x)
 
 
 def rebuild(
@@ -40,7 +63,8 @@ def rebuild(
         model = make()
         # By the weights and not the settings, which do not name a method passed from Python.
         if _MIXTURE in state and _MIXTURE not in model.state_dict():
-            model = Mixture([model, *(make() for _ in state[_MIXTURE][1:])])
+            components = [model, *(make() for _ in state[_MIXTURE][1:])]
+            model = _SavedMixture(components, Target(**summary["target"]))
     if checksum := summary.get("frozen_checksum"):  # the factory gives what the run did not save
         if frozen_checksum(model) != checksum:
             raise InputError(

@@ -85,6 +85,35 @@ def test_a_shared_model_with_untrained_layers_comes_with_a_warning(train, caplog
     assert ("never trained. Pass client=" in caplog.text) == warns
 
 
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda scores: {"hidden": scores[:, :1], "logits": scores},
+        lambda scores: (scores, None),
+        lambda scores: scores[:, 0],  # one logit, for two classes
+        lambda scores: scores[:, :1],
+    ],
+    ids=["dict", "tuple", "flat logit", "logit"],
+)
+def test_a_mixture_of_models_whose_output_is_not_plain_scores(tmp_path, monkeypatch, wrap):
+    class Net(torch.nn.Linear):
+        def __init__(self):
+            super().__init__(4, 2)
+
+        def forward(self, x):
+            return wrap(super().forward(x))
+
+    monkeypatch.setattr("fedsim.results.report.write_report", lambda run: None)
+    x = torch.randn(30, 4, generator=torch.Generator().manual_seed(0))
+    rows = torch.utils.data.TensorDataset(x, (x[:, 0] > 0).long())
+    run = fedsim.simulate(
+        fedsim.Experiment(rounds=1, device="cpu", engine="loop"),
+        **{"model": Net, "method": FedEM(components=2), "clients": [rows], "test": [rows]},
+        **{"out": tmp_path / "run", "verbose": False},
+    )
+    assert_is_the_trained_model(run.model(Net, client=0), run, rows.tensors)
+
+
 def test_a_clients_own_entries_replace_the_shared_ones(train):
     run, _ = train({"model": "linear"})
     with pytest.raises(InputError, match="no personal models"):
