@@ -8,6 +8,7 @@ import functools
 import hashlib
 import itertools
 import json
+import logging
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,9 +27,12 @@ from fedsim.preparation.objects import Objects
 from fedsim.preparation.setup import Setup, prepare
 from fedsim.results import folder as folders
 from fedsim.results.metrics import ACCURACY, BY_NAME, RMSE, Metric, metric_for
+from fedsim.results.outputs import unasked_bytes
 from fedsim.rounds.strategy_adapter import copy_strategy
 from fedsim.simulation.identity import changed_contents, changed_settings, identify
 from fedsim.tensors import raw_bytes
+
+logger = logging.getLogger(__name__)
 
 FORMAT = 3
 PLAN = Path("comparison.json")
@@ -117,10 +121,12 @@ def make_plan(
     It keeps the metric of an `earlier` plan, whose trials were scored by that.
     """
     kinds: set[str] = set()
+    frozen = 0
     arms = [arm for arm, _ in design]
     tried: dict[str, list[dict[str, Any]]] = {arm.name: [] for arm in arms}
     for seed, (arm, experiment) in itertools.product(seeds, design):  # a split at a time
         setup = _try(arm, experiment, seed, objects)
+        frozen += unasked_bytes(setup.server.learner.model, experiment.save_frozen)
         kinds.add(setup.federation.target.kind)
         tried[arm.name].append(identify(setup) | {"shared": _what_pairs(setup)})
         if ready is not None:
@@ -130,6 +136,12 @@ def make_plan(
     if (is_regression := kinds <= _OF_NUMBERS) != bool(kinds & _OF_NUMBERS):
         raise InputError("some arms predict numbers and others classes. Compare each kind apart.")
     metric = metric_for(kinds.pop()).name if len(kinds) == 1 else None
+    if frozen:
+        logger.warning(
+            "Each run saves the model's frozen parameters, %s MB in all, and so does each trial of "
+            "any tuning. save_frozen = false leaves them out.",
+            f"{frozen / 1e6:,.0f}",
+        )
     planned: list[PlannedArm] = []
     for arm in arms:
         own, other = tried[arm.name], arm.reference(arms, reference).name

@@ -51,8 +51,7 @@ def write_model(folder: Path, model: nn.Module, save_frozen: bool | None = None)
     written, stale = files if is_whole else reversed(files)
     save_tensors(folder / written, state)
     (folder / stale).unlink(missing_ok=True)
-    size = sum(parameter.nbytes for parameter in backbone(model).values())
-    if size and is_whole and save_frozen is None:
+    if size := unasked_bytes(model, save_frozen):
         logger.info(
             "%s holds %.0f MB of frozen parameters. save_frozen = false leaves them out.",
             *(written, size / 1e6),
@@ -66,6 +65,12 @@ def saves_whole(model: nn.Module, save_frozen: bool | None) -> bool:
     if not frozen_parameters(model):
         return True
     return not convention_of(model).is_hugging_face if save_frozen is None else save_frozen
+
+
+def unasked_bytes(model: nn.Module, save_frozen: bool | None) -> int:
+    """Of a large frozen base that is saved only because that is the default."""
+    is_unasked = save_frozen is None and saves_whole(model, save_frozen)
+    return sum(parameter.nbytes for parameter in backbone(model).values()) * is_unasked
 
 
 def _write_adapter(folder: Path, model: Any) -> None:

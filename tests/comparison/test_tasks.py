@@ -105,6 +105,19 @@ def test_a_comparison_of_format_2_is_still_ranked_by_accuracy(quick):
     assert load_results(again.path).metric.name == "accuracy"
 
 
+@pytest.mark.parametrize("save_frozen", [None, False, True])
+def test_a_large_frozen_base_is_pointed_out_once(quick, monkeypatch, caplog, save_frozen):
+    def model():
+        model = small_mlp()
+        model[0].requires_grad_(False)
+        return model
+
+    monkeypatch.setattr("fedsim.vmap.inspection._LARGEST_COPIED", 0)
+    quick({"rounds": 1, "save_frozen": save_frozen}, model=model, baselines=["pooled"], seeds=1)
+    warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert sum("save_frozen = false" in each for each in warnings) == (save_frozen is None)
+
+
 def test_the_terminal_shows_a_regressions_metrics(tmp_path, capsys, no_reports):
     rows = "".join(f"{x},{1000 * x + x % 7}\n" for x in range(100))
     (tmp_path / "prices.csv").write_text(f"size,price\n{rows}")
