@@ -63,7 +63,7 @@ def with_task(source: Source, task: str | None, num_classes: int | None) -> Sour
 
 def _may_be_binary(source: Source) -> bool:
     """It reads one row at most."""
-    if source.target.kind in ("class", "pixels") or source.schema:
+    if source.target.kind in ("class", "labels", "pixels") or source.fit:
         return False
     _, y = source.examples.take(torch.zeros(1, dtype=torch.int64))
     return y.numel() > 1 and bool(((y == 0) | (y == 1)).all())

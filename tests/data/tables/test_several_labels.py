@@ -50,11 +50,12 @@ def table(tmp_path, monkeypatch):
         {"label": LABELS, "schema": "schema.json", "positive": [1, "yes", True]},
     ],
 )
-def test_each_column_is_a_label(table, data):
+def test_each_column_is_a_label(table, data, caplog):
+    caplog.set_level("INFO")
     found = load("a.csv", **data)
     assert (found.target.kind, found.target.classes) == ("labels", tuple(LABELS))
     assert labels(found).tolist() == Y.tolist() and inputs(found).shape == X.shape
-    assert found.schema["format"] == 2
+    assert found.schema["format"] == 2 and "data.task" not in caplog.text
 
 
 def test_a_row_that_lacks_one_label_is_left_out_and_counted(table, caplog):
