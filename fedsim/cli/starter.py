@@ -9,9 +9,10 @@ from typing import Any
 
 import tomli_w
 import torch
-from torch import Tensor
 
+from fedsim.cli.starter_model import choose_model
 from fedsim.data.federation import Federation
+from fedsim.data.files.masks import UnnumberedMasks
 from fedsim.data.tables.files import is_table
 from fedsim.data.tables.suggestions import Suggestions, suggest_settings
 from fedsim.errors import InputError, counted
@@ -21,10 +22,12 @@ from fedsim.preparation.data import load_federation
 from fedsim.preparation.objects import Objects
 from fedsim.privacy.statistics.scores import can_score
 
+_MOST_SHADES = 20  # a mask with more has been blurred
 _COMMENTS = {
     "label": "the column to predict",
     "client_column": "who owns each row",
     "person_column": "whom each row is about",
+    "mask_values": "the pixel value of each class",
     "types": "codes, not quantities",
     "drop": "columns that the model must not see",
     "schema": "its columns and categories count as public",
@@ -49,13 +52,12 @@ rounds = 30
 {data}
 
 [model]
-name = "mlp"                 # or "linear", or your own as "file.py:function"
-hidden = [64]                # the widths of its layers
+{model}
 
 [client]
 epochs = 1                   # passes over a client's rows in each round
 batch_size = {batch_size}
-optimizer = {{ name = "sgd", lr = {lr} }}
+optimizer = {{ name = "{choice.optimizer}", lr = {choice.lr}{clip} }}
 
 [server]
 strategy = "FedAvg"
@@ -86,8 +88,10 @@ def starter(
     suggestions = suggest_settings(given.source or "", given) if is_tabular else Suggestions()
     guesses = suggestions.settings  # which may add to a given `types` or `drop`
     data = {"source": given.source} | guesses | given.model_dump(exclude_unset=True) | guesses
-    trial = Experiment(data=data).data
-    federation, decided = load_federation(trial, Objects(), 0, torch.device("cpu"))
+    federation, decided, of_masks = _loaded(data)
+    guesses.update(of_masks)
+    data |= of_masks
+    choice = choose_model(federation)
     if decided["data.partition"] != "natural":
         data |= {"clients": decided["data.clients"], "partition": decided["data.partition"]}
 
@@ -113,7 +117,11 @@ def starter(
         about=f"{rows:,} training rows at {counted(clients, 'client')}.",
         data="\n".join(lines),
         batch_size=16 if rows < 1000 * clients else 128,
-        lr=_learning_rate(federation),
+        model="\n".join(
+            _commented(f"{k} = {_toml(v)}", why) for k, (v, why) in choice.keys.items()
+        ),
+        choice=choice,
+        clip=", max_norm_clip = 1.0" * (choice.optimizer == "adam"),
         cohort=_commented(cohort, "all of them by default"),
         privacy=_privacy(federation, is_private),
     )
@@ -146,24 +154,15 @@ def _without_scales(schema: Mapping[str, Any]) -> str:
     return json.dumps(bare(schema), indent=2) + "\n"
 
 
-def _learning_rate(federation: Federation) -> float:
-    """Smaller for larger inputs, on which SGD would diverge."""
-    x, _ = federation.train.sample(256)
-    if (kind := federation.target.kind) in ("tokens", "pixels"):
-        raise InputError(
-            f"The labels are a class for each of a row's {kind}, which no built-in model predicts. "
-            "Edit the file of a plain `fedsim init` to name a model of your own."
-        )
-    if not isinstance(x, Tensor) or not x.is_floating_point():
-        raise InputError(
-            "The inputs are whole numbers or a dict, which no built-in model takes. Store them as "
-            "floats, or edit the file of a plain `fedsim init` to name a model of your own."
-        )
-    energy = float(x.flatten(1).square().sum(1).mean()) + 1
-    rate = min(0.02, 1 / energy) if kind == "number" else min(0.1, 10 / energy)
-    if kind in ("labels", "image"):  # the loss is a mean over the outputs, so each one's is small
-        rate = min(1.0, rate * federation.target.outputs)
-    return float(f"{rate:.0e}")
+def _loaded(data: dict[str, Any]) -> tuple[Federation, dict[str, Any], dict[str, Any]]:
+    """The federation, what its source decided, and the keys that had to be guessed to load it."""
+    try:
+        return *load_federation(Experiment(data=data).data, Objects(), 0, torch.device("cpu")), {}
+    except UnnumberedMasks as error:
+        values = [value for value in error.values if value not in data.get("ignore_values", ())]
+        if not 2 <= len(values) <= _MOST_SHADES:
+            raise
+        return *_loaded(data | {"mask_values": values})[:2], {"mask_values": values}
 
 
 def _relative(key: str, value: Any, folder: Path) -> Any:

@@ -41,6 +41,7 @@ PARTITIONS = ("iid", "dirichlet", "shards", "quantity", "natural")
 OPTIMIZERS = ("sgd", "adam", "lamb")
 
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
+PixelValue = Annotated[int, Field(ge=0, lt=2**16)]
 
 
 def _check_partition(name: str) -> str:
@@ -81,6 +82,10 @@ class DataSettings(Section, TableSettings):
     """The settings of the source `synthetic`."""
     image_size: Annotated[int, Field(ge=1, le=4096)] | None = None
     """The side of the square to which a folder's images are scaled and cut."""
+    mask_values: Annotated[list[PixelValue], Field(min_length=2)] | None = None
+    """The pixel value of each class in a folder of masks. By default, class 0 is 0, and so on."""
+    ignore_values: list[PixelValue] | None = None
+    """The pixel values of masks that are not trained on or scored. By default, 255."""
     num_classes: Annotated[int, Field(ge=2, le=1_000_000)] | None = None
     """How many classes or tokens numbered labels stand for. By default, the largest plus one."""
     classes: Annotated[list[str], Field(min_length=2)] | None = None

@@ -48,6 +48,11 @@ def require_room(key: str, widths: Sequence[int]) -> None:
     limits.check_memory(key, 8 * weights, f"{weights:,} weights", cure)
 
 
+def require_count(key: str, value: object) -> None:
+    if type(value) is not int or value < 1:
+        raise InputError(f"model.{key} is {value!r}. Give a positive whole number.")
+
+
 def require_tensor(name: str, input_shape: object) -> None:
     if isinstance(input_shape, Mapping):
         raise InputError(

@@ -36,9 +36,10 @@ logger = logging.getLogger(__name__)
 DEFAULT_CLIENTS = 10
 _PATHS = {"source", "folder", "test", "validation", "schema", "partition"}
 _TABLE_KEYS = TableSettings.model_fields.keys() - {"test", "validation"}
+_FILE_KEYS = ("image_size", "num_classes", "classes", "mask_values", "ignore_values")
 _TORCH_KEYS = {"num_classes", "person_column"}
 # Only some sources read each of these.
-_SOURCE_KEYS = ("folder", "synthetic", "image_size", "num_classes", "classes", *sorted(_TABLE_KEYS))
+_SOURCE_KEYS = ("folder", "synthetic", *_FILE_KEYS, *sorted(_TABLE_KEYS))
 _FEDERATE_KEYS = {
     *("alpha", "shards_per_client", "min_examples", "normalize"),
     *("test_fraction", "validation_fraction"),
@@ -189,7 +190,7 @@ def _read(data: DataSettings, objects: Objects, seed: int) -> tuple[Source, set[
         source = load_table(data.source, data, objects.data_rules == DataRules.PRIVATE)
         return with_task(source, data.task, None), _TABLE_KEYS
     elif (path := Path(data.source)).is_absolute() and not is_idx_folder(path):
-        keys = {"num_classes", "classes", "image_size"}
+        keys = set(_FILE_KEYS)
         source = load_files(data.source, **data.model_dump(include={"test", "validation", *keys}))
     else:
         source, keys = _built_in(data.source, data, seed)

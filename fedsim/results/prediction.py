@@ -104,6 +104,9 @@ def _generated(model: Any, x: Inputs, max_tokens: int | None) -> tuple[list[list
 def _predicted(outputs: Tensor, target: Target, cutoff: float) -> dict[str, list[Any]]:
     if target.kind in ("tokens", "pixels"):
         best = outputs.argmax(dim=2 if target.kind == "tokens" else 1)
+        if target.classes:  # the pixel values that the masks had
+            values = torch.tensor(list(map(int, target.classes)))
+            best = values[outputs[:, : target.outputs].argmax(dim=1)]
         return {"prediction": list(map(_json, best.tolist()))}
     outputs = outputs.reshape(len(outputs), -1)
     if target.kind in ("number", "image"):

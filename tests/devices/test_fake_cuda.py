@@ -25,7 +25,9 @@ pytestmark = [
 RECIPE = Recipe(SGDConfig(0.05, momentum=0.9), batch_size=4)
 SIZES, PICTURE = [8, 8, 4], (1, 28, 28)
 MODELS = {factory.__name__: (factory, shape, tokens) for factory, shape, tokens, _ in ZOO} | {
-    name: (lambda name=name: BUILT_IN[name](PICTURE, CLASSES), PICTURE, False) for name in BUILT_IN
+    name: (lambda name=name: BUILT_IN[name](PICTURE, CLASSES), PICTURE, False)
+    for name in BUILT_IN
+    if name not in ("unet", "lstm")  # which do not classify pictures
 }
 MIXING = {factory.__name__ for factory, *_, may_pad in ZOO if not may_pad} | {"resnet20"}
 MODELS["resnet20, group"] = lambda: resnet20(PICTURE, CLASSES, 1, "group"), PICTURE, False

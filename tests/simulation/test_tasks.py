@@ -294,7 +294,7 @@ def test_from_an_npz_file_to_predictions(case, tmp_path, monkeypatch, no_report)
         return torch.tensor([[float(row[k]) for k in row if k.startswith(start)] for row in table])
 
     if case == "images":
-        torch.testing.assert_close(numbers("prediction/"), outputs)
+        torch.testing.assert_close(numbers("prediction/"), outputs.flatten(1))
     elif case == "masks":
         assert [json.loads(row["prediction"]) for row in table] == outputs.argmax(dim=1).tolist()
     elif case == "one score":

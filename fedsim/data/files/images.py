@@ -45,7 +45,7 @@ class ImageFiles:
     def __getitem__(self, rows: Indices) -> np.ndarray:
         pixels = np.empty((len(rows), *self.form), dtype=np.uint8)
         for index, row in enumerate(rows):
-            with _opened(self.paths[row], index) as image:
+            with opened(self.paths[row], index) as image:
                 pixels[index] = self._decode(image)
         return pixels
 
@@ -112,12 +112,12 @@ def with_one_form(parts: Sequence[Part], size: int | None) -> list[Part]:
             raise InputError("data.image_size: it applies only to folders of images. Remove it.")
         return list(parts)
     with naming_rows(lambda row: str(paths[row])):
-        with _opened(paths[0], 0) as image:
+        with opened(paths[0], 0) as image:
             width, height = (size, size) if size else ImageOps.exif_transpose(image).size
         is_large = len(paths) * width * height > stored.LARGE_BYTES / 3
         greys, transparent = set(), []
         for row in range(0, len(paths), max(1, is_large * len(paths) // _SURVEY_FILES)):
-            with _opened(paths[row], row) as image:
+            with opened(paths[row], row) as image:
                 greys.add(image.mode in _GREY_MODES)
                 transparent += [paths[row]] * image.has_transparency_data
     if transparent:
@@ -132,7 +132,7 @@ def with_one_form(parts: Sequence[Part], size: int | None) -> list[Part]:
 
 
 @contextmanager
-def _opened(path: Path, row: int) -> Iterator[Any]:
+def opened(path: Path, row: int) -> Iterator[Any]:
     from PIL import Image
 
     try:

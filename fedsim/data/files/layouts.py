@@ -10,7 +10,7 @@ import numpy as np
 
 from fedsim.data.checks import MAX_CLASSES
 from fedsim.data.federation import Target
-from fedsim.data.files import images
+from fedsim.data.files import images, masks
 from fedsim.data.files.arrays import check_npz_sizes, read_npy_files, read_npz
 from fedsim.data.files.leaf import read_leaf
 from fedsim.data.files.parts import Part, assemble
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 _READERS: dict[str, Callable[[Path], list[Part]]] = {".json": read_leaf, ".npz": read_npz}
 _KINDS = (
     "Name a table, LEAF's JSON, an NPZ file, or a folder of those, of NPY files, of IDX files, or "
-    "of images in a folder for each class."
+    "of images in a folder for each class, or in a folder images beside a folder masks."
 )
 
 
@@ -44,6 +44,8 @@ def load_files(
     num_classes: int | None = None,
     classes: Sequence[str] | None = None,
     image_size: int | None = None,
+    mask_values: Sequence[int] | None = None,
+    ignore_values: Sequence[int] | None = None,
 ) -> Source:
     parts = _read(source, "data.source")
     if all(part.split != "train" for part in parts):
@@ -53,7 +55,9 @@ def load_files(
             raise InputError(f"data.{split}: the source has a {split} set already. Remove one.")
         if path:
             parts += _as_split(_read(path, f"data.{split}"), split, path)
-    return assemble(images.with_one_form(parts, image_size), num_classes, classes)
+    parts = images.with_one_form(parts, image_size)
+    parts = masks.with_labels(parts, image_size, num_classes, mask_values, ignore_values)
+    return assemble(parts, num_classes, classes)
 
 
 def load_scored_files(name: str, target: Target, shape: Sequence[int], is_resized: bool) -> Source:
@@ -97,6 +101,8 @@ def _read_folder(folder: Path, key: str) -> list[Part]:
     if "train" in splits.values() and not is_class:
         report_left_out(folder, [path for path in found if path not in splits])
         return [p for path, s in splits.items() for p in _as_split(_read(str(path), key), s, path)]
+    if masks.holds_pairs(folder):
+        return masks.read_pairs(folder)
     table = next((path for path in found if is_table_file(path) and not is_hidden(path)), None)
     if images.holds_images(folder):
         parts = images.read_images(folder)

@@ -54,6 +54,8 @@ class Part:
     weights: np.ndarray | None = None
     classes: tuple[str, ...] = ()  # if the format fixes them
     inferred: tuple[str, ...] = ()  # as a source has them
+    pairs: Any = None  # the files that hold its labels, until `masks.with_labels` reads them
+    target: Target | None = None  # of those, whose `y` is checked already, and in a small type
 
 
 def assemble(
@@ -77,8 +79,10 @@ def assemble(
             "data.num_classes: this source names its classes. Remove the key, or use data.classes."
         )
     examples = concatenate([_examples(part) for part in parts])
-    assert examples.labels is not None
-    target = checks.infer_target(examples.labels, count := len(classes) or num_classes)
+    if (target := parts[0].target) is None:
+        assert examples.labels is not None
+        target = checks.infer_target(examples.labels, len(classes) or num_classes)
+    count = len(target.classes if parts[0].target else classes) or num_classes
     held = {split: sum(len(p.y) for p in parts if p.split == split) for split in SPLITS}
     return Source(
         examples,
@@ -194,8 +198,11 @@ def _keeping(part: Part, rows: Indices) -> Part:
 
 def _examples(part: Part) -> Examples:
     with naming_rows(part.place), np.errstate(over="ignore"):
-        dtype = np.float32 if part.y.dtype.kind == "f" else np.int64
-        y = checks.checked_labels(torch.from_numpy(part.y.astype(dtype)))
+        if part.target:
+            y = torch.from_numpy(part.y)
+        else:
+            dtype = np.float32 if part.y.dtype.kind == "f" else np.int64
+            y = checks.checked_labels(torch.from_numpy(part.y.astype(dtype)))
 
     def inputs(rows: Any, place: Callable[[int], str]) -> Tensor:
         with naming_rows(place):
@@ -207,12 +214,13 @@ def _examples(part: Part) -> Examples:
         return Resident(inputs(slice(None), part.place), y)
 
     def read(rows: Indices, moment: Moment | None = None) -> Block:
-        return inputs(rows, lambda index: part.place(rows[index])), y[torch.from_numpy(rows)]
+        labels = as_inputs(part.y[rows]) if part.target else y[torch.from_numpy(rows)]
+        return inputs(rows, lambda index: part.place(rows[index])), labels
 
-    if prod(part.x.shape) * part.x.itemsize <= LARGE_BYTES:
+    if prod(part.x.shape) * part.x.itemsize + y.nbytes * bool(part.target) <= LARGE_BYTES:
         return Resident(*read(np.arange(len(y))))
     sample, _ = read(np.linspace(0, len(y) - 1, min(len(y), _SAMPLE_ROWS)).astype(np.int64))
-    return OnDemand(read, len(y), y, Resident(sample, y).digest())
+    return OnDemand(read, len(y), None if part.target else y, Resident(sample, y).digest())
 
 
 def _owners(parts: Sequence[Part]) -> tuple[tuple[str, ...] | None, Indices | None]:
