@@ -66,9 +66,10 @@ def _check_optimizer(name: str) -> str:
 
 class SyntheticSettings(Section):
     alpha: Annotated[float, Field(ge=0, le=1000)] = 1.0
-    """The deviation of the mean of a client's rule. As in the original, it changes no label."""
+    """The standard deviation, over clients, of the mean weight of their labelling rules. As in the
+    original generator, it has no effect on the labels."""
     beta: Annotated[float, Field(ge=0, le=1000)] = 1.0
-    """The deviation of the mean of a client's inputs."""
+    """The standard deviation, over clients, of the mean of their inputs."""
     rows: Annotated[int, Field(ge=1, le=10_000)] | None = None
     """How many rows each client has. By default, a long-tailed number from 50 up."""
 
@@ -81,19 +82,21 @@ class DataSettings(Section, TableSettings):
     synthetic: SyntheticSettings | None = None
     """The settings of the source `synthetic`."""
     image_size: Annotated[int, Field(ge=1, le=4096)] | None = None
-    """The side of the square to which a folder's images are scaled and cut."""
+    """Images from a folder are resized and cropped to a square of this many pixels a side."""
     mask_values: Annotated[list[PixelValue], Field(min_length=2)] | None = None
     """The pixel value of each class in a folder of masks. By default, class 0 is 0, and so on."""
     ignore_values: list[PixelValue] | None = None
     """The pixel values of masks that are not trained on or scored. By default, 255."""
     num_classes: Annotated[int, Field(ge=2, le=1_000_000)] | None = None
-    """How many classes or tokens numbered labels stand for. By default, the largest plus one."""
+    """The number of classes or tokens, if labels are numbers. By default, the largest label plus
+    one."""
     classes: Annotated[list[str], Field(min_length=2)] | None = None
-    """The classes in order, where images or arrays name theirs. By default, training's."""
+    """The class names in order, for images or arrays whose labels are names. By default, those in
+    the training data."""
     task: Literal["multi-label", "segmentation", "tokens", "regression"] | None = None
     """What labels of only 0 and 1 mean, where a row has several. By default, their shape tells."""
     normalize: bool = False
-    """Standardise each channel by the training rows' mean and deviation."""
+    """Standardise each channel with the mean and standard deviation of the training rows."""
     augment: list[Literal["crop", "flip"]] | None = None
     """Shift and mirror the training images at random, anew for each step."""
     clients: Count | None = None
@@ -101,38 +104,45 @@ class DataSettings(Section, TableSettings):
     partition: Annotated[str, AfterValidator(_check_partition)] | None = None
     """How the rows are divided. `natural` if the source has clients of its own, else `iid`."""
     alpha: Positive = 0.5
-    """The concentration for `dirichlet` and `quantity`. Smaller is more skewed."""
+    """The Dirichlet concentration for `dirichlet` and `quantity`. The smaller it is, the more the
+    clients differ."""
     shards_per_client: Count = 2
-    """For `shards`: how many runs of rows, sorted by label, each client gets."""
+    """For `shards`: the rows are sorted by label and cut into shards, and each client gets this
+    many."""
     min_examples: Count | None = None
-    """No client gets fewer training rows. One that would takes rows from those with more."""
+    """The fewest training rows that a client may have. A client with fewer is given rows from
+    larger clients."""
     seed: Seed | None = None
-    """Fixes the source's draws, the partition and the held-out rows. By default, `seed` does."""
+    """A separate seed for generating the data, partitioning it and holding out rows. By default,
+    the experiment's `seed`."""
     test_fraction: Fraction = 0.2
     """The chance that a row is held out for testing, if the source has no test set."""
     validation_fraction: Fraction = 0.0
-    """The chance that one of the other rows is held out for tuning."""
+    """The chance that a row that is not a test row is held out for validation."""
 
 
 class ModelSettings(Named):
     model_config = ConfigDict(extra="allow")
 
     name: str = "mlp"
-    """The model's factory. Keys not listed here go to it."""
+    """A built-in model, or your function that builds one. Keys not listed here are passed to it."""
     loss: str | None = None
-    """Gives a loss for each example. By default, the one that suits the task."""
+    """Your function that returns a loss for each example. By default, the usual loss for the
+    task."""
     metric: str | None = None
-    """Gives a value for each example. Its mean is reported as `test_metric`."""
+    """Your function that returns a value for each example. The mean is reported as
+    `test_metric`."""
 
 
 class OptimizerSettings(Named):
     model_config = ConfigDict(extra="allow")
 
     name: Annotated[Literal["sgd", "adam", "lamb"] | str, AfterValidator(_check_optimizer)] = "sgd"
-    """`sgd`, `adam` or `lamb`, of which the last two clip gradients to norm 1 by default; one of
-    torch's, such as `torch.optim.AdamW`; or `file.py:factory`. Other keys are its options."""
+    """One of fedsim's optimisers, one of torch's such as `torch.optim.AdamW`, or your own. Other
+    keys are its options. `adam` and `lamb` clip gradients to norm 1 by default."""
     lr: Positive | None = None
-    """By default the optimiser's own rate, but for SGD 0.05 at clients and 1 at the server."""
+    """The learning rate. For SGD it defaults to 0.05 at the clients and 1 at the server. Other
+    optimisers keep their own default."""
 
     @model_validator(mode="before")
     @classmethod
@@ -241,17 +251,18 @@ class ClientSettings(Section):
     sample_weights: Annotated[Any, OR_NONE, WithJsonSchema({"type": ["string", "array"]})] = None
     """`balanced`, a list with a weight for each class, or a `.npy` file with one for each row."""
     optimizer: OptimizerSettings = OptimizerSettings()
-    """A client's optimiser. Its state starts afresh in every round."""
+    """The clients' optimiser. It is created anew in every round."""
     schedule: Annotated[ScheduleSettings | None, OR_NONE] = None
     """How the clients' learning rate changes over the rounds."""
     method: Annotated[MethodSettings | None, OR_NONE] = None
-    """What a client does with the model, beyond training it and sending it back."""
+    """Changes what a client does in a round, to correct for drift or to keep a personal model."""
     callbacks: Annotated[list[CallbackSettings] | None, OR_NONE] = None
     """Called as a client trains. Each client gets its own copy of each."""
     compression: Annotated[CompressionSettings | None, OR_NONE] = None
     """A smaller form in which clients send their updates."""
     on_error: Literal["skip", "stop"] = "skip"
-    """When code raises in a client: leave that client out of the round, or end the run."""
+    """What happens if a client raises an exception: `skip` leaves it out of the round, and `stop`
+    ends the run."""
 
     @field_validator("sample_weights")
     @classmethod
@@ -290,21 +301,24 @@ class ServerSettings(Section):
     strategy: StrategySettings = StrategySettings()
     """How the clients' replies become the next model."""
     optimizer: Annotated[OptimizerSettings | None, OR_NONE] = None
-    """Steps on the pseudo-gradient, with the strategy left at FedAvg."""
+    """An optimiser that treats the negated mean update as a gradient. The strategy must stay
+    FedAvg."""
     schedule: Annotated[ScheduleSettings | None, OR_NONE] = None
     """How the rate of `server.optimizer` changes over the rounds."""
     clients_per_round: Count | None = None
-    """The size of a cohort, by default all clients. At the client level, the expected size."""
+    """How many clients train in each round, by default all. Under client-level privacy, the
+    expected number."""
     sampler: Annotated[SamplerSettings | None, OR_NONE] = None
-    """Who is in a cohort. By default it is a uniform draw, or at the client level a Poisson one."""
+    """How each round's clients are picked. By default uniformly, or by Poisson sampling under
+    client-level privacy."""
     buffer: Count | None = None
     """FedBuff: step after this many updates, while `clients_per_round` clients train at once."""
     secure_aggregation: bool = False
     """The server sees only the sum of the updates. Every site is then in every round."""
     evaluate_every: Count = 10
-    """Rounds between scores on the test data. The last round is always scored."""
+    """The model is scored on the test data once in this many rounds, and after the last round."""
     callbacks: Annotated[list[CallbackSettings] | None, OR_NONE] = None
-    """Called around the run, and around each round."""
+    """Called at the start and end of the run, and of each round."""
 
     @model_validator(mode="after")
     def _check_optimizer(self) -> Self:
@@ -331,11 +345,13 @@ class FaultSettings(Section):
     hostile: Annotated[float, Field(ge=0, le=1)] = 0.0
     """The share of clients that attack. They are the same ones throughout."""
     attack: Literal["scale", "flip"] = "scale"
-    """`scale` multiplies their updates. `flip` trains on class `classes - 1 - k` in place of k."""
+    """What hostile clients do. With `scale` they multiply their update, and with `flip` they train
+    on the label `classes - 1 - k` in place of k."""
     scale: float = -10.0
     """What the attack `scale` multiplies an update by."""
     slowness: Annotated[float, Field(ge=0, le=10)] | None = None
-    """Starts a simulated clock. It is the deviation of the logarithm of clients' times."""
+    """How much the clients' speeds differ: the standard deviation of the logarithm of their
+    training times. Setting it starts a simulated clock."""
     deadline: Positive | None = None
     """In simulated seconds. The update of a client that takes longer is lost."""
 
@@ -358,34 +374,42 @@ class Calibration(Section):
 
 class PrivacySettings(Section):
     level: Literal["sample", "client", "local"]
-    """What is protected: an example, a client's data, or a client's data from the server too."""
+    """What is protected. `sample` protects each example. `client` protects each client's whole
+    data, but trusts the server. `local` protects that data from the server too."""
     epsilon: Positive | None = None
-    """The budget. The noise is calibrated to it. Beside `noise_multiplier`, it is a limit."""
+    """The privacy budget, to which the noise is calibrated. If you also give `noise_multiplier`,
+    training stops when the budget is spent."""
     statistics_epsilon: Annotated[Positive | None, OR_NONE] = None
     """The part of the budget for a table's scales, and for scores on clients' held-out rows."""
     noise_multiplier: NonNegative | None = None
-    """The noise's deviation over the sensitivity. 0 clips alone, and protects nothing."""
+    """The standard deviation of the noise, divided by the sensitivity. 0 means clipping without
+    noise, which protects nothing."""
     delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
     """The guarantee's delta. Keep it below one over the number of examples, or of clients."""
     clip: Positive | Literal["adaptive"] = 1.0
-    """The largest norm of a gradient or an update. Only the client level takes `adaptive`."""
+    """The norm to which each example's gradient, or each client's update, is clipped. `adaptive`
+    follows the median norm, and is only for the client level."""
     microbatch_size: Count = 1
     """At the sample level, how many examples are clipped together, on average."""
     count_noise: Positive | None = None
-    """The noise on an adaptive clip's count. A twentieth of the expected cohort by default."""
+    """For adaptive clipping: the standard deviation of the noise on the count of clipped clients.
+    By default, a twentieth of `clients_per_round`."""
     noise: Literal["independent", "correlated", "shared"] = "independent"
     """At the client level, `correlated` noise partly cancels over rounds, and needs no sampling.
     At the sample level, under secure aggregation, each site adds a part of `shared` noise."""
     honest_sites: Count | None = None
     """For shared noise: how many sites are trusted to add their part. By default, all."""
     min_separation: Count | None = None
-    """In place of Poisson cohorts: the fewest rounds from one of a client's turns to its next."""
+    """Replaces Poisson sampling of clients: a client trains at most once in this many rounds."""
     max_participations: Count | None = None
-    """Likewise: the most turns that a client has. By default, what the separation allows."""
+    """The most rounds in which one client trains, when clients are not Poisson sampled. By default,
+    as many as `min_separation` allows."""
     secure: bool = False
-    """Draw noise, batches and secret cohorts that no seed reproduces."""
+    """Use cryptographic randomness in place of the seed, for noise, batches and secretly sampled
+    clients. A model that you release needs this."""
     calibrated_for: Calibration | None = None
-    """Filled in when a resumed run raises `rounds` or `epsilon`, since its noise stays the same."""
+    """fedsim fills this in when a resumed run raises `rounds` or `epsilon`, so that the noise stays
+    the same."""
 
     @property
     def keeps_separation(self) -> bool:
@@ -431,28 +455,32 @@ class DeploySettings(Section):
     round_seconds: Annotated[float, Field(gt=0, le=1e7)] = 600.0
     """How long a round waits for replies, and how long a run waits for its sites to join."""
     min_replies: Count = 1
-    """With fewer sound replies than this, a round leaves the model as it was."""
+    """With fewer valid replies than this, a round leaves the model unchanged."""
     max_examples: Count = 100_000_000
-    """The most training examples that a site may claim, and so the most weight."""
+    """The most training examples that a site may claim to have. This limits its weight in the
+    average."""
 
 
 class TopLevelSettings(Section):
     seed: Seed = 0
-    """Fixes the split, the initial weights, the cohorts and the batches."""
+    """Fixes the split of the data, the initial weights, the clients picked and the batches."""
     rounds: Count = 10
     """How many rounds to run."""
     device: str = "auto"
     """`cpu`, `cuda`, `cuda:1` or `mps`. `auto` takes CUDA if there is any, else the CPU."""
     engine: Literal["auto", "batched", "loop"] = "auto"
-    """`auto` takes `batched` where it is valid and faster, and otherwise says why not."""
+    """How simulated clients are trained: many at once (`batched`), or one after another (`loop`).
+    `auto` uses `batched` if it is correct and faster, and otherwise says why not."""
     chunk_megabytes: Count | None = None
     """The batched engine's working memory in MiB. By default 128, or a quarter of a CUDA device."""
     kernels: Literal["repeatable", "fastest"] = "repeatable"
     """On CUDA, `fastest` allows TF32, and kernels whose rounding varies from run to run."""
     save_frozen: bool | None = None
-    """Whether the saved model holds its frozen parameters. By default, unless Hugging Face's."""
+    """Whether the saved model includes its frozen parameters. By default it does, unless it is a
+    Hugging Face model."""
     baseline: Annotated[Literal["pooled", "alone"] | None, OR_NONE] = None
-    """No federation: `pooled` trains one model on all rows, and `alone` a model at each client."""
+    """Train without federation: `pooled` trains one model on all the rows, and `alone` trains a
+    separate model at each client."""
     data: DataSettings = DataSettings()
     """The rows, and how they are divided among clients."""
     model: ModelSettings = ModelSettings()
@@ -468,9 +496,11 @@ class TopLevelSettings(Section):
     deploy: DeploySettings | None = None
     """For `fedsim deploy`. A simulation ignores it."""
     arms: dict[str, dict[str, Any]] | None = None
-    """For `fedsim compare`: each arm's name, with the keys that it overrides. A run ignores it."""
+    """For `fedsim compare`: named variants of the experiment, each with the keys that it overrides.
+    `fedsim run` ignores this table."""
     compare: dict[str, dict[str, Any]] | None = None
-    """For `fedsim compare`: overrides for the arms that a name reaches. A run ignores it."""
+    """For `fedsim compare`: different settings for some of the arms, such as the private ones.
+    `fedsim run` ignores this table."""
 
     @field_validator("privacy")
     @classmethod

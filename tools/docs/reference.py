@@ -22,18 +22,19 @@ _HEAD = """\
 
 <!-- `make docs` writes this page. To change it, edit the fields in fedsim/experiment/. -->
 
-Every key, with its default. [The experiment file](experiment.md) shows how to write one.
+This page lists every key with its default. [The experiment file](experiment.md) shows how to write
+one, and explains the words that are used here.
 
-- A key with no default is unset. A required one is so only if its table is there.
+- A key that shows no default is unset. A required key is needed only if its table is present.
 - A table with a `name` may be written as that name alone: `optimizer = "adam"`.
 - `file.py:name` is [your own](extending.md) function or class. Paths are relative to the file.
-- `"none"` unsets a key that lists it, since TOML has no null.
+- TOML has no null, so some keys accept `"none"`, which unsets them.
 """
 _GUIDES = {
-    "data": "[built-in data](data.md), [tables](tables.md) and [other data](data.md#your-own-data)",
+    "data": "[data](data.md) and [tables](tables.md)",
     "model": "[models](models.md)",
     "client": "[training](training.md) and [client methods](methods.md)",
-    "server": "[strategies](training.md#strategies) and [training](training.md)",
+    "server": "[training](training.md)",
     "faults": "[client methods](methods.md#dropouts-and-hostile-clients)",
     "faults.slowness": "[simulated time](systems.md#simulated-time)",
     "server.buffer": "[FedBuff](systems.md#fedbuff)",

@@ -49,7 +49,8 @@ class TableSettings(BaseModel):
     test: str | None = None
     """A separate test set, of the same kind as the source."""
     validation: str | None = None
-    """A separate validation set. Under privacy, only such a one may pick the model."""
+    """A separate validation set. Under privacy, rows held out from clients may not be used to
+    choose the model, but this set may."""
     label: _Label | None = None
     """A table's column to predict, or a list of yes-or-no columns for multi-label classification.
     A column goes by its name, or by its position from 0."""
@@ -67,21 +68,22 @@ class TableSettings(BaseModel):
     drop_incomplete: bool | None = None
     """Leave out the rows that lack a value, instead of filling it in."""
     types: dict[str, Literal["number", "category", "date"]] | None = None
-    """The types of columns that would be taken for something else."""
+    """The type of each column whose type would otherwise be guessed wrongly."""
     missing: _Cells | None = None
     """More ways to write that a value is missing, such as -999."""
     columns: list[str] | None = None
     """Names for the columns of files that have no header."""
     header: bool | None = None
-    """Whether the files have a header, where that cannot be seen."""
+    """Whether the files have a header, if fedsim cannot tell."""
     decimal: Literal[".", ","] | None = None
-    """The decimal mark, where that cannot be seen."""
+    """The decimal mark, if fedsim cannot tell."""
     day_first: bool | None = None
-    """Whether 01/02/2024 is in February, where that cannot be seen."""
+    """Whether 01/02/2024 is in February, if fedsim cannot tell."""
     sheet: str | None = None
     """Which sheet of an Excel file to read, if several have data."""
     schema: str | None = None  # type: ignore[assignment]
-    """A schema file. With it, nothing is learnt from the data."""
+    """A file that fixes the columns, categories and scaling, so that they are not learnt from the
+    data."""
     learn_scales: bool | None = None
     """Learn the scales that the schema leaves out, with no noise. Else they are 0 and 1."""
 
