@@ -62,6 +62,7 @@ def test_penguins_and_never_over_a_file(command, train, export, shared_data):
     assert b".py" not in content
     assert "exists already" in command("export run --out model.onnx", 2)
     assert Path("model.onnx").read_bytes() == content
+    assert "Cannot write" in command(f"export run --out {'long' * 100}.onnx", 1)
 
 
 def test_a_clients_numbers_from_dates_and_awkward_names(command, train, export, patients):
