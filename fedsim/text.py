@@ -1,30 +1,35 @@
 """Decoding the text files that users write. Under privacy, no row may change how others read."""
 
 import io
-import math
 from pathlib import Path
 
-from charset_normalizer import from_bytes
+import chardet
 
 from fedsim.limits import check_memory
 
-_WITH_BOM = ["utf_16", "utf_32"]
-_WIDE = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
-_NARROW = ["utf_8", "cp1252"]
+# Among several one-byte encodings, the choice would go by what the rows say.
+_ENCODINGS = [
+    *("ascii", "utf-8", "utf-8-sig", "cp1252"),
+    *("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+]
 
 
 def find_encoding(content: bytes) -> str:
-    # Left to itself the library takes the reading that looks most like prose, and one odd row turns
-    # UTF-8 into something else. So all that decodes counts, UTF-8 first, and UTF-16 needs its NULs.
-    start = content[:4096]
-    allowed = _WITH_BOM + (_WIDE if start.count(0) > 0.4 * len(start) else _NARROW)
-    matches = from_bytes(
-        content, threshold=math.inf, cp_isolation=allowed, preemptive_behaviour=False
-    )
-    if (best := matches.best()) is None:
-        raise UnicodeError("the text is not in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8")
-    is_utf_8 = any("utf_8" in match.could_be_from_charset for match in matches)
-    return "utf_8_sig" if is_utf_8 else best.encoding
+    """One in which all of `content` decodes."""
+    encoding = chardet.detect(
+        content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS, compat_names=False
+    )["encoding"]
+    if encoding is None:
+        raise UnicodeError(
+            "the file is binary, or has too many control characters. Save it as UTF-8 without them"
+        )
+    try:
+        content.decode(encoding)
+    except UnicodeDecodeError:
+        raise UnicodeError(
+            "the text is not in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8"
+        ) from None
+    return encoding
 
 
 def read_text(path: Path) -> str:

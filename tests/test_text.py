@@ -26,7 +26,7 @@ def test_text_as_programs_save_it(text, encoding, line_end, tmp_path):
 @example(row="é😀", copies=50)
 def test_no_row_changes_how_utf_8_is_read(row, copies):
     text = f"{row * copies}\n{TEXT}"
-    assert find_encoding(text.encode()) == "utf_8_sig"
+    assert find_encoding(text.encode()) == "utf-8"
 
 
 @given(row=st.text(WESTERN), copies=st.integers(1, 50))
@@ -37,12 +37,44 @@ def test_nor_windows_1252(row, copies):
 
 
 @pytest.mark.parametrize("row", ["é😀" * 50, "ЖéΩ€§" * 20, "名前" * 50], ids=range(3))
-@pytest.mark.parametrize("encoding", ["utf_16", "utf_16_le", "utf_16_be"])
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
 def test_nor_utf_16(row, encoding):
     assert find_encoding(f"{row}\n{TEXT * 100}".encode(encoding)) == encoding
 
 
-@pytest.mark.parametrize("content", [b"name,y\n\x8d\x81,10\n", TEXT.encode("utf-16")[:-1]])
-def test_other_bytes_are_refused(content):
-    with pytest.raises(UnicodeError, match="Save it as UTF-8"):
+ODD_ROWS = [
+    '<meta charset="cp1252">',
+    '<meta charset="utf-8">',
+    '<?xml version="1.0" encoding="koi8-r"?>',
+    "\x1b[31mred\x1b[0m",
+    "\x1b$B$3$s\x1b(B",  # ISO-2022-JP
+    "+ZeVnLIqe-",  # UTF-7
+    "a\x00b\x01\x1a",
+]
+
+
+@pytest.mark.parametrize("row", ODD_ROWS, ids=range(len(ODD_ROWS)))
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "cp1252"])
+def test_declarations_escapes_and_control_characters_are_only_text(row, encoding):
+    assert find_encoding(f"{row}\n{TEXT * 100}".encode(encoding)) == encoding
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_whole_file_counts(encoding):
+    assert find_encoding(("Nord;1\n" * 200_000 + "Süd;2\n").encode(encoding)) == encoding
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"name,y\n\x8d\x81,10\n", "not in UTF-8"),
+        (TEXT.encode("utf-16")[:-1], "not in UTF-8"),
+        (TEXT.encode() + b"Caf\xc3", "not in UTF-8"),
+        (b"\x89PNG\r\n\x1a\n" + bytes(range(99)), "binary"),
+        (b"name,y\n\x01\x02,10\n", "control characters"),
+    ],
+    ids=range(5),
+)
+def test_other_bytes_are_refused(content, cause):
+    with pytest.raises(UnicodeError, match=f"{cause}.* Save it as UTF-8"):
         find_encoding(content)

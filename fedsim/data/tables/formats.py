@@ -27,7 +27,6 @@ from fedsim.text import find_encoding
 
 _OTHER_FORMATS = re.compile(r"(?i)\s*(<!doctype|<html|<\?xml|\[?\{)")
 _TEXT_TYPES = ("string", "large_string")
-_CONTROLS = re.compile(r"[\x01-\x08\x0e-\x19]")  # of which binary files have many
 
 
 def read_table(
@@ -66,7 +65,7 @@ def read_table(
 def _read_text(path: Path, is_packed: bool, expected: Expected, notes: Notes) -> Table:
     with (gzip.open if is_packed else open)(path, "rb") as file:
         content = file.read()
-    if (encoding := find_encoding(content)) == "cp1252":
+    if (encoding := find_encoding(content)) == "cp1252" and not content.isascii():
         cure = "If its letters come out wrong, save it as UTF-8."
         notes.add("Files read as Windows-1252", str(path), cure=cure)
         if expected.by_cell and not content.decode("utf-8", "ignore").isascii():
@@ -74,8 +73,7 @@ def _read_text(path: Path, is_packed: bool, expected: Expected, notes: Notes) ->
             notes.infer("data.source", what, "Save all of it as UTF-8.")
     del content  # a large file should not be in memory beside its columns
     with (gzip.open if is_packed else open)(path, "rt", encoding=encoding) as text:
-        start = text.read(4096)
-        if _OTHER_FORMATS.match(start) or len(_CONTROLS.findall(start)) > len(start) / 50:
+        if _OTHER_FORMATS.match(text.read(4096)):
             raise InputError(f"{path} is not a table. Save it as CSV, Excel or Parquet.")
         text.seek(0)
         return read_delimited(path, text, expected, notes)

@@ -244,6 +244,7 @@ BAD = {
     "Save it as .xlsx": b"\xd0\xcf\x11\xe0 and so on",
     "not a valid Excel workbook": FORMS["excel"][:500],
     "not a valid Parquet file": FORMS["parquet"][:500],
+    "the file is binary": b"%PDF-1.7\n" + bytes(range(99)),
     "is not a table": "<!DOCTYPE html><p>Not found",
     "cannot be read": FORMS["gzip"][:-20],
 }
@@ -254,6 +255,13 @@ def test_bad_files_name_the_place_and_the_cause(message, tmp_path):
     with pytest.raises(InputError, match=re.escape(message)) as refusal:
         load(write(tmp_path / "a.csv", BAD[message]))
     assert "a.csv" in str(refusal.value)
+
+
+@pytest.mark.parametrize(("ward", "is_warned"), [("é", True), ("\x07", False)])
+def test_windows_1252_is_warned_of_only_if_it_decides_a_letter(ward, is_warned, tmp_path, caplog):
+    plain = TEXT.encode("ascii", "ignore").replace(b"A 1", ward.encode("cp1252"), 1)
+    load(write(tmp_path / "a.csv", plain))
+    assert ("Windows-1252" in caplog.text) == is_warned
 
 
 @pytest.mark.parametrize("limit", ["FILE_BYTES", "COLUMNS", "CELLS", "INPUTS", "EXCEL_BYTES"])
