@@ -78,7 +78,7 @@ FLAT_LAYERS = [
 ]
 
 
-@settings(max_examples=60)
+@settings(max_examples=100)
 @given(
     image=st.lists(st.sampled_from(IMAGE_LAYERS), max_size=3),
     flat=st.lists(st.sampled_from(FLAT_LAYERS), max_size=3),
@@ -100,7 +100,7 @@ def test_mixes_of_layers_sizes_and_options(image, flat, sizes, recipe, weighted,
 
 
 @pytest.mark.parametrize("use_low_rank", [True, False])
-@settings(max_examples=20)
+@settings(max_examples=40)
 @given(sizes=st.lists(st.integers(1, 20), min_size=2, max_size=6), recipe=recipes(False))
 def test_each_form_of_linear_weight_and_its_weighted_sum(use_low_rank, sizes, recipe):
     torch.manual_seed(0)
@@ -179,10 +179,10 @@ def test_a_round_of_many_small_clients_in_float32(source, name, partition, monke
     ).train
     model, recipe = BUILT_IN[name]((1, 28, 28), 10), Recipe(SGDConfig(0.05), batch_size=10)
     task = Task(0, 1, ModelState.of(model), recipe)
-    shares = torch.tensor(data.sizes / data.sizes[:30].sum(), dtype=torch.float32)
+    shares = torch.tensor(data.sizes / data.sizes[:100].sum(), dtype=torch.float32)
 
     def mean_update(setting):
-        outcomes = make_engine(setting, model, data, recipe).train(task, range(30))
+        outcomes = make_engine(setting, model, data, recipe).train(task, range(100))
         return sum(updates.weighted_sum(shares[updates.clients]) for updates in outcomes)
 
     expected = mean_update("loop")
@@ -190,4 +190,4 @@ def test_a_round_of_many_small_clients_in_float32(source, name, partition, monke
     # Either library for the products, whichever this processor would get.
     for uses_onednn in {False, matmul._HAS_ONEDNN}:
         monkeypatch.setattr(matmul, "_USES_ONEDNN", uses_onednn)
-        torch.testing.assert_close(mean_update("batched"), expected, atol=3e-5, rtol=0)
+        torch.testing.assert_close(mean_update("batched"), expected, atol=1e-5, rtol=0)

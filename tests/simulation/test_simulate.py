@@ -173,11 +173,10 @@ def test_a_factory_gets_what_it_asks_for(quick):
 
 
 def test_many_small_clients_learn_fashion_mnist(tmp_path, fashion_mnist, no_report):
-    experiment = fedsim.Experiment.load(EXPERIMENTS / "fashion_mnist.toml", {"rounds": 20})
-    run = fedsim.simulate(experiment, out=tmp_path, verbose=False)
+    run = fedsim.simulate(EXPERIMENTS / "fashion_mnist.toml", out=tmp_path, verbose=False)
     assert run.summary["engine"] == "batched"
-    assert (run.summary["clients"], run.summary["rounds"]) == (1000, 20)
-    assert run.summary["test_accuracy"] >= 0.6
+    assert (run.summary["clients"], run.summary["rounds"]) == (1000, 100)
+    assert run.summary["test_accuracy"] >= 0.77
 
 
 @pytest.mark.gpu
