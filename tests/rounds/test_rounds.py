@@ -142,4 +142,5 @@ def test_only_the_round_asks_a_plan_to_charge():
         ("rounds/server.py", "privacy"),
         ("privacy/mechanism.py", "self.ledger"),
         ("deploy/site/policy.py", "ledger"),  # a site's own, which does not trust the server's
+        ("deploy/site/data_ledger.py", "there"),  # which copies lines that are paid for
     }
