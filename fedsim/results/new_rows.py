@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from fedsim.data import checks
-from fedsim.data.files import images
+from fedsim.data.files import images, masks
 from fedsim.data.files.arrays import check_npz_sizes
+from fedsim.data.files.leaf import read_leaf
 from fedsim.data.files.parts import as_inputs
 from fedsim.data.tables.files import is_table
 from fedsim.data.tables.settings import TableSettings
@@ -41,9 +42,10 @@ def read_inputs(run: Run, data: Path, ids: Sequence[str] = ()) -> Iterator[Block
         raise InputError(f"--id: it names a table's column or an NPZ file's array, not {data}'s.")
     if not isinstance(shape := input_shape(run), list):
         return _of_named_arrays(data, list(shape), ids)
-    if data.suffix.lower() in (".npz", ".npy"):
+    if data.suffix.lower() in (".npz", ".npy", ".json"):
         return _of_array(data, tuple(shape), ids)
     files = sorted(filter(images.is_image, data.rglob("*") if data.is_dir() else [data]))
+    files = masks.without_labels(data, files) if data.is_dir() else files
     if files and len(shape) == 3 and shape[0] in (1, 3):
         return _of_images(files, tuple(shape), is_resized=bool(settings.get("image_size")))
     cause = "did not train on a table" if is_table(str(data)) else f"cannot score {data}"
@@ -94,7 +96,7 @@ def _array_places(file: Path, count: int, ids: Sequence[str]) -> Columns:
 
 
 def _of_array(file: Path, shape: tuple[int, ...], ids: Sequence[str]) -> Iterator[Block]:
-    array = _load_array(file)
+    array: Any = read_leaf(file)[0].x if file.suffix.lower() == ".json" else _load_array(file)
     columns = _array_places(file, len(array), ids)
     for start in range(0, len(array), _ARRAY_ROWS):
         x = as_inputs(array[(rows := slice(start, start + _ARRAY_ROWS))])

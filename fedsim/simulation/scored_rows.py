@@ -128,7 +128,8 @@ def new_rows(run: Run, experiment: Experiment, name: str) -> ClientData:
     elif is_files and isinstance(shape, dict):
         source = Source(Resident(*labelled_arrays(path, list(shape))), target)
     elif is_files:
-        source = load_scored_files(name, target, shape, bool(experiment.data.image_size))
+        keys = experiment.data.model_dump(include={"image_size", "ignore_values"})
+        source = load_scored_files(name, target, shape, **keys)
     else:
         data = DataSettings(source=name, num_classes=experiment.data.num_classes)
         source = load_whole_source(data, Objects(), experiment.seed)

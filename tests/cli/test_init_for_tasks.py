@@ -41,9 +41,24 @@ def test_black_and_white_masks_from_folders_to_predictions(capsys):
     assert (file["data"]["mask_values"], file["model"]["name"]) == ([0, 255], "unet")
     assert summary["test_iou"] > 0.9
     capsys.readouterr()
-    assert status_of("predict", "runs/a", "cells/images") == 0
+    assert status_of("predict", "runs/a", "cells") == 0
     found = pd.read_csv(io.StringIO(capsys.readouterr().out))["prediction"].map(json.loads)
     assert np.mean(np.array(found.tolist()) == 255 * SQUARES) > 0.95
+    predicted = np.array(found.tolist()) > 0
+    assert status_of("evaluate", "runs/a", "cells", "--json") == 0
+    iou = (predicted & (SQUARES > 0)).sum() / (predicted | (SQUARES > 0)).sum()
+    assert json.loads(capsys.readouterr().out)["metrics"]["iou"] == pytest.approx(iou)
+
+
+def test_leafs_characters_from_a_file_to_predictions(capsys):
+    texts = [("abc" * 4)[at % 3 :][:5] for at in range(30)]
+    rows = {"x": [text[:-1] for text in texts], "y": [text[-1] for text in texts]}
+    Path("plays.json").write_text(json.dumps({"user_data": {"a": rows, "b": rows}}))
+    trained("plays.json")
+    capsys.readouterr()
+    assert status_of("predict", "runs/a", "plays.json") == 0
+    found = pd.read_csv(io.StringIO(capsys.readouterr().out))
+    assert found["prediction"].tolist() == 2 * rows["y"]
 
 
 @pytest.mark.parametrize(

@@ -113,6 +113,13 @@ def test_pixel_values_and_their_classes(tmp_path, shades, settings, numbers):
     assert bool(federation.inferred) == is_counted
 
 
+def test_255_is_a_class_among_more(tmp_path):
+    mask = np.arange(300, dtype=np.uint16).reshape(15, 20)
+    save(tmp_path / "images/a.png", mask.astype(np.uint8))
+    save(tmp_path / "masks/a.png", mask)
+    assert read(tmp_path)[0][0].tolist() == mask.tolist()
+
+
 def test_a_black_and_white_jpeg(tmp_path):
     square = np.zeros((40, 40), dtype=np.uint8)
     square[11:29, 5:22] = 255

@@ -60,7 +60,13 @@ def load_files(
     return assemble(parts, num_classes, classes)
 
 
-def load_scored_files(name: str, target: Target, shape: Sequence[int], is_resized: bool) -> Source:
+def load_scored_files(
+    name: str,
+    target: Target,
+    shape: Sequence[int],
+    image_size: int | None,
+    ignore_values: Sequence[int] | None,
+) -> Source:
     """Labelled rows for a trained model: with its classes, and images in the form of its inputs."""
     parts = _read(name, "DATA")
     if tests := [part for part in parts if part.split == "test"]:
@@ -71,8 +77,14 @@ def load_scored_files(name: str, target: Target, shape: Sequence[int], is_resize
     if isinstance(parts[0].x, images.ImageFiles):
         if len(shape) != 3 or shape[0] not in (1, 3):
             raise InputError(f"{name} holds images, but the model's inputs are {tuple(shape)}.")
-        form = {"form": tuple(shape), "is_resized": is_resized}
+        form = {"form": tuple(shape), "is_resized": bool(image_size)}
         parts = [replace(part, x=replace(cast(Any, part.x), **form)) for part in parts]
+    if pairs := parts[0].pairs:
+        if target.kind not in ("pixels", "image"):
+            raise InputError(f"{name} holds masks or targets, but the model predicts neither.")
+        values = list(map(int, target.classes)) or None
+        count = target.outputs if pairs.are_masks and not values else None
+        return assemble(masks.with_labels(parts, image_size, count, values, ignore_values))
     if (y := parts[0].y).dtype.kind == "U":
         return assemble(parts, None, target.classes)
     # With a number of classes, rows that happen to have one label each do not pass for one-hot.

@@ -58,6 +58,13 @@ def holds_pairs(folder: Path, depth: int = _DEPTH - 1) -> bool:
     return depth > 0 and any(holds_pairs(path, depth - 1) for path in folders)
 
 
+def without_labels(folder: Path, files: list[Path]) -> list[Path]:
+    """Those of a folder's files that are no masks or targets."""
+    if not holds_pairs(folder):
+        return files
+    return [file for file in files if "image" in map(_role, file.relative_to(folder).parts[:-1])]
+
+
 def read_pairs(folder: Path) -> list[Part]:
     """The folders above or below those two name a split or a client."""
     found: dict[str, dict[tuple[str, str, str], Path]] = {role: {} for role in _ROLES.values()}
@@ -167,7 +174,7 @@ def _with_masks(
     colours: dict[int, tuple[list[int], Path]] = {}
     masks = [_read_masks(part, first_with, colours) for part in parts]
     if ignored is None:
-        is_class = checks.VOID in (values or range(num_classes or 0))
+        is_class = checks.VOID in (values or range(num_classes or max(first_with)))
         if not (values or is_class) and first_with.keys() - {0} == {checks.VOID}:
             raise _unnumbered([0, checks.VOID])
         ignored = [] if is_class else [checks.VOID]
