@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 import fedsim
+from fedsim.data.files.leaf import ALPHABET
 from tests.cli.commands import status_of
 
 RNG = np.random.default_rng(0)
@@ -50,15 +51,19 @@ def test_black_and_white_masks_from_folders_to_predictions(capsys):
     assert json.loads(capsys.readouterr().out)["metrics"]["iou"] == pytest.approx(iou)
 
 
-def test_leafs_characters_from_a_file_to_predictions(capsys):
+@pytest.mark.parametrize("first", [-1, 1], ids=["the last", "each"])
+def test_leafs_characters_from_a_file_to_predictions(capsys, first):
     texts = [("abc" * 4)[at % 3 :][:5] for at in range(30)]
-    rows = {"x": [text[:-1] for text in texts], "y": [text[-1] for text in texts]}
+    rows = {"x": [text[:-1] for text in texts], "y": [text[first:] for text in texts]}
     Path("plays.json").write_text(json.dumps({"user_data": {"a": rows, "b": rows}}))
     trained("plays.json")
     capsys.readouterr()
     assert status_of("predict", "runs/a", "plays.json") == 0
     found = pd.read_csv(io.StringIO(capsys.readouterr().out))
-    assert found["prediction"].tolist() == 2 * rows["y"]
+    ids = [json.dumps([ALPHABET.index(c) for c in y]).replace(" ", "") for y in rows["y"]]
+    assert found["prediction"].tolist() == 2 * (ids if first == 1 else rows["y"])
+    assert status_of("evaluate", "runs/a", "plays.json", "--json") == 0
+    assert json.loads(capsys.readouterr().out)["metrics"]["accuracy"] == 1
 
 
 @pytest.mark.parametrize(

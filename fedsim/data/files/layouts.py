@@ -87,6 +87,8 @@ def load_scored_files(
         return assemble(masks.with_labels(parts, image_size, count, values, ignore_values))
     if (y := parts[0].y).dtype.kind == "U":
         return assemble(parts, None, target.classes)
+    if parts[0].classes:  # LEAF's alphabet
+        return assemble(parts)
     # With a number of classes, rows that happen to have one label each do not pass for one-hot.
     return assemble(parts, MAX_CLASSES if y.dtype.kind != "f" and y[0].size > 1 else None)
 
