@@ -41,7 +41,7 @@ Reference = Annotated[
 Target = Annotated[
     float | None,
     typer.Option(
-        metavar="SCORE",
+        metavar="ACCURACY",
         help="Report the rounds and bytes needed to reach this test score, such as 0.8.",
     ),
 ]

@@ -108,7 +108,7 @@ def compare(
             that do best on validation data.
         trials: How many settings each arm tries. By default the whole grid, or 20 for a range.
         reference: The arm that the others are measured against, or a part of several arms' names.
-        target: A test score, such as an accuracy of 0.8. The table gets the rounds and bytes to it.
+        target: A test accuracy from 0 to 1, or an RMSE. The table gets the rounds and bytes to it.
         jobs: How many runs train at once, each in a process of its own.
         run_reports: Write a report for each run, beside the comparison's.
         out: The comparison's folder. By default, a new one under `runs/`.

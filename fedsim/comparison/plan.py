@@ -9,7 +9,6 @@ import hashlib
 import itertools
 import json
 import logging
-import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -40,14 +39,6 @@ PLAN = Path("comparison.json")
 _LONGEST_FOLDER = 80
 _MOST_READY = 2**22  # parameters, rows and clients, of all the runs that wait prepared
 _OF_NUMBERS = {"number", "image"}
-# By metric: the least and the most that a target may be, and how to say so.
-_TARGETS = {
-    "accuracy": (0, 1, "an accuracy is from 0 to 1, such as 0.8"),
-    "micro_f1": (0, 1, "a micro F1 is from 0 to 1, such as 0.6"),
-    "iou": (0, 1, "an IoU is from 0 to 1, such as 0.6"),
-    "perplexity": (1, math.inf, "these arms are ranked by perplexity, which is 1 or more"),
-    "psnr": (1, math.inf, "these arms are ranked by PSNR in decibels, such as 25"),
-}
 _OWN_FILES = (
     "figures",
     "report.html",
@@ -104,7 +95,12 @@ class Plan:
 
     @property
     def ranked_by(self) -> Metric:
-        return BY_NAME[self.metric] if self.metric else RMSE if self.is_regression else ACCURACY
+        return BY_NAME[self.metric] if self.metric else self.plain_metric
+
+    @property
+    def plain_metric(self) -> Metric:
+        """Of `target` and of the column `worst_tenth`, whatever the task."""
+        return RMSE if self.is_regression else ACCURACY
 
 
 def make_plan(
@@ -135,6 +131,8 @@ def make_plan(
         del setup  # before the next is made
     if (is_regression := kinds <= _OF_NUMBERS) != bool(kinds & _OF_NUMBERS):
         raise InputError("some arms predict numbers and others classes. Compare each kind apart.")
+    if target is not None and target > 1 and not is_regression:
+        raise InputError(f"target: an accuracy is from 0 to 1, such as 0.8, and not {target:g}.")
     metric = metric_for(kinds.pop()).name if len(kinds) == 1 else None
     if frozen:
         logger.warning(
@@ -164,7 +162,7 @@ def make_plan(
                 contents=[each["contents"] for each in own],
             )
         )
-    plan = Plan(
+    return Plan(
         list(seeds),
         planned,
         objects.data_rules,
@@ -173,10 +171,6 @@ def make_plan(
         is_regression,
         metric=earlier.metric if earlier else metric,
     )
-    least, most, rule = _TARGETS.get(plan.ranked_by.name, (-math.inf, math.inf, ""))
-    if target is not None and not least <= target <= most:
-        raise InputError(f"target: {rule}, and not {target:g}.")
-    return plan
 
 
 def _changes(old: Plan, new: Plan, experiments: Mapping[str, Experiment]) -> list[str]:

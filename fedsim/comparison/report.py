@@ -18,7 +18,7 @@ from fedsim.comparison.charts import (
 )
 from fedsim.comparison.latex import tabular
 from fedsim.comparison.plan import PlannedArm
-from fedsim.comparison.results import Results, complete, cost_column, has_ended
+from fedsim.comparison.results import Results, complete, cost_column, has_ended, worst_column
 from fedsim.csv_text import as_text, csv_bytes
 from fedsim.files import write_atomically
 from fedsim.results.report.clients import MOST_LISTED
@@ -127,7 +127,7 @@ def _results(comparison: Results) -> Section:
     worst = by_arm_chart(
         "Worst tenth of clients",
         comparison,
-        "worst_tenth",
+        worst_column(comparison.plan, metric),
         f"{metric.label} of the worst tenth",
         f"The mean {metric.label} of the tenth of clients that fare worst in each run. Clients "
         f"with few test rows fall there by chance too. {DIAGNOSTIC if privacy_notes else ''}",

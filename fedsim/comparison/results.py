@@ -14,7 +14,7 @@ from scipy.special import stdtrit
 
 from fedsim.comparison.arms import spelt
 from fedsim.comparison.plan import Plan, PlannedArm, read_plan
-from fedsim.results.metrics import ACCURACY, LOSS, METRICS, RMSE, Metric, plain_metric
+from fedsim.results.metrics import ACCURACY, LOSS, METRICS, RMSE, Metric
 from fedsim.results.run import Run, load_run
 
 CONFIDENCE = 0.95
@@ -125,7 +125,7 @@ def find_run(folder: Path) -> Run | None:
 
 def _tabulate(plan: Plan, runs: Runs) -> pd.DataFrame:
     keys = {key for by_seed in runs.values() for run in by_seed.values() for key in run.summary}
-    keys |= {plan.ranked_by.column, (RMSE if plan.is_regression else ACCURACY).column}
+    keys |= {plan.ranked_by.column, plan.plain_metric.column}
     metrics = [m for m in METRICS if m is ACCURACY or (m is not LOSS and m.column in keys)]
     return pd.DataFrame([_row(arm, plan, runs, metrics) for arm in plan.arms])
 
@@ -153,12 +153,18 @@ def worst_tenth(run: Run, metric: Metric) -> float:
     return scores.head(math.ceil(len(scores) / 10)).mean()
 
 
+def worst_column(plan: Plan, metric: Metric) -> str:
+    return "worst_tenth" if metric == plan.plain_metric else f"worst_tenth_{metric.name}"
+
+
 def _row(arm: PlannedArm, plan: Plan, runs: Runs, metrics: list[Metric]) -> dict[str, Any]:
     own, main = runs[arm.name], plan.ranked_by
     started, counted = own.values(), complete(own).values()
     is_measured = arm.reference != arm.name
     estimates = [_estimate(metric.column, _scores(own, metric)) for metric in metrics]
-    for metric in dict.fromkeys([main, plain_metric([metric.column for metric in metrics])]):
+    worst: dict[str, float] = {}
+    for metric in dict.fromkeys([main, plan.plain_metric]):
+        worst |= _estimate(worst_column(plan, metric), (worst_tenth(r, metric) for r in counted))
         lost = _scores(runs[arm.reference], metric) - _scores(own, metric)  # seed by seed
         costs = (-lost if metric.is_error else lost) if is_measured else []
         estimates.append(_estimate(cost_column(metric), costs))
@@ -169,7 +175,7 @@ def _row(arm: PlannedArm, plan: Plan, runs: Runs, metrics: list[Metric]) -> dict
         **{column: value for estimate in estimates for column, value in estimate.items()},
         "reference": arm.reference if is_measured else None,
         "paired": not arm.unshared if is_measured else None,
-        **_estimate("worst_tenth", (worst_tenth(run, main) for run in counted)),
+        **worst,
         "test_loss": _numbers(run.summary["test_loss"] for run in counted).mean(),
         "level": arm.settings.get("privacy.level"),
         "delta": _numbers(run.summary.get("delta") for run in started).max(),
@@ -201,7 +207,7 @@ def _to_target(run: Run, plan: Plan) -> dict[str, float]:
     """As of the first scored round that reaches it. NaN if none does."""
     if (target := plan.target) is None:
         return {}
-    metric, rounds = plan.ranked_by, run.rounds.assign(bytes=_bytes(run))
+    metric, rounds = plan.plain_metric, run.rounds.assign(bytes=_bytes(run))
     scores = rounds.reindex(columns=[metric.column])[metric.column]
     first = rounds[scores <= target if metric.is_error else scores >= target].head(1)
     return {"rounds_to_target": first["round"].mean(), "bytes_to_target": first["bytes"].mean()}

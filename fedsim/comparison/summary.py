@@ -8,7 +8,7 @@ import pandas as pd
 
 from fedsim.comparison.arms import ALONE, PLAIN, POOLED, short_keys, spelt
 from fedsim.comparison.plan import Plan
-from fedsim.comparison.results import CONFIDENCE, Results, cost_column
+from fedsim.comparison.results import CONFIDENCE, Results, cost_column, worst_column
 from fedsim.comparison.search import edge
 from fedsim.results.metrics import MISSING, Metric
 from fedsim.results.report.numbers import byte_unit, count, epsilon
@@ -32,7 +32,9 @@ def results_table(comparison: Results) -> Table:
         **_protected_column(comparison.plan, rows),
         metric.title + unit: [_estimate(row, metric.column, show) for row in rows],
         cost: [_cost(row, cost_column(metric), show) for row in rows],
-        "Worst tenth" + unit: [_estimate(row, "worst_tenth", show) for row in rows],
+        "Worst tenth" + unit: [
+            _estimate(row, worst_column(comparison.plan, metric), show) for row in rows
+        ],
         **_target_columns(comparison, rows),
         "Status": [_status(row) for row in rows],
     }
@@ -94,7 +96,9 @@ def _target_columns(comparison: Results, rows: list[pd.Series]) -> dict[str, lis
 
 def _target(comparison: Results) -> str:
     target = comparison.plan.target or 0
-    return f"{100 * target:g}%" if comparison.metric.is_share else f"{target:g}"
+    metric = comparison.plan.plain_metric
+    value = f"{100 * target:g}%" if metric.is_share else f"{target:g}"
+    return value if metric == comparison.metric else f"{value} {metric.label}"
 
 
 def _missed(row: pd.Series) -> str:
@@ -153,7 +157,7 @@ def reading_notes(comparison: Results) -> list[str]:
     if comparison.plan.target is not None:
         notes.append(
             f"A run reaches {_target(comparison)} in the first scored round whose test "
-            f"{metric.label} is as good. Bytes count both ways."
+            f"{comparison.plan.plain_metric.label} is as good. Bytes count both ways."
         )
     unpaired: dict[str, list[str]] = {}
     for arm in comparison.plan.arms:

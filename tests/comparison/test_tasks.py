@@ -63,17 +63,15 @@ def _task(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "cost", "target", "impossible"),
-    [
-        ("perplexity", "perplexity_added", 1000, 0.8),
-        ("iou", "iou_lost", 0.001, 60),
-        ("micro_f1", "micro_f1_lost", 0.001, 60),
-        ("psnr", "psnr_lost", 1, 0.1),
+    ("name", "cost", "target"),
+    [  # A target stays an accuracy, or for images an RMSE.
+        ("perplexity", "perplexity_added", 0.001),
+        ("iou", "iou_lost", 0.001),
+        ("micro_f1", "micro_f1_lost", 0.001),
+        ("psnr", "psnr_lost", 1000),
     ],
 )
-def test_each_task_is_ranked_by_its_own_metric(quick, name, cost, target, impossible):
-    with pytest.raises(InputError, match=f"target: .* and not {impossible}"):
-        quick(baselines=["pooled"], target=impossible, **_task(name))
+def test_each_task_is_ranked_by_its_own_metric(quick, name, cost, target):
     tune = {"client.optimizer.lr": [0.2, 0.4]}
     comparison = quick(vary={"rounds": [1, 3]}, seeds=1, tune=tune, target=target, **_task(name))
 
@@ -83,7 +81,11 @@ def test_each_task_is_ranked_by_its_own_metric(quick, name, cost, target, imposs
     assert table.loc["rounds=3", cost] == pytest.approx(gain if best is min else -gain)
     assert table["rmse_added" if name == "psnr" else "accuracy_lost"].notna().any()
     worst = (max if best is min else min)(long.clients[f"test_{name}"])
-    assert table.loc["rounds=3", "worst_tenth"] == pytest.approx(worst)
+    assert table.loc["rounds=3", f"worst_tenth_{name}"] == pytest.approx(worst)
+    plain = (
+        long.clients["test_rmse"].max() if name == "psnr" else long.clients["test_accuracy"].min()
+    )
+    assert table.loc["rounds=3", "worst_tenth"] == pytest.approx(plain)
     assert table.loc["rounds=3", "seeds_at_target"] == 1
     trials = comparison.tuning.query("arm == 'rounds=3'")
     scores = [
