@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedsim.errors import InputError, counted
+from fedsim.errors import InputError, counted, listed
 from fedsim.terminal import console, printable
 
 if TYPE_CHECKING:
@@ -70,9 +70,12 @@ def say_result(folder: Path) -> None:
     summary = load_run(folder).summary
     rounds = counted(summary["rounds"], "round")
     verb = "Finished" if summary["status"] == "finished" else "Spent the privacy budget on"
-    failed, clients = summary.get("failed_clients"), counted(summary["clients"], "client")
+    noun = "site" if summary.get("deployed") else "client"
+    failed, clients = summary.get("failed_clients"), counted(summary["clients"], noun)
     but = f", but {failed:,} of {clients} failed at least once" if failed else ""
     say(f"{verb} {rounds} in {summary['seconds']:.1f} s{but}.")
+    if idle := [site["name"] for site in summary.get("sites", ()) if not site["rounds"]]:
+        say(f"The model has no update from {counted(len(idle), 'site')}: {listed(idle)}.")
     if summary["status"] == "budget spent":
         say("To go on, raise privacy.epsilon and add --resume.")
     released = summary.get("private_scores")
@@ -96,3 +99,5 @@ def say_result(folder: Path) -> None:
     if summary["privacy"]:
         say_guarantee(summary["privacy"]["guarantee"])
     say(f"Report: {folder / 'report.html'}")
+    if summary.get("deployed"):
+        say(f"One page for an ethics board: {folder / 'ethics.html'}")

@@ -1,5 +1,6 @@
 """`fedsim deploy`."""
 
+import math
 import shlex
 import signal
 from collections.abc import Iterator
@@ -209,6 +210,70 @@ def start(
     with working_on(folder / "app" / EXPERIMENT, assignments) as experiment, showing_notices():
         start(server, experiment, out, resume)
     say_result(out)
+
+
+Epsilon = Annotated[
+    float | None,
+    typer.Option(help="Have each site add noise, and spend this much of its budget on it."),
+]
+Only = Annotated[
+    list[str] | None,
+    typer.Option("--site", metavar="NAME", help="Ask only this site. May be repeated."),
+]
+
+
+@app.command()
+def describe(
+    folder: ServerPath,
+    epsilon: Epsilon = None,
+    only: Only = None,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="A new CSV file.")] = Path("cohort.csv"),
+) -> None:
+    """On the server's machine: a table of each site's rows, missing values, means and counts."""
+    _ask(folder, None, None, epsilon, only, out)
+
+
+@app.command()
+def evaluate(
+    folder: ServerPath,
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a deployed run.")],
+    epsilon: Epsilon = None,
+    only: Only = None,
+    assignments: Assignments = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="By default, site_scores.csv in RUN.")
+    ] = None,
+) -> None:
+    """On the server's machine: score a run's model at the sites, those that joined later too."""
+    _ask(folder, run, assignments, epsilon, only, out or run / "site_scores.csv")
+
+
+def _ask(
+    folder: Path,
+    run: Path | None,
+    assignments: list[str] | None,
+    epsilon: float | None,
+    only: list[str] | None,
+    out: Path,
+) -> None:
+    if epsilon is not None and not 0 < epsilon < math.inf:
+        raise InputError(f"--epsilon must be above 0, not {epsilon:g}.")
+    from fedsim.deploy.answers import as_table
+    from fedsim.deploy.bundle import EXPERIMENT
+    from fedsim.deploy.folders import ServerFolder
+    from fedsim.deploy.server import cohort, site_scores
+    from fedsim.deploy.server.submit import ask
+    from fedsim.experiment import Experiment
+    from fedsim.experiment.loader import parse_assignments
+
+    server = ServerFolder.open(folder)
+    given = Experiment.load(server.app / EXPERIMENT, parse_assignments(assignments or ()))
+    experiment = site_scores.experiment_for(run, given) if run else cohort.experiment_for(given)
+    with stopping_on_ctrl_c(), showing_notices():
+        named = str(run.expanduser().absolute()) if run else None
+        ask(server, experiment, out, epsilon=epsilon, only=only or [], run=named)
+    say(as_table(out))
+    say(f"Wrote {out}.")
 
 
 @app.command()

@@ -1,15 +1,21 @@
 """`fedsim privacy`."""
 
 import json
+import logging
 import math
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from fedsim.cli.common import AsJson, Assignments, say, say_guarantee, working_on
 from fedsim.errors import InputError
 from fedsim.terminal import showing_notices
+
+if TYPE_CHECKING:
+    from fedsim.experiment import Experiment
+
+logger = logging.getLogger(__name__)
 
 
 def privacy(
@@ -35,13 +41,21 @@ def privacy(
             raise InputError("With a file, change a setting by its key: --set privacy.epsilon=3.")
         else:
             with working_on(file, assignments) as experiment:
-                from fedsim.simulation.forecast import forecast
-
-                answer = forecast(experiment)
+                answer = _forecast(file, experiment)
     if as_json:
         say(json.dumps(answer))
     else:
         _print(answer)
+
+
+def _forecast(file: Path, experiment: "Experiment") -> dict[str, Any]:
+    from fedsim.deploy.forecast import forecast_without_data, lacks_data
+    from fedsim.simulation.forecast import forecast
+
+    if not lacks_data(file, experiment):
+        return forecast(experiment)
+    logger.info("No data is read. This is the guarantee of the experiment as it is deployed.")
+    return forecast_without_data(file, experiment)
 
 
 def _calculate(

@@ -3,6 +3,7 @@
 The ClientApp is for other people's SuperNodes. `fedsim deploy client` does not run it.
 """
 
+import json
 import signal
 from pathlib import Path
 
@@ -31,7 +32,10 @@ def server_app(folder: Path) -> ServerApp:
         try:
             if not out:
                 raise InputError("""Name the run folder: --run-config "out='/path/to/run'".""")
-            coordinate(folder, grid, Path(out).expanduser(), resume)
+            if question := context.run_config.get("question"):
+                _ask(folder, grid, Path(out), **json.loads(str(question)))
+            else:
+                coordinate(folder, grid, Path(out).expanduser(), resume)
         except InputError as error:
             raise RunError(f"{REFUSED}{error}") from None
         except RunError as error:
@@ -40,6 +44,18 @@ def server_app(folder: Path) -> ServerApp:
             raise RunError("The run was stopped.") from None
 
     return app
+
+
+def _ask(
+    app: Path, grid: Grid, out: Path, epsilon: float | None, only: list[str], run: str | None
+) -> None:
+    """In place of a run: `deploy evaluate` if one is named, and else `deploy describe`."""
+    from fedsim.deploy.server import cohort, site_scores
+
+    if run:
+        site_scores.evaluate(app, grid, out, epsilon, only, Path(run))
+    else:
+        cohort.describe(app, grid, out, epsilon, only)
 
 
 def client_app(folder: Path) -> ClientApp:

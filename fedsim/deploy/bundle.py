@@ -38,7 +38,7 @@ _PROJECT = {
             "app": {
                 "publisher": "fedsim",
                 "components": {"serverapp": "fedsim_app:server", "clientapp": "fedsim_app:client"},
-                "config": {"out": "", "resume": False},
+                "config": {"out": "", "resume": False, "question": ""},
             }
         }
     },

@@ -14,9 +14,10 @@ def deployable(experiment: Experiment) -> Experiment:
         (experiment.faults, "faults: only a simulation stages these. Remove the table."),
         (experiment.baseline, "baseline: it has no federation to deploy. Use fedsim run."),
         (
-            privacy and privacy.statistics_epsilon,
-            "privacy.statistics_epsilon: deployed sites are not asked for statistics. Remove the "
-            "key, and give each number a shift and a scale in the schema.",
+            privacy and privacy.statistics_epsilon and privacy.level == "client",
+            "privacy.statistics_epsilon: a deployed site adds the noise to its own statistics, and "
+            "at the client level sites add none. Remove the key, and give each number a shift and "
+            "a scale in the schema.",
         ),
         (
             experiment.data.learn_scales,

@@ -13,6 +13,7 @@ from torch import Tensor
 from fedsim.data.federation import Federation, Target, row_shape
 from fedsim.deploy.formats import check_format
 from fedsim.errors import InputError, describe
+from fedsim.experiment.settings import DataSettings
 from fedsim.files import parse_json, write_atomically
 
 FORMAT = 1
@@ -70,6 +71,25 @@ class Outline(BaseModel):
             target=federation.target,
             at_server=tuple(split for split in SPLITS if split in federation.separate),
             public=tuple(sorted(federation.public)),
+        )
+
+    @classmethod
+    def of_schema(cls, data: DataSettings, sites: tuple[str, ...]) -> Self:
+        """It reads no rows."""
+        from fedsim.data.tables.schema import read_schema  # imports pandas
+
+        assert data.schema is not None
+        schema = read_schema(Path(data.schema))
+        target = schema.target
+        numbers = Form(shape=(target.outputs,), dtype="float32")
+        at_server = tuple(split for split in ("test", "validation") if getattr(data, split))
+        return cls(
+            sites=sites,
+            inputs=Form(shape=(sum(each.width for each in schema.features),), dtype="float32"),
+            label=Form(shape=(), dtype="int64") if target.kind == "class" else numbers,
+            target=target,
+            at_server=at_server,
+            public=() if data.client_column else at_server,  # its rows may name the sites
         )
 
     @classmethod

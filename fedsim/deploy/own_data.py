@@ -1,5 +1,6 @@
 """The data that one party holds: a site's own rows, or the server's held-out sets."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from fedsim.data.rules import DataRules
 from fedsim.data.tasks import TASKS
 from fedsim.deploy.outline import SPLITS, Outline
 from fedsim.deploy.placeholder import placeholder
+from fedsim.deploy.scales import Scales, with_scales
 from fedsim.errors import InputError
 from fedsim.experiment.settings import DataSettings
 from fedsim.preparation.data import load_federation, load_whole_source
@@ -71,8 +73,18 @@ def renumbered(own: Federation, sites: tuple[str, ...], client: int) -> Federati
     return replace(own, client_names=sites, **parts)
 
 
+def rows_in(own: Federation, splits: Iterable[str]) -> Indices:
+    parts = (getattr(own, split) for split in splits)
+    return np.concatenate([np.zeros(0, np.int64), *(part.rows[:] for part in parts if part)])
+
+
 def server_rows(
-    data: DataSettings, outline: Outline, seed: int, device: torch.device, rules: DataRules
+    data: DataSettings,
+    outline: Outline,
+    seed: int,
+    device: torch.device,
+    rules: DataRules,
+    scales: Scales | None = None,
 ) -> dict[str, ClientData]:
     """They belong to no site."""
     found, whole = {}, None
@@ -82,9 +94,9 @@ def server_rows(
     plain = data.model_copy(update={"test_fraction": 0.0, "validation_fraction": 0.0, **unowned})
     for split in outline.at_server:
         if path := getattr(data, split):
-            part = _alone(plain, path, outline, 0, seed, device, rules).train
+            part = with_scales(_alone(plain, path, outline, 0, seed, device, rules), scales).train
         else:  # it came with the source, as the test set of a built-in one does
-            whole = whole or _whole(data, outline, seed, device, rules)
+            whole = whole or with_scales(_whole(data, outline, seed, device, rules), scales)
             part = getattr(whole, split)
         found[split] = ClientData(part.examples, part.rows, np.zeros_like(part.offsets))
     return found

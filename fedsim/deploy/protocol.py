@@ -20,7 +20,12 @@ FORMAT = 3  # of the messages, their records included
 
 NAME = f"{MessageType.QUERY}.name"  # which site is this node?
 JOIN = f"{MessageType.QUERY}.join"  # will it take part, and with how many examples?
-QUERIES = tuple(kind.partition(".")[2] for kind in (NAME, JOIN))
+SPEND = f"{MessageType.QUERY}.spend"  # its terms, and the totals of its ledger
+STATISTIC = f"{MessageType.QUERY}.statistic"  # one noised query of a run
+DESCRIBE = f"{MessageType.QUERY}.describe"  # outside a run: figures of its table
+SCORE = f"{MessageType.QUERY}.score"  # outside a run: a model's scores
+QUERIES = tuple(kind.partition(".")[2] for kind in (NAME, JOIN, SPEND, STATISTIC, DESCRIBE, SCORE))
+COSTLY = (MessageType.TRAIN, STATISTIC, DESCRIBE, SCORE)  # a site pays anew if one is sent again
 
 DECLINED = 100  # an error's code, well clear of Flower's own
 HAS_SPENT = "it has already spent on"

@@ -17,7 +17,7 @@ from fedsim.deploy import keys
 from fedsim.deploy.bundle import write_app, write_experiment
 from fedsim.deploy.deployable import deployable
 from fedsim.deploy.folders import AUTHORITY, SERVER_FORMAT, SITE_FORMAT, ServerFolder, SiteFolder
-from fedsim.deploy.outline import MOST_SITES, Form, Outline, check_names
+from fedsim.deploy.outline import MOST_SITES, Outline, check_names
 from fedsim.deploy.own_data import refuse_normalizing
 from fedsim.deploy.server import proxy
 from fedsim.deploy.server.server_app import try_out
@@ -106,20 +106,7 @@ def _outlined(
     data = experiment.data
     check_names(sites)
     if data.schema and sites:
-        from fedsim.data.tables.schema import read_schema
-
-        schema = read_schema(Path(data.schema))
-        target = schema.target
-        numbers = Form(shape=(target.outputs,), dtype="float32")
-        at_server = tuple(split for split in ("test", "validation") if getattr(data, split))
-        return experiment, Outline(
-            sites=sites,
-            inputs=Form(shape=(sum(each.width for each in schema.features),), dtype="float32"),
-            label=Form(shape=(), dtype="int64") if target.kind == "class" else numbers,
-            target=target,
-            at_server=at_server,
-            public=() if data.client_column else at_server,  # its rows may name the sites
-        )
+        return experiment, Outline.of_schema(data, sites)
 
     objects = Objects(data_rules=rules_for(experiment))
     federation, _ = load_federation(data, objects, experiment.seed, torch.device("cpu"))

@@ -1,6 +1,8 @@
 """A whole run, prepared: the clients' half, and on it the server's."""
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +27,7 @@ from fedsim.privacy import secure_aggregation
 from fedsim.privacy.plan import PrivacyPlan
 from fedsim.privacy.planning import plan_budget
 from fedsim.privacy.restrictions import old_faults, refuse_schedule
+from fedsim.privacy.statistics.sites import Sites
 from fedsim.rounds.clock import Clock
 from fedsim.rounds.fedbuff import AsynchronousSchedule, Buffer
 from fedsim.rounds.records import Assignment
@@ -40,6 +43,9 @@ class Deployment:
     run: str  # as the sites know it
     files: dict[str, str]  # to be kept in the run folder
     knows_sizes: bool
+    absent: Sequence[str]  # the sites that it began without, and so never asks
+    spends: Mapping[str, Any]  # what each site says of its ledger, once the run has ended
+    scoring: Callable[[int], Sites]  # the sites, with the model after that round to score
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ def with_statistics(
         raise InputError(f"data.normalize: {KEY} scales the table already. Remove one of them.")
     train = federation.train
     if stored is None:
-        _refuse_too_few(experiment, federation, releases)
+        refuse_too_few(experiment, federation, releases)
         releases.release_scales(
             simulated_sites(experiment, federation, train, table.values(train.rows[:]))
         )
@@ -140,7 +140,7 @@ def units_and_noise(
     return units, deviation * math.sqrt(train.num_clients if plan.clients_add_noise else 1)
 
 
-def _refuse_too_few(experiment: Experiment, federation: Federation, releases: Statistics) -> None:
+def refuse_too_few(experiment: Experiment, federation: Federation, releases: Statistics) -> None:
     assert experiment.privacy is not None
     first = moments.magnitudes(range(len(releases.columns)))
     deviation = noise_deviation(first, releases.noise_multiplier, experiment.privacy.level)

@@ -9,11 +9,12 @@ from fedsim.rounds.server import ServerStrategy
 
 FEWEST_SITES = 3  # of two, each could take its own update from the sum
 
+SIMULATED = " A simulation has the same sum, and no masks."
 PROMISE = (
     "Across real sites, the server sees only the sum of the updates, provided that it follows the "
     "protocol and that each site has checked the others' fingerprints. Sites that collude with it "
-    "can take their own updates off that sum. A simulation has the same sum, and no masks. The "
-    "protocol has had no outside cryptographic review."
+    f"can take their own updates off that sum.{SIMULATED} The protocol has had no outside "
+    "cryptographic review."
 )
 WITHOUT_NOISE = {
     "Guarantee": "No epsilon. The sum and the models can still give examples away.",

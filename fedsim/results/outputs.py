@@ -102,7 +102,11 @@ def write_data_files(folder: Path, federation: Federation) -> None:
 
 
 def write_clients(
-    folder: Path, federation: Federation, test: Scores | None, facts: dict[str, np.ndarray | None]
+    folder: Path,
+    federation: Federation,
+    test: Scores | None,
+    facts: dict[str, np.ndarray | None],
+    lists_all: bool = False,
 ) -> None:
     """`facts` are further columns, with `rounds` among them. One value stands for every client."""
     train = federation.train
@@ -117,9 +121,10 @@ def write_clients(
         name: np.broadcast_to(np.nan if values is None else values, train.num_clients)
         for name, values in given.items()
     }
-    is_listed = (columns["rounds"] > 0) | (columns["test_examples"] > 0)
-    if (spent := facts.get("epsilon")) is not None and len(spent) == train.num_clients:
-        is_listed |= spent > 0  # a deployed site may be charged for a reply that never came
+    is_listed = (columns["rounds"] > 0) | (columns["test_examples"] > 0) | lists_all
+    spent = None if lists_all else facts.get("epsilon")
+    if spent is not None and len(spent) == train.num_clients:
+        is_listed |= spent > 0  # a client may be charged for a reply that never came
     names = (_name(federation, client) for client in np.flatnonzero(is_listed).tolist())
     cells = (map(_finite_or_none, column[is_listed].tolist()) for column in columns.values())
     rows = zip(names, *cells, strict=True)

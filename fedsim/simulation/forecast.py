@@ -7,6 +7,7 @@ from fedsim.experiment import Experiment
 from fedsim.preparation.objects import Objects
 from fedsim.preparation.setup import prepare
 from fedsim.privacy.mechanism import Mechanism
+from fedsim.privacy.plan import PrivacyPlan
 from fedsim.privacy.secure_aggregation import WITHOUT_NOISE
 
 
@@ -17,7 +18,10 @@ def forecast(experiment: Experiment) -> dict[str, Any]:
     if experiment.server.secure_aggregation and not experiment.privacy:
         prepare(experiment, Objects())  # for what it refuses
         return {"epsilon": None, "delta": None, "guarantee": WITHOUT_NOISE}
-    mechanism = experiment.privacy and prepare(experiment, Objects()).privacy
+    return of_plan(prepare(experiment, Objects()).privacy if experiment.privacy else None)
+
+
+def of_plan(mechanism: PrivacyPlan | None) -> dict[str, Any]:
     if not isinstance(mechanism, Mechanism):
         raise InputError("There is no [privacy] table. Add one, with a level and an epsilon.")
     allowed = mechanism.allowed_steps

@@ -14,7 +14,7 @@ from fedsim.preparation.statistics import simulated_sites, units_and_noise
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.statistics import scores
 from fedsim.privacy.statistics.budget import KEY
-from fedsim.privacy.statistics.sites import SimulatedSites, Sites
+from fedsim.privacy.statistics.sites import SimulatedSites, Sites, Unanswered
 from fedsim.randomness import seeded_globals, stream
 from fedsim.storage import load_state, save_state
 from fedsim.tensors import raw_bytes
@@ -50,11 +50,17 @@ def private_scores(setup: Setup, folder: Path, round: int) -> dict[str, Any] | N
     if (kept.get("model"), kept.get("steps")) == (digest.hexdigest(), plan.ledger.statistics_steps):
         return kept["scores"]
 
-    sites = measured_sites(setup, plan, round)  # which is slow, so a stop in it should be free
+    # Measuring is slow, so a stop in it should be free.
+    deployment = setup.deployment
+    sites = deployment.scoring(round) if deployment else measured_sites(setup, plan, round)
     if (first_step := plan.charge_scores(round)) is None:
         logger.warning("The budget has no room for more scores. Raise privacy.epsilon and resume.")
         return None
-    found = released_scores(setup, plan, sites, first_step)
+    try:
+        found = released_scores(setup, plan, sites, first_step)
+    except Unanswered as error:  # the model is good all the same
+        logger.warning("%s", error)
+        return None
     kept = {"model": digest.hexdigest(), "steps": plan.ledger.statistics_steps, "scores": found}
     save_state(file, kept, durably=True)
     return found

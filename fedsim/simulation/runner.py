@@ -29,14 +29,14 @@ from fedsim.rounds.server import Diverged
 from fedsim.simulation.failures import Tracebacks
 from fedsim.simulation.journal import Journal, Progress
 from fedsim.simulation.private_scores import private_scores, tell_of_scales
-from fedsim.simulation.summary import global_metrics, split_metrics, summarise
+from fedsim.simulation.summary import global_metrics, site_columns, split_metrics, summarise
 from fedsim.storage import save_tensors
 
 logger = logging.getLogger(__name__)
 
 _PATIENCE = 3  # rounds in a row without a new model, before the run gives up
 _MOST_FROZEN = 2**20  # a larger backbone, which never changes, is left out of the statistics
-_WRITTEN_AT_THE_END = ("clients.csv", "clients.safetensors", "report.html")
+_WRITTEN_AT_THE_END = ("clients.csv", "clients.safetensors", "report.html", "ethics.html")
 
 
 @dataclass(frozen=True)
@@ -170,6 +170,7 @@ class Runner:
         ):
             raise Diverged.in_round(number, "the held-out loss is not finite")
 
+        deployment = self._setup.deployment
         epsilon = privacy.epsilon if is_last else privacy.running_epsilon
         metrics = {
             "round": number,
@@ -178,7 +179,7 @@ class Runner:
             **split_metrics(objective, scores, "test"),
             "epsilon": epsilon() if is_scored else None,
             "seconds": None,
-            "examples": outcome.examples,
+            "examples": None if deployment and not deployment.knows_sizes else outcome.examples,
             "failed": outcome.failed,
             "dropped": outcome.dropped,
             "pseudo_gradient_norm": gradient_norm(learner.model),
@@ -275,9 +276,9 @@ class Runner:
         facts = {"rounds": rounds, "epsilon": self._privacy.epsilons()}
         if setup.clients.hostile is not None:
             facts["hostile"] = setup.clients.hostile.astype(int)
-        if setup.deployment and not setup.deployment.knows_sizes:
-            facts["examples"] = None
-        outputs.write_clients(self._folder, setup.federation, test, facts)
+        if deployment := setup.deployment:
+            facts |= site_columns(setup, deployment)
+        outputs.write_clients(self._folder, setup.federation, test, facts, bool(deployment))
         if own is not None:
             save_tensors(self._folder / "clients.safetensors", own)
 

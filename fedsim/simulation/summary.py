@@ -4,6 +4,7 @@ import math
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from fedsim.clients.methods.personalization import LocalLayers
@@ -12,7 +13,9 @@ from fedsim.evaluation.evaluator import SPLITS
 from fedsim.evaluation.objective import Objective
 from fedsim.evaluation.scores import Scores
 from fedsim.learning.state import trainable
-from fedsim.preparation.setup import Setup
+from fedsim.preparation.setup import Deployment, Setup
+from fedsim.privacy.deployed import as_deployed
+from fedsim.privacy.mechanism import Mechanism
 from fedsim.results.outputs import saves_whole
 from fedsim.results.saved_model import frozen_checksum
 from fedsim.simulation.journal import Progress
@@ -57,13 +60,54 @@ def summarise(
         knows_rows = deployment.knows_sizes and setup.privacy.unit != "person"
         facts["train_examples"] = facts["train_examples"] if knows_rows else None
         facts["deployed"] = deployment.run
+        facts["sites"] = _sites(setup, deployment, progress, status)
+        if privacy := facts["privacy"]:
+            stated = privacy["guarantee"]
+            privacy["guarantee"] = as_deployed(stated, setup.privacy.level, setup.privacy.unit)
     return facts
+
+
+def _sites(
+    setup: Setup, deployment: Deployment, progress: Progress, status: str
+) -> list[dict[str, Any]]:
+    """`size` is in persons where those are protected. `spend` is the site's own word."""
+    plan, train, rounds = setup.privacy, setup.federation.train, setup.server.rounds_trained
+    spent = None if status in ("running", "interrupted") else plan.epsilons()
+    epsilons = np.broadcast_to(np.nan if spent is None else spent, train.num_clients).tolist()
+    return [
+        {
+            "name": name,
+            "absent": name in deployment.absent,
+            "size": int(train.sizes[client]) if is_there and deployment.knows_sizes else None,
+            "rounds": int(rounds[client]),
+            "failed": client in progress.failed_clients,
+            "sat_out": is_there and plan.clients_add_noise and _sat_out(setup, client, progress),
+            "epsilon": epsilons[client] if is_there and math.isfinite(epsilons[client]) else None,
+            "spend": deployment.spends.get(name),
+        }
+        for client, name in enumerate(setup.federation.client_names or ())
+        for is_there in [name not in deployment.absent]
+    ]
+
+
+def site_columns(setup: Setup, deployment: Deployment) -> dict[str, Any]:
+    """Those of clients.csv that are empty where the server has only a placeholder."""
+    sites = _sites(setup, deployment, Progress(), "finished")
+    columns = {"examples": "size", "epsilon": "epsilon"}
+    return {name: np.array([site[key] for site in sites], object) for name, key in columns.items()}
+
+
+def _sat_out(setup: Setup, client: int, progress: Progress) -> bool:
+    """Whether the run's budget for it ended before the run did."""
+    plan = setup.privacy
+    has_more = isinstance(plan, Mechanism) and plan.falls_short and not plan.can_afford(client)
+    return bool(has_more and 0 < setup.server.rounds_trained[client] < progress.round)
 
 
 def failure_notice(setup: Setup, progress: Progress) -> str | None:
     if not (failed := len(progress.failed_clients)):
         return None
-    clients = counted(setup.federation.train.num_clients, "client")
+    clients = counted(setup.federation.train.num_clients, "site" if setup.deployment else "client")
     # An error may quote a row, and its round would place the client in a secret cohort.
     first = "" if setup.privacy.is_private else f", first in {progress.first_failure}"
     return f"{failed:,} of {clients} failed at least once{first}."

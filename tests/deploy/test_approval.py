@@ -67,7 +67,8 @@ def edit(federation, old, new):
 def assert_refused(federation, reason):
     site = federation.site("ash")
     spent, federation.bundle = (site / "ledger.jsonl").read_text(), None
-    for message in federation.honest:
+    # Its spend it tells from its ledger, without opening the app.
+    for message in (m for m in federation.honest if m.metadata.message_type != protocol.SPEND):
         reply = federation.answer("ash", message)
         assert (reply.has_content(), reply.error.code) == (False, protocol.DECLINED)
         assert reason in reply.error.reason

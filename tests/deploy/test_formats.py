@@ -76,7 +76,7 @@ def test_the_app_which_runs_on_whatever_fedsim_is_installed_later(private):
         "client = client_app(Path(__file__).parent)",
     ]
     table = tomllib.loads((app / "pyproject.toml").read_text())["tool"]["flwr"]["app"]
-    assert table["config"] == {"out": "", "resume": False}
+    assert table["config"] == {"out": "", "resume": False, "question": ""}
 
 
 def test_the_outline_and_the_roster(private):
@@ -141,6 +141,10 @@ def test_the_messages_of_a_private_run(private):
             model | {"metrics": ["num-examples"]},
         ),
         "evaluate": (model | {"buffers": [], "fedsim": in_round}, {"fedsim": []}),
+        "query.spend": (
+            {"fedsim": [*HEADING, "level"]},
+            {"fedsim": ["requires", "budget", "level", "epsilon"]},
+        ),
     }
     assert {protocol.facts(message.content)["protocol"] for _, message, _ in private.sent} == {3}
 
@@ -159,8 +163,9 @@ def test_the_messages_of_a_plain_run(tmp_path):
             model | {"metrics": ["num-examples", "train_loss"]},
         ),
         "evaluate": (model | {"fedsim": in_round}, {"fedsim": ["test"]}),
+        "query.spend": ({"fedsim": [*HEADING, "level"]}, {"fedsim": ["gap"]}),
     }
-    totals = protocol.facts(federation.sent[-1][2].content)["test"]
+    totals = protocol.facts(federation.sent[-4][2].content)["test"]
     assert set(totals) == {
         *("rows", "loss", "accuracy", "labelled", "right", "predicted", "pairs", "wins")
     }
@@ -181,7 +186,7 @@ def test_a_site_declines_every_message_of_another_version(other, private, monkey
         message.content = protocol.with_facts(message.content, **protocol.versions() | other)
     errors = [private.answer("ash", message).error for message in messages]
     reason = f"it has another version of fedsim, {fedsim.__version__} (protocol 3)"
-    assert [(error.code, error.reason) for error in errors] == [(protocol.DECLINED, reason)] * 3
+    assert [(error.code, error.reason) for error in errors] == [(protocol.DECLINED, reason)] * 4
     assert (private.site("ash") / "ledger.jsonl").read_text() == ledger
 
 

@@ -286,6 +286,7 @@ def test_a_sites_log_says_what_was_asked_sent_and_spent(three, capsys):
     (sent,) = (r for n, m, r in federation.sent if n == "a" and in_round(m))
     size, epsilon = sent.content["arrays"].count_bytes(), accounting.epsilon(0.5, 2, 2, 1e-5)
     demand = "This site requires noise at the sample level, and sets no budget."
+    spent = f"{demand} It has spent {rounded_up(epsilon)} at delta 1e-05, at the sample level."
     assert [line.split(maxsplit=1) for line in lines if line.startswith(" ")] == [
         ["asked:", f"to join, run {name}"],
         [
@@ -305,10 +306,11 @@ def test_a_sites_log_says_what_was_asked_sent_and_spent(three, capsys):
         ["asked:", f"to keep and score the model, round 1, run {name}"],
         ["sent:", "nothing but an acknowledgement"],
         ["cost:", "nothing"],
-        [
-            "total:",
-            f"{demand} It has spent {rounded_up(epsilon)} at delta 1e-05, at the sample level.",
-        ],
+        ["total:", spent],
+        ["asked:", f"for its terms and its spend, run {name}"],
+        ["sent:", f"requires = sample, level = sample, epsilon = {epsilon}"],
+        ["cost:", "nothing"],
+        ["total:", spent],
     ]
     status = run_here(capsys, "status", federation.site("a"))
     assert all(part in status for part in ("is not running", "a.csv.fedsim-ledger", lines[-1]))

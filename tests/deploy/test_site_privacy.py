@@ -71,11 +71,12 @@ def test_a_server_that_skips_the_joining_gets_no_further(post):
 def test_nothing_leaves_but_the_noised_update(level, told, post):
     federation = post({"privacy": {"level": level, "noise_multiplier": 1.0}, "rounds": 1})
     run = federation.deploy()
-    joined, trained, scored = (r.content for name, _, r in federation.sent if name == "ash")
+    joined, trained, scored, spent = (r.content for name, _, r in federation.sent if name == "ash")
     assert (list(joined), protocol.facts(joined)) == (["fedsim"], told)
     assert list(trained) == ["arrays", "metrics"]
     assert dict(trained["metrics"]) == {"num-examples": told.get("train", 1)}
     assert (list(scored), protocol.facts(scored)) == (["fedsim"], {})
+    assert (list(spent), protocol.facts(spent)["level"]) == (["fedsim"], level)
     assert run.summary["train_examples"] == (79 if told else None)
     assert run.summary["test_loss"] is run.summary["train_loss"] is None
 
@@ -121,7 +122,7 @@ def test_scores_that_leave_are_in_the_ledger_and_end_any_claim(post):
     federation.deploy()
     site = SiteFolder.open(federation.site("ash"))
     assert "It has spent" in describe_spend(site)
-    *_, message = (message for name, message, _ in federation.sent if name == "ash")
+    *_, message, _ = (message for name, message, _ in federation.sent if name == "ash")
     federation.send(federation.experiment.updated({"privacy": None}))
     assert "test" in protocol.facts(federation.answer("ash", message).content)
     assert [release.level for release in releases(federation, "ash")] == ["local", None]

@@ -26,12 +26,7 @@ class TableScales:
 
     @property
     def names(self) -> list[str]:
-        return [
-            column.name
-            for column in (*self.schema.features, *self.schema.labels)
-            if column.type != "category"
-            and not (self.is_supplied and _SCALE & column.model_fields_set)
-        ]
+        return open_names(self.schema, self.is_supplied)
 
     @property
     def label(self) -> str:
@@ -48,13 +43,8 @@ class TableScales:
     def applied(
         self, federation: Federation, scales: Mapping[str, Mapping[str, float]], read: Any
     ) -> Federation:
-        def scaled(column: Column) -> Any:
-            return column.model_copy(update=scales.get(column.name, {}))
-
-        features, labels = (
-            [*map(scaled, part)] for part in (self.schema.features, self.schema.labels)
-        )
-        schema = Schema.of(labels, features, self.schema.columns)
+        schema = rescaled(self.schema, scales)
+        features, labels = schema.features, schema.labels
         x = encode({each.name: self.column(each.name) for each in features}, features, self.place)
         examples = Resident(x, encode_labels(self.column, labels)).to(federation.train.device)
         return replace(
@@ -62,3 +52,18 @@ class TableScales:
             target=schema.target,
             schema=schema.to_dict() | {"read": read},
         )
+
+
+def open_names(schema: Schema, is_supplied: bool) -> list[str]:
+    return [
+        column.name
+        for column in (*schema.features, *schema.labels)
+        if column.type != "category" and not (is_supplied and _SCALE & column.model_fields_set)
+    ]
+
+
+def rescaled(schema: Schema, scales: Mapping[str, Mapping[str, float]]) -> Schema:
+    def scaled(column: Column) -> Any:
+        return column.model_copy(update=scales.get(column.name, {}))
+
+    return Schema.of([*map(scaled, schema.labels)], [*map(scaled, schema.features)], schema.columns)

@@ -85,7 +85,7 @@ def suggest_settings(source: str, given: TableSettings) -> Suggestions:
         guesses["client_column"] = site
         free.remove(site)
 
-    person = _person(tables, free) if given.person_column is None else None
+    person = person_column(tables, free) if given.person_column is None else None
     columns, codes = _usable(tables, [*free, *labels], given)
     codes = [name for name in codes if name not in typed]
     # With a value for nearly every row, a code is no better as a category.
@@ -136,7 +136,7 @@ def _overlap(flags: list[str], columns: Columns) -> bool:
     return bool((np.sum(said, axis=0) > 1).any())
 
 
-def _person(tables: Sequence[Table], names: list[str]) -> str | None:
+def person_column(tables: Sequence[Table], names: list[str]) -> str | None:
     """A column with many values that repeat, by its name or else by the other columns."""
 
     def is_named_so(name: str) -> bool:

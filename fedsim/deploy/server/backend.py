@@ -12,6 +12,7 @@ from flwr.app import MessageType, RecordDict
 from fedsim.clients.engine import NOT_FINITE, Failure, Updates
 from fedsim.data.federation import Indices
 from fedsim.deploy import protocol
+from fedsim.deploy.scales import Scales
 from fedsim.deploy.server.messenger import NOT_CONNECTED, Answer, Messenger
 from fedsim.deploy.server.roster import Roster
 from fedsim.learning.state import ModelState
@@ -32,9 +33,11 @@ class Sites:
     messenger: Messenger
     roster: Roster
     turns: Indices  # the server's own count of each client's updates that were used
+    scales: Scales | None = None  # that the run has found, by which every site reads its rows
 
     def addressed(self, client: int, round: int, content: RecordDict, **facts: Any) -> RecordDict:
         heading, turn = self.roster.heading(client), int(self.turns[client])
+        heading |= {"scales": self.scales} if self.scales else {}
         return protocol.with_facts(content, **heading, round=round, turn=turn, **facts)
 
 

@@ -3,6 +3,7 @@
 import logging
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from flwr.app import ArrayRecord, MessageType, RecordDict
@@ -12,6 +13,7 @@ from fedsim.data.federation import Indices
 from fedsim.deploy import protocol
 from fedsim.deploy.server.backend import Sites
 from fedsim.deploy.server.messenger import Answer
+from fedsim.deploy.server.survey import ask_spend
 from fedsim.evaluation.evaluator import LocalEvaluator
 from fedsim.evaluation.metrics import combine
 from fedsim.evaluation.scores import Scores, score
@@ -49,12 +51,13 @@ class ReportedScores(Scores):
 
 
 class RemoteEvaluator:
-    def __init__(self, sites: Sites, own: LocalEvaluator) -> None:
+    def __init__(self, sites: Sites, own: LocalEvaluator, level: str | None) -> None:
         """`own` has the server's held-out sets, and placeholders for the sites' rows."""
-        self._sites, self._own = sites, own
+        self._sites, self._own, self._level = sites, own, level
         sizes = sites.roster.sizes
         self._splits = [split for split in sizes if split != "train" and any(sizes[split])]
         self._splits += [f"global_{split}" for split in self._splits if own.scores_global]
+        self.spends: dict[str, Any] = {}  # by site, as the run ends
         self._sent: tuple[ModelState, dict[str, Scores]] | None = None
 
     def score(self, round: int, state: ModelState) -> dict[str, Scores]:
@@ -63,6 +66,9 @@ class RemoteEvaluator:
 
     def finish(self, round: int, state: ModelState, rounds_trained: Indices) -> None:
         self._reported(round, state)  # so that the sites have the model, whether or not they report
+        roster = self._sites.roster
+        told, _ = ask_spend(self._sites.messenger, roster, roster.taking_part, self._level)
+        self.spends |= {roster.sites[client]: each.model_dump() for client, each in told.items()}
 
     def _reported(self, round: int, state: ModelState) -> dict[str, Scores]:
         """Not twice: the last round's model is scored again as the run ends."""
@@ -74,16 +80,13 @@ class RemoteEvaluator:
         """Every site that is connected keeps the model, and reports what it may."""
         sites, splits, objective = self._sites, self._splits, self._own.objective
         sizes = {split: sites.roster.sizes[split.removeprefix("global_")] for split in splits}
-        content = pack_state(state)
-        content.setdefault(BUFFERS, ArrayRecord())
-        some = replace(self._own.federation.train, rows=np.zeros(2, int))
-        like = score(some, objective, [(self._own.model, np.arange(2))]).totals() if splits else {}
+        content, like = to_be_scored(state), made_up_totals(self._own) if splits else {}
         reports: dict[str, dict[int, Totals]] = {split: {} for split in splits}
 
         def check(client: int, answer: RecordDict) -> Answer:
             told = protocol.facts(answer)
             rows = {split: sizes[split][client] for split in splits if sizes[split][client]}
-            for split, totals in {s: _checked(told[s], like, rows[s]) for s in rows}.items():
+            for split, totals in {s: checked_totals(told[s], like, rows[s]) for s in rows}.items():
                 reports[split][client] = totals
             return answer
 
@@ -99,14 +102,26 @@ class RemoteEvaluator:
         for split in (split for split in splits if reports[split]):
             counts = [sizes[split][client] * (client in reports[split]) for client in everyone]
             rows, offsets = np.broadcast_to(0, sum(counts)), np.cumsum([0, *counts])
-            data = replace(some, rows=rows, offsets=offsets)
+            data = replace(self._own.federation.train, rows=rows, offsets=offsets)
             scores[split] = ReportedScores(
                 data, objective, {}, dict(sorted(reports[split].items()))
             )
         return scores
 
 
-def _checked(told: Totals, like: Totals, rows: int) -> Totals:
+def to_be_scored(state: ModelState) -> RecordDict:
+    content = pack_state(state)
+    content.setdefault(BUFFERS, ArrayRecord())
+    return content
+
+
+def made_up_totals(own: LocalEvaluator) -> Totals:
+    """They show what a site's must look like."""
+    some = replace(own.federation.train, rows=np.zeros(2, int))
+    return score(some, own.objective, [(own.model, np.arange(2))]).totals()
+
+
+def checked_totals(told: Totals, like: Totals, rows: int) -> Totals:
     names = [name for name in like if name in told or name not in ("pairs", "wins")]  # AUC's
     totals = {name: [float(value) for value in told[name]] for name in names}
     if any(len(totals[name]) != len(like[name]) for name in names) or totals["rows"] != [rows]:

@@ -8,7 +8,7 @@ from math import inf
 from queue import Empty, SimpleQueue
 from threading import Thread
 
-from flwr.app import Message, MessageType, RecordDict
+from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedsim.deploy import protocol
@@ -77,7 +77,7 @@ class Messenger:
                 client, answer = inbox.get(timeout=min(1, max(0, deadline - time.monotonic())))
                 awaited.remove(client)
                 answers[client] = _checked(check, client, answer)
-                if answer is _GONE and kind != MessageType.TRAIN:  # training again would cost
+                if answer is _GONE and kind not in protocol.COSTLY:
                     unsent.add(client)
         return answers
 

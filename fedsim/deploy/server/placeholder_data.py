@@ -9,8 +9,11 @@ import numpy as np
 import torch
 
 from fedsim.data.federation import ClientData, Federation
+from fedsim.data.tables.schema import read_schema
 from fedsim.deploy.outline import SPLITS, Outline
 from fedsim.deploy.placeholder import Placeholder, placeholder
+from fedsim.deploy.scales import AgreedScales
+from fedsim.experiment import Experiment
 from fedsim.experiment.settings import DataSettings
 from fedsim.files import parse_json
 from fedsim.preparation.objects import Objects
@@ -39,6 +42,7 @@ def load_placeholders(
         *(train, held_out[0], held_out[1], outline.target, fingerprint, outline.sites),
         separate=frozenset(outline.at_server),
         public=frozenset(outline.public),
+        open_scales=AgreedScales(read_schema(Path(data.schema))) if data.schema else None,
     )
     return federation, {}
 
@@ -48,5 +52,12 @@ def as_known(federation: Federation, app: Path) -> Federation:
     file = app / "schema.json"
     examples = replace(cast(Placeholder, federation.train.examples), labels=None)
     train = replace(federation.train, examples=examples)
-    schema = parse_json(file.read_bytes()) if file.exists() else None
+    schema = federation.schema or (parse_json(file.read_bytes()) if file.exists() else None)
     return replace(federation, train=train, schema=schema)
+
+
+def before_scales(experiment: Experiment) -> Objects:
+    """For preparing a run whose scales the sites have not been asked for yet."""
+    schema = experiment.data.schema
+    names = AgreedScales(read_schema(Path(schema))).names if schema else []
+    return Objects(stored_scales=dict.fromkeys(names))

@@ -69,6 +69,10 @@ class Roster:
             ) from error
 
 
+def new_name() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
+
+
 def call_roll(
     messenger: Messenger,
     experiment: Experiment,
@@ -84,7 +88,7 @@ def call_roll(
     join only if this is their first run.
     """
     assert experiment.deploy is not None
-    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
+    name = new_name()
     roster = before or Roster(name, list(messenger.names), outline, {})
     everyone, told = roster.taking_part, plan_type(experiment).disclosed_splits
     most, is_masked = experiment.deploy.max_examples, experiment.server.secure_aggregation

@@ -8,16 +8,19 @@ from pathlib import Path
 from flwr.serverapp import Grid
 
 from fedsim.data.federation import ClientData
+from fedsim.data.tables.schema import Schema
 from fedsim.deploy.bundle import EXPERIMENT
 from fedsim.deploy.deployable import deployable
 from fedsim.deploy.notices import quietly
 from fedsim.deploy.outline import Outline
 from fedsim.deploy.own_data import server_rows
+from fedsim.deploy.scales import scales_in
+from fedsim.deploy.server import run_statistics
 from fedsim.deploy.server.backend import RemoteBackend, Sites
 from fedsim.deploy.server.evaluator import RemoteEvaluator
 from fedsim.deploy.server.masked_backend import MaskedBackend
 from fedsim.deploy.server.messenger import Messenger
-from fedsim.deploy.server.placeholder_data import as_known, load_placeholders
+from fedsim.deploy.server.placeholder_data import as_known, before_scales, load_placeholders
 from fedsim.deploy.server.roster import ROSTER, Roster, call_roll
 from fedsim.errors import InputError, counted
 from fedsim.evaluation.evaluator import LocalEvaluator
@@ -27,7 +30,7 @@ from fedsim.preparation.model import is_double
 from fedsim.preparation.objects import Objects
 from fedsim.preparation.setup import Deployment, Setup, prepare, rules_for
 from fedsim.privacy.planning import plan_type
-from fedsim.results.checkpoint import stored_rules
+from fedsim.results.checkpoint import stored_rules, stored_scales
 from fedsim.results.folder import CHECKPOINT, claiming
 from fedsim.results.metrics import main_metric
 from fedsim.rounds.adaptive_samplers import AdaptiveSampler
@@ -50,8 +53,9 @@ def coordinate(app: Path, grid: Grid, folder: Path, resume: bool) -> None:
         expects_absences = expects_absences or not set(outline.sites) <= set(members)
     model = try_out(experiment, outline)
     rules = (stored_rules(folder / CHECKPOINT) if resume else None) or rules_for(experiment)
-    device, objects = find_device(experiment.device), Objects(data_rules=rules)
-    own = server_rows(experiment.data, outline, experiment.seed, device, rules)
+    device = find_device(experiment.device)
+    read_own = partial(server_rows, experiment.data, outline, experiment.seed, device, rules)
+    own = read_own()
     with claiming(folder, resume):
         before = Roster.load(folder) if (folder / CHECKPOINT).exists() else None
         if before and before.outline != outline.digest(app):
@@ -64,10 +68,18 @@ def coordinate(app: Path, grid: Grid, folder: Path, resume: bool) -> None:
             patience=_PATIENCE_SECONDS if expects_absences else None,
             if_unspent=resume and not before and experiment.privacy is not None,
         )
-        setup = prepare(
-            experiment, objects, bool(before), partial(load_placeholders, outline, roster.sizes)
+        load = partial(load_placeholders, outline, roster.sizes)
+        if before:
+            found = stored_scales(folder / CHECKPOINT)
+        else:
+            found = run_statistics.find_scales(experiment, load, messenger, roster)
+        objects = Objects(data_rules=rules, stored_scales=found)
+        setup = prepare(experiment, objects, bool(before), load)
+        scales = (
+            scales_in(Schema.model_validate(setup.federation.schema), [*found]) if found else {}
         )
-        sites = Sites(messenger, roster, setup.server.rounds_trained)
+        own = read_own(scales) if scales else own
+        sites = Sites(messenger, roster, setup.server.rounds_trained, scales)
         sizes, least = setup.federation.train.sizes, experiment.deploy.min_replies
         setup.meter.backend = (
             MaskedBackend(sites, setup.privacy)
@@ -76,11 +88,20 @@ def coordinate(app: Path, grid: Grid, folder: Path, resume: bool) -> None:
         )
         if isinstance(sampler := setup.server.sampler, AdaptiveSampler):
             sampler.facts.withheld["losses"] = "deployed sites are not asked for their losses."
+        on_own_rows = _on_own_rows(setup.clients.evaluator, own)
+        evaluator = RemoteEvaluator(sites, on_own_rows, setup.privacy.level)
         setup = replace(
             setup,
             federation=as_known(setup.federation, app),
-            evaluator=RemoteEvaluator(sites, _on_own_rows(setup.clients.evaluator, own)),
-            deployment=Deployment(roster.run, {ROSTER: roster.to_json()}, bool(roster.sizes)),
+            evaluator=evaluator,
+            deployment=Deployment(
+                run=roster.run,
+                files={ROSTER: roster.to_json()},
+                knows_sizes=bool(roster.sizes),
+                absent=roster.absent,
+                spends=evaluator.spends,
+                scoring=partial(run_statistics.scoring, setup, sites),
+            ),
         )
         runner = Runner(setup, folder, resume)
         logger.info("%s", _describe(setup, roster))
@@ -104,7 +125,8 @@ def try_out(experiment: Experiment, outline: Outline) -> str:
     told = plan_type(experiment).disclosed_splits
     sizes = {split: [1] * len(outline.sites) for split in told}
     with quietly():  # the run itself gives any warning, on the true sizes
-        setup = prepare(experiment, Objects(), True, partial(load_placeholders, outline, sizes))
+        load = partial(load_placeholders, outline, sizes)
+        setup = prepare(experiment, before_scales(experiment), True, load)
     assert experiment.deploy is not None
     cohort = setup.experiment.server.clients_per_round or 0
     if (least := experiment.deploy.min_replies) > cohort:

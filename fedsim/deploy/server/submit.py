@@ -1,5 +1,6 @@
 """Submitting a run to our own SuperLink, and following it to its true end."""
 
+import json
 import shlex
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -18,6 +19,7 @@ from fedsim.deploy.server.superlink import control, is_running
 from fedsim.errors import InputError, RunError, describe
 from fedsim.experiment import Experiment
 from fedsim.experiment.settings import DataSettings
+from fedsim.files import create
 from fedsim.results.folder import how_to_resume
 
 _STOP_SECONDS = 30
@@ -25,23 +27,41 @@ _STOP_SECONDS = 30
 
 def start(server: ServerFolder, experiment: Experiment, out: Path, resume: bool) -> None:
     """Returns once the run is complete. Ctrl-C stops the run, but a kill of this does not."""
+    _follow(server, experiment, out, {"resume": resume}, how_to_resume(out))
+
+
+def ask(server: ServerFolder, experiment: Experiment, out: Path, **question: object) -> None:
+    """In place of a run. The answer may cost budget, so `out` must be new and writable."""
+    try:
+        create(out, "")
+        out.unlink()
+    except FileExistsError:
+        raise InputError(f"{out} exists already. Name another file with --out.") from None
+    except OSError as error:
+        raise InputError(f"{out} cannot be written: {error.strerror}.") from None
+    advice = "What the sites have sent stays charged to them."
+    _follow(server, experiment, out, {"question": json.dumps(question)}, advice)
+
+
+def _follow(
+    server: ServerFolder, experiment: Experiment, out: Path, config: dict, advice: str
+) -> None:
     _check_data(Experiment.load(server.app / EXPERIMENT).data, experiment.data)
     _check_running(server)
     with closing(control(server)) as api:
         try:
-            run = _submit(api, server, experiment, {"out": str(out.absolute()), "resume": resume})
+            run = _submit(api, server, experiment, {"out": str(out.absolute()), **config})
             try:
                 relay(_lines(api.output(run), server.path / "logs" / "runs.log"))
             except KeyboardInterrupt as interrupt:
                 with suppress(httpx.HTTPError):
                     _stop(api, run, out)
-                interrupt.add_note(f"Stopped. {how_to_resume(out)}")
+                interrupt.add_note(f"Stopped. {advice}")
                 raise
             failure = api.failure(run)
         except httpx.HTTPError as error:
             raise RunError(
-                f"The server has gone ({type(error).__name__}). Start it again. "
-                f"{how_to_resume(out)}"
+                f"The server has gone ({type(error).__name__}). Start it again. {advice}"
             ) from error
     if failure and failure.startswith(REFUSED):
         raise InputError(failure.removeprefix(REFUSED))

@@ -17,6 +17,7 @@ from fedsim.deploy.site.policy import describe_spend
 from fedsim.deploy.site.review import EARLIER_FOLDER
 from fedsim.deploy.site.run_rules import hold_out_key
 from fedsim.deploy.site.supernode import stay_joined
+from fedsim.deploy.site.table_checks import warn_of_table
 from fedsim.deploy.site.worker import Worker
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
@@ -62,5 +63,7 @@ def _check_data(site: SiteFolder, experiment: Experiment, data: str | None) -> N
     key = hold_out_key(site.path, plan, rules) if data else None
     own = site_rows(experiment.data, outline, client, data, experiment.seed, device, rules, key)
     logger.info("Site %s has %s rows to train on.", site.settings.name, f"{len(own.train.rows):,}")
+    if data:
+        warn_of_table(own, experiment.data, data)
     if own.inferred and plan.clients_add_noise:
         logger.warning("This site cannot join a new private run. %s", " ".join(own.inferred))

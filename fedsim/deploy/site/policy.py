@@ -17,6 +17,8 @@ def check_policy(site: SiteFolder, experiment: Experiment, sites: int) -> None:
     privacy = experiment.privacy
     if site.settings.secure_aggregation and not experiment.server.secure_aggregation:
         raise Refusal("it requires server.secure_aggregation = true")
+    if privacy and privacy.statistics_epsilon:
+        check_statistics(site)
     if (policy := site.settings.privacy) is None:
         return
     if privacy is None or privacy.level != policy.level:
@@ -42,15 +44,34 @@ def pay(site: SiteFolder, release: Release, planned: int) -> None:
         ledger.charge(release)
 
 
+def check(site: SiteFolder, release: Release, what: str = "that") -> None:
+    """Refuses what `pay` would, and charges nothing."""
+    with locked(site.ledger):
+        _check_release(SiteLedger(site.ledger), release, 0, site.settings.privacy, what)
+
+
+def check_statistics(site: SiteFolder) -> None:
+    """They leave with no mask. Only a budget keeps their noise from being next to none."""
+    terms = site.settings.privacy
+    if site.settings.secure_aggregation and not (terms and terms.epsilon):
+        raise Refusal(
+            "it requires secure aggregation, so it sends statistics of its own only under a budget"
+        )
+
+
 def _check_release(
-    ledger: SiteLedger, release: Release, planned: int, policy: SiteTerms | None
+    ledger: SiteLedger,
+    release: Release,
+    planned: int,
+    policy: SiteTerms | None,
+    what: str = "this round",
 ) -> None:
     if policy and (release.level != policy.level or not release.noise_multiplier):
         raise Refusal(f'it requires noise at the level "{policy.level}"')
     if policy and policy.epsilon and ledger.mixes_units(release):
         raise Refusal("one budget cannot cover runs with and without data.person_column")
     if policy and policy.epsilon and not _affords(ledger, release, planned, policy):
-        raise Refusal(f"this round would pass its budget of epsilon {policy.epsilon:g}")
+        raise Refusal(f"{what} would pass its budget of epsilon {policy.epsilon:g}")
 
 
 def _affords(ledger: SiteLedger, release: Release, planned: int, policy: SiteTerms) -> bool:

@@ -11,6 +11,7 @@ import torch
 from flwr.app import Error, RecordDict
 
 from fedsim.clients.engine import NOT_FINITE
+from fedsim.data.federation import OpenScales
 from fedsim.data.rules import DataRules
 from fedsim.deploy import protocol
 from fedsim.deploy.deployable import deployable
@@ -19,7 +20,8 @@ from fedsim.deploy.notices import quietly
 from fedsim.deploy.outline import MOST_SITES, Outline, check_names
 from fedsim.deploy.own_data import renumbered, site_rows
 from fedsim.deploy.protocol import Refusal
-from fedsim.deploy.site import allowed, kept_state, policy, run_rules
+from fedsim.deploy.scales import with_scales
+from fedsim.deploy.site import allowed, kept_state, policy, run_rules, statistics
 from fedsim.deploy.site.ledger import Release
 from fedsim.deploy.site.masks import Masks
 from fedsim.errors import RunError, counted
@@ -55,7 +57,7 @@ class SiteRun:
     ) -> None:
         """How its files are read is the site's `own` affair. The rest is the server's choice."""
         outline, name = Outline.read(folder.path), folder.settings.name
-        self.name, self._members = asked["run"], _members(asked, name, outline, folder.path)
+        self.name, self._members = asked["run"], members_of(asked, name, outline, folder.path)
         self._folder, self._asked, self._client = folder, asked, self._members.index(name)
         self._experiment = experiment = deployable(experiment)
         policy.check_policy(folder, experiment, len(self._members))
@@ -69,15 +71,26 @@ class SiteRun:
         if plan.clients_add_noise and rules == DataRules.PLAIN:
             raise Refusal("a run of that name began without privacy")
         key = run_rules.hold_out_key(folder.path, plan, rules) if data else None
+        privacy = experiment.privacy
+        self._has_statistics = bool(privacy and privacy.statistics_epsilon)
+        self._table: OpenScales | None = None
+        if self._has_statistics and rules != DataRules.PRIVATE:
+            raise Refusal("an earlier fedsim began a run of that name")
+        if asked.get("scales") and not self._has_statistics:
+            raise Refusal("it was sent scales for a run that finds none")
 
         def load(data_settings: DataSettings, _: Objects, seed: int, device: torch.device) -> Any:
             whose = outline, folder.number_in(outline.sites), data
             rows = site_rows(data_settings, *whose, seed, device, rules, key)
+            self._table = rows.open_scales if self._has_statistics else None
+            rows = with_scales(rows, asked.get("scales"))
             return renumbered(rows, self._members, self._client), {}
 
         server = ServerSettings(secure_aggregation=experiment.server.secure_aggregation)
         self._masks = self._current_masks()
-        parts = {"data": own, "server": server}
+        # Its statistics are not released as it prepares, but query by query.
+        privacy = privacy and privacy.model_copy(update={"statistics_epsilon": None})
+        parts = {"data": own, "server": server, "privacy": privacy}
         experiment = experiment.model_copy(
             update=parts if plan.clients_add_noise else parts | {"privacy": None}
         )
@@ -92,7 +105,8 @@ class SiteRun:
         self.kernels = self._clients.kernels
 
     def is_for(self, asked: dict[str, Any]) -> bool:
-        return all(asked[key] == self._asked[key] for key in ("run", "site", "sites", "outline"))
+        keys = "run", "site", "sites", "outline", "scales"
+        return all(asked.get(key) == self._asked.get(key) for key in keys)
 
     def take(self, folder: SiteFolder, asked: dict[str, Any]) -> None:
         """Before each message, under the site's terms as they now are."""
@@ -148,7 +162,9 @@ class SiteRun:
         release = self._release()
         shared = release.honest_sites and release.noise_multiplier  # else each site has its own
         noise = release.level, shared, release.honest_sites, privacy.clip
-        context = masks.context(assignment, offers, total, *noise)
+        # With scales that blank the other sites' rows, the sum would be one site's update.
+        scales = filter(None, [asked.get("scales")])
+        context = masks.context(assignment, offers, total, *noise, *scales)
         if (reply := masks.sent(round, context)) is None:
             own = SecureSum(privacy.encoding(assignment, total), len(privacy.weights))
             self._pay_and_train(assignment, own)
@@ -197,6 +213,14 @@ class SiteRun:
             policy.pay(self._folder, Release(self._asked["run"], round, None), 0)
         return protocol.with_facts(**totals)
 
+    def statistic(self, content: RecordDict) -> RecordDict:
+        clients, asked = self._clients, self._asked
+        if not (self._has_statistics and (level := clients.privacy.level)):
+            raise Refusal("this run has no privacy.statistics_epsilon")
+        read = partial(statistics.in_run, clients, self._table, asked.get("split"), content)
+        of_persons = clients.privacy.unit == "person"
+        return statistics.answer_query(self._folder, asked, level, of_persons, read)
+
     def _sizes(self) -> dict[str, int]:
         told = self._clients.privacy.disclosed_splits
         parts = {split: getattr(self._clients.federation, split) for split in told}
@@ -228,7 +252,7 @@ class SiteRun:
             self._clients.plan.states.load_state_dict(kept_state.load(self._home, turn))
 
 
-def _members(asked: dict[str, Any], name: str, outline: Outline, folder: Path) -> tuple[str, ...]:
+def members_of(asked: dict[str, Any], name: str, outline: Outline, folder: Path) -> tuple[str, ...]:
     """Sites come and go, so a run names its own. All else must be as in this site's outline."""
     sites = asked["sites"]
     if asked["site"] != name:

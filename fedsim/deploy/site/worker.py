@@ -21,6 +21,8 @@ from fedsim.deploy.site.approval import Request
 from fedsim.deploy.site.data_ledger import keep_with_data
 from fedsim.deploy.site.ledger import SiteLedger
 from fedsim.deploy.site.run import SiteRun
+from fedsim.deploy.site.survey import Survey
+from fedsim.deploy.site.totals import totals
 from fedsim.experiment import Experiment
 from fedsim.user_code import describe_located
 
@@ -33,6 +35,15 @@ _REQUESTS: dict[str, tuple[str, Callable[[SiteRun, RecordDict], RecordDict | Err
     protocol.JOIN: ("to join", SiteRun.join),
     MessageType.TRAIN: ("to train", SiteRun.train),
     MessageType.EVALUATE: ("to keep and score the model", SiteRun.evaluate),
+    protocol.STATISTIC: ("for a noised statistic", SiteRun.statistic),
+}
+_OUTSIDE_RUNS: dict[str, tuple[str, Callable[[Survey, RecordDict], RecordDict]]] = {
+    protocol.DESCRIBE: ("to describe its table", Survey.describe),
+    protocol.SCORE: ("to score a model", Survey.score),
+}
+_WORDS = {
+    protocol.SPEND: "for its terms and its spend",
+    **{kind: each[0] for table in (_REQUESTS, _OUTSIDE_RUNS) for kind, each in table.items()},
 }
 
 
@@ -67,7 +78,7 @@ class Worker:
         asked: dict[str, Any] = {}
         self._new_terms = None
         try:
-            if kind not in _REQUESTS or protocol.RECORD not in message.content:
+            if kind not in _WORDS or protocol.RECORD not in message.content:
                 raise Refusal("the message is not one of fedsim's")
             protocol.check_versions(asked := protocol.facts(message.content))
             protocol.check_facts(asked)
@@ -78,7 +89,7 @@ class Worker:
         is_round = kind == MessageType.TRAIN  # which does not wait for the accountant
         if not is_round and (kind == protocol.JOIN or self._spend[0] != len(releases)):
             self._spend = len(releases), policy.describe_spend(site)
-        what = _REQUESTS[kind][0] if kind in _REQUESTS else repr(kind)
+        what = _WORDS.get(kind, repr(kind))
         where = [f"{name} {asked[name]}" for name in ("round", "run") if name in asked]
         activity.note(
             site,
@@ -95,6 +106,14 @@ class Worker:
     def _reply(
         self, site: SiteFolder, kind: str, asked: dict[str, Any], content: RecordDict, app: App
     ) -> RecordDict | Error:
+        if kind == protocol.SPEND:
+            spend = totals(site, asked.get("level"))
+            return protocol.with_facts(**spend.model_dump(exclude_defaults=True))
+        records = RecordDict({k: record for k, record in content.items() if k != protocol.RECORD})
+        if kind in _OUTSIDE_RUNS:
+            self._prepared = None
+            experiment, own, _ = self._received(site, app)
+            return _OUTSIDE_RUNS[kind][1](Survey(site, experiment, own, self._data, asked), records)
         held, inputs = self._prepared, (app, site.settings, _stamps(self._data))
         if kind == protocol.JOIN or not (held and held.inputs == inputs and held.run.is_for(asked)):
             held = self._prepared = None  # so that two runs' data are never in memory
@@ -103,12 +122,16 @@ class Worker:
         allowed.check_approved(site, held.code)  # an approval may have been revoked since
         held.run.take(site, asked)
         with held.run.kernels():
-            records = {name: record for name, record in content.items() if name != protocol.RECORD}
-            return _REQUESTS[kind][1](held.run, RecordDict(records))
+            return _REQUESTS[kind][1](held.run, records)
 
     def _prepare(
         self, site: SiteFolder, asked: dict[str, Any], app: App
     ) -> tuple[list[Request], SiteRun]:
+        experiment, own, code = self._received(site, app)
+        return code, SiteRun(site, experiment, own.data, self._data, asked)
+
+    def _received(self, site: SiteFolder, app: App) -> tuple[Experiment, Experiment, list[Request]]:
+        """The server's experiment, the site's own copy, and the code that they need."""
         own = Experiment.load(site.path / EXPERIMENT)
         if isinstance(app, Path):
             logger.warning("This node runs whatever the server sends, so no approval is enforced.")
@@ -117,7 +140,7 @@ class Worker:
             experiment, code = allowed.receive(site, app)
             code += [] if self._data else allowed.data_code_in(own)
             allowed.check_approved(site, code)
-        return code, SiteRun(site, experiment, own.data, self._data, asked)
+        return experiment, own, code
 
     def _failure(self, error: BaseException) -> Error:
         if isinstance(error, Refusal):

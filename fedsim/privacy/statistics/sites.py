@@ -11,6 +11,7 @@ import numpy as np
 
 from fedsim.data.federation import Indices
 from fedsim.dpsgd.noise import NoiseSource
+from fedsim.errors import RunError
 from fedsim.privacy.statistics.queries import (
     Noised,
     Query,
@@ -19,6 +20,10 @@ from fedsim.privacy.statistics.queries import (
     noise_deviation,
     noised,
 )
+
+
+class Unanswered(RunError):
+    """No deployed site answered a query."""
 
 
 class Sites(Protocol):

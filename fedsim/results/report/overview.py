@@ -7,6 +7,7 @@ from typing import Any
 from fedsim.results.metrics import METRICS
 from fedsim.results.report.numbers import count, duration, epsilon, number
 from fedsim.results.report.page import Fact, Section, Status, Table
+from fedsim.results.report.sites import sites_fact
 from fedsim.results.run import Run
 
 _EXPLANATIONS = {
@@ -51,7 +52,9 @@ def headline(run: Run) -> list[Fact]:
     facts = [
         *_scores(run),
         Fact("Rounds", count(done), f"of {planned} planned" if planned else ""),
-        Fact("Clients", count(summary.get("clients")), _rows(summary, "train")),
+        sites_fact(run)
+        if summary.get("deployed")
+        else Fact("Clients", count(summary.get("clients")), _rows(summary, "train")),
         Fact("Parameters", count(summary.get("parameters")), _trainable(summary)),
         Fact("Time", duration(summary.get("seconds")), _where(summary)),
     ]
@@ -102,6 +105,8 @@ def _trainable(summary: dict[str, Any]) -> str:
 
 
 def _where(summary: dict[str, Any]) -> str:
+    if summary.get("deployed"):  # the engine and the device are only the server's
+        return "across the sites"
     return " on ".join(str(summary[key]) for key in ("engine", "device") if summary.get(key))
 
 

@@ -81,7 +81,9 @@ class Section:
 def write_page(
     path: Path, title: str, status: Status, facts: Sequence[Fact], sections: Sequence[Section]
 ) -> None:
-    page = _TEMPLATES.get_template("page.html").render(
-        title=title, status=status, facts=facts, sections=sections
-    )
+    write_template(path, "page.html", title=title, status=status, facts=facts, sections=sections)
+
+
+def write_template(path: Path, name: str, /, **parts: object) -> None:
+    page = _TEMPLATES.get_template(name).render(**parts)
     write_atomically(path, page.encode(errors="replace"))  # a folder's name need not be UTF-8

@@ -83,7 +83,8 @@ def private_scores_section(run: Run) -> Section | None:
     notes = [
         f"These are the last shared model's, on the clients' {split} rows. Each ± is one standard "
         "error of the noise, and does not include the sampling error of the rows.",
-        *[f"The exact {split} scores elsewhere on this page are not covered."] * is_covered,
+        *[f"The exact {split} scores elsewhere on this page are not covered."]
+        * (is_covered and not run.summary.get("deployed")),
     ]
     charts = []
     if points := released.get("calibration"):
@@ -120,5 +121,6 @@ def uncovered(run: Run, section: Section, what: str) -> Section:
     """`section`, with a warning if a reader might take `what` to be protected."""
     if run.summary.get("epsilon") is None or not section.charts:
         return section
-    note = f"Epsilon does not cover {what}, which a simulation records as diagnostics."
+    why = "" if run.summary.get("deployed") else ", which a simulation records as diagnostics"
+    note = f"Epsilon does not cover {what}{why}."
     return replace(section, notes=[*section.notes, note])
