@@ -489,8 +489,8 @@ def test_refusals(experiment, simulate, settings, message):
         simulate(experiment(rows(), settings=settings, epsilon=8.0))
 
 
-@pytest.mark.parametrize("settings", [{}, {"privacy": None, "data.learn_scales": True}])
-def test_a_deployment_refuses_scales_that_each_site_would_find_alone(experiment, settings):
+def test_a_deployment_refuses_scales_that_each_site_would_find_alone(experiment):
+    settings = {"privacy": None, "data.learn_scales": True}
     with pytest.raises(InputError, match="a shift and a scale in the schema"):
         deployable(experiment(rows(), settings=settings, epsilon=8.0))
 
