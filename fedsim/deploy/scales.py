@@ -5,18 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
-import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from fedsim.data.federation import Federation
 from fedsim.data.tables.scales import TableScales, open_names, rescaled
 from fedsim.data.tables.schema import Schema, read_schema
-from fedsim.data.tables.table import Cells
 from fedsim.deploy.protocol import Refusal
 
 Scales = dict[str, dict[str, float]]  # each column's shift and scale
-
-_FARTHEST = 1e30  # in scales from the shift, which float32 still holds
 
 
 class _Scale(BaseModel):
@@ -36,10 +32,7 @@ def scales_in(found: Schema, names: list[str]) -> Scales:
 
 
 def with_scales(own: Federation, sent: object) -> Federation:
-    """A party's rows, encoded anew. Each row's inputs follow from that row and `sent` alone.
-
-    No value may raise. With scales of its choice, a server could else search for the largest.
-    """
+    """A party's rows, encoded anew. Each row's inputs follow from that row and `sent` alone."""
     if not sent:
         return own
     try:
@@ -49,15 +42,8 @@ def with_scales(own: Federation, sent: object) -> Federation:
     table = own.open_scales
     if not (isinstance(table, TableScales) and scales.keys() <= set(table.names)):
         raise Refusal("it was sent scales that its schema does not leave open")
-
-    def bounded(name: str) -> Cells:
-        if name not in scales:
-            return table.column(name)
-        shift, reach = scales[name].shift, _FARTHEST * scales[name].scale
-        return np.asarray(table.column(name)).clip(shift - reach, shift + reach)
-
     given = {name: scale.model_dump() for name, scale in scales.items()}
-    return replace(table, column=bounded).applied(own, given, None)
+    return table.applied(own, given, None)
 
 
 @dataclass(frozen=True)

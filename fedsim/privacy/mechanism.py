@@ -304,6 +304,12 @@ class Mechanism(PrivacyPlan, ABC):
         self.ledger.sync()
 
     def resume(self, state: dict[str, Any], ledger: Path, rounds_left: range) -> None:
+        # The scales' charge goes by the columns that are open, so those may not change.
+        if set(state.get("statistics", {}).get("scales", ())) != set(self.releases.columns):
+            raise InputError(
+                "data.schema: it leaves other scales open than it did when the run began. Put it "
+                "back, or begin a new run."
+            )
         self.load_state_dict(state)
         self.ledger.read(ledger, rounds_left.start - 1, at_least=state["steps"])
         if self.ledger.statistics_steps < state.get("statistics", {}).get("steps", 0):

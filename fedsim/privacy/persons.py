@@ -55,7 +55,7 @@ def warn_of_shared_persons(train: ClientData, persons: Indices, level: str) -> N
 class PersonLevel(SampleLevel):
     unit = "person"
     threat_model = ThreatModel(
-        unit="One person, with all their training rows, added or removed.",
+        unit="One person, with all their rows, added or removed.",
         adversary=SampleLevel.threat_model.adversary,
         assumptions=(
             "Each client's number of persons is public, and so are the cohorts. All of a person's "

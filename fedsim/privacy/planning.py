@@ -90,7 +90,7 @@ def build_plan(
     else:
         mechanism = ClientLevel(terms, sizes, cohort_size)
 
-    if mechanism.has_noise and settings.delta > 1 / (units := int(mechanism.weights.sum())):
+    if mechanism.has_noise and settings.delta * (units := int(mechanism.weights.sum())) > 1:
         logger.warning(
             "privacy.delta is %g, above one over the %d %s. Publishing one of them whole could "
             "meet such a guarantee. Lower it.",

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.errors import listed
+from fedsim.errors import InputError, listed
 from fedsim.preparation.setup import Setup
 from fedsim.preparation.statistics import simulated_sites, units_and_noise
 from fedsim.privacy.mechanism import Mechanism
@@ -49,6 +49,10 @@ def private_scores(setup: Setup, folder: Path, round: int) -> dict[str, Any] | N
     kept = load_state(file) if file.exists() else {}
     if (kept.get("model"), kept.get("steps")) == (digest.hexdigest(), plan.ledger.statistics_steps):
         return kept["scores"]
+    if plan.secure and kept.get("steps", 0) > plan.ledger.statistics_steps:
+        raise InputError(
+            f"{folder / 'ledger.jsonl'} is damaged: it lacks scores that were released."
+        )
 
     # Measuring is slow, so a stop in it should be free.
     deployment = setup.deployment

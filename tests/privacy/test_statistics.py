@@ -353,6 +353,30 @@ def test_a_secure_run_resumes_with_its_scales_and_pays_for_each_model_once(
     assert ended.summary["epsilon"] < longer.summary["epsilon"] <= 12
 
 
+def test_closing_the_open_scales_does_not_drop_their_charge(experiment, simulate):
+    given = experiment(rows(), secure=True, noise_multiplier=3.0)
+    run, schema = simulate(given), Path(given.data.schema)
+    closed = [{"shift": 0, "scale": 1} | each for each in FEATURES]
+    schema.write_text(json.dumps(json.loads(schema.read_text()) | {"features": closed}))
+    with pytest.raises(InputError, match="leaves other scales open"):
+        fedsim.simulate(given, out=run.path, resume=True, verbose=False)
+    assert "read" not in json.loads((simulate(given).path / "schema.json").read_text())
+
+
+def test_a_lost_line_does_not_make_new_scores_free(experiment, simulate):
+    run = simulate(given := experiment(rows(), secure=True, noise_multiplier=3.0))
+    ledger = run.path / "ledger.jsonl"
+    ledger.write_text("".join(ledger.read_text().splitlines(keepends=True)[:-1]))
+    with pytest.raises(InputError, match="lacks scores"):
+        fedsim.simulate(given, out=run.path, resume=True, verbose=False)
+
+
+def test_no_cell_is_too_large_for_a_noised_scale(experiment, simulate):
+    table = rows().assign(age=lambda each: each["age"] / 100)
+    table.loc[3, "age"] = -3.4e38  # which marks a gap in some programs
+    assert simulate(experiment(table, noise_multiplier=3.0)).summary["status"] == "finished"
+
+
 def test_scores_that_were_paid_for_and_lost_are_not_released_past_the_budget(
     experiment, simulate, asked, caplog
 ):

@@ -13,6 +13,7 @@ from fedsim.data.tables.schema import Column, Schema
 from fedsim.data.tables.table import Cells
 
 _SCALE = {"shift", "scale"}
+_FARTHEST = 1e30  # in scales from the shift, which float32 still holds
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,16 @@ class TableScales:
     ) -> Federation:
         schema = rescaled(self.schema, scales)
         features, labels = schema.features, schema.labels
-        x = encode({each.name: self.column(each.name) for each in features}, features, self.place)
-        examples = Resident(x, encode_labels(self.column, labels)).to(federation.train.device)
+
+        def bounded(name: str) -> Cells:
+            """No value may raise, or a server could search for the largest by its scales."""
+            if name not in scales:
+                return self.column(name)
+            shift, reach = scales[name]["shift"], _FARTHEST * scales[name]["scale"]
+            return np.asarray(self.column(name)).clip(shift - reach, shift + reach)
+
+        x = encode({each.name: bounded(each.name) for each in features}, features, self.place)
+        examples = Resident(x, encode_labels(bounded, labels)).to(federation.train.device)
         return replace(
             federation.with_examples(examples),
             target=schema.target,

@@ -82,7 +82,7 @@ class Statistics:
         unit = " A row that is held out is protected like one that trains." * has_scores
         words = (
             f"That epsilon also covers {' and '.join(covered)}. {who} histograms and clipped "
-            f"sums.{unit} With no training, these would cost epsilon {alone}."
+            f"sums.{unit} With no training, these would cost each account epsilon {alone}."
         )
         assumed, left = stated["Assumes"], stated["Not covered"]
         left = left.replace("scores on", "the exact sizes and scores of")
@@ -92,4 +92,5 @@ class Statistics:
                 left.replace("scaling", "columns"),
             )
         first = {"Guarantee": stated["Guarantee"], "Statistics": words}
-        return first | stated | {"Assumes": assumed, "Not covered": left}
+        secret = stated["Randomness"].replace("the model,", "the model and these statistics,")
+        return first | stated | {"Assumes": assumed, "Not covered": left, "Randomness": secret}
