@@ -39,7 +39,8 @@ def server_app(folder: Path) -> ServerApp:
         except InputError as error:
             raise RunError(f"{REFUSED}{error}") from None
         except RunError as error:
-            raise RunError(" ".join([str(error), *getattr(error, "__notes__", ())])) from error
+            sentences = f"{str(error).rstrip('.')}.", *getattr(error, "__notes__", ())
+            raise RunError(" ".join(sentences)) from error
         except (KeyboardInterrupt, RunStopped):
             raise RunError("The run was stopped.") from None
 

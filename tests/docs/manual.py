@@ -18,7 +18,7 @@ NOT_CODE = {
     ("learner.md", "on_fit_begin"): "diagram",
 }
 # Their blocks depend on one another, so test_tutorials.py runs them, in order.
-FOLLOWED = ("tutorial-simulating.md", "tutorial-comparing.md")
+FOLLOWED = ("tutorial-simulating.md", "tutorial-comparing.md", "tutorial-deploying.md")
 
 
 @dataclass(frozen=True)
