@@ -303,7 +303,8 @@ def stop(folder: ServerPath) -> None:
     from fedsim.results.folder import how_to_resume
 
     stopped = stop(ServerFolder.open(folder))
-    say("\n".join(f"Stopped. {how_to_resume(out)}" for out in stopped) or "No run is under way.")
+    lines = (f"Stopped. {how_to_resume(out)}" if out.is_dir() else "Stopped." for out in stopped)
+    say("\n".join(lines) or "No run is under way.")
 
 
 @app.command()

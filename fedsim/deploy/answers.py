@@ -50,8 +50,9 @@ def _cell(entry: dict[str, str]) -> str:
         shown = [f"{number:.{2 - len(numbers)}%}" for number in numbers]
     elif figure in ("count", "rows", "persons"):
         shown = [f"{number:,.0f}" for number in numbers]
-    else:  # to four digits, or to two of its noise
-        size = abs(numbers[-1])
-        digits = (1 if entry["noise"] else 3) - math.floor(math.log10(size)) if size else 0
+    elif len(numbers) == 1:
+        shown = [f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"]
+    else:  # to two digits of its noise
+        digits = 1 - math.floor(math.log10(numbers[1])) if numbers[1] else 2
         shown = [f"{number:,.{max(digits, 0)}f}" for number in numbers]
     return _MARKS.get(entry["note"], "{}").format(" ± ".join(shown))

@@ -10,7 +10,7 @@ from fedsim.data.paths import entries
 from fedsim.deploy.deployable import deployable
 from fedsim.deploy.outline import OUTLINE, Outline
 from fedsim.deploy.server.placeholder_data import before_scales, load_placeholders
-from fedsim.errors import InputError
+from fedsim.errors import InputError, counted
 from fedsim.experiment import Experiment
 from fedsim.preparation.objects import Objects
 from fedsim.preparation.statistics import with_statistics
@@ -29,7 +29,7 @@ from fedsim.user_code import split_reference
 
 _SIZES = (
     "{what} on each site's number of {unit}s, n. Its sample rate is {batch}/n, or 1 if that is "
-    "more, and it takes {steps} in each round. With n at hand, fedsim privacy --sample-rate "
+    "more, and a round takes {steps}. With n at hand, fedsim privacy --sample-rate "
     "works out the rest."
 )
 
@@ -124,9 +124,9 @@ def _without_sizes(experiment: Experiment, plan: Mechanism) -> dict[str, Any]:
         stated["Secure aggregation"] = PROMISE
     if plan.shares_noise:
         stated["If all other sites collude"] = "A larger epsilon, which depends on the sizes too."
-    epochs = f"{client.epochs or 1} times n/{client.batch_size} steps, rounded,"
-    steps = f"{client.steps} step{'s' * (client.steps != 1)}" if client.steps else epochs
-    steps += " or more by its method," * bool(client.method)
+    epochs = f"{counted(client.epochs or 1, 'epoch')} of about n/{client.batch_size} steps"
+    steps = counted(client.steps, "step") if client.steps else epochs
+    steps += ", or more by its method" * bool(client.method)
     unit = "person" if plan.unit == "person" else "training row"
     stated["Needs the sizes"] = _SIZES.format(
         what=what, unit=unit, batch=client.batch_size, steps=steps

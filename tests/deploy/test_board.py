@@ -8,7 +8,8 @@ import shutil
 import pytest
 
 import fedsim
-from fedsim.deploy.forecast import forecast_without_data, lacks_data
+from fedsim.cli.privacy import _forecast
+from fedsim.deploy.forecast import lacks_data
 from fedsim.errors import InputError
 from fedsim.privacy import accounting
 from fedsim.results.report.ethics import write_ethics_page
@@ -119,9 +120,7 @@ def test_an_earlier_deployed_run_gets_both_pages(post):
 
 
 def forecast(file, settings=None):
-    experiment = fedsim.Experiment.load(file).updated(settings or {})
-    assert lacks_data(file, experiment)
-    return forecast_without_data(file, experiment)
+    return _forecast(file, fedsim.Experiment.load(file).updated(settings or {}))
 
 
 def test_a_forecast_needs_no_data_and_invents_no_size(post, tmp_path):

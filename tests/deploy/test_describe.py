@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from fedsim.cli import deploy
 from fedsim.deploy import protocol
 from fedsim.deploy.answers import as_table
 from fedsim.deploy.folders import SiteFolder
@@ -179,3 +180,18 @@ def test_a_site_is_warned_of_its_own_table(post, tmp_path, caplog, monkeypatch):
     assert warnings_at(federation, "oak", caplog) == ""
     monkeypatch.setattr(table_checks, "read_sets", None)
     assert "could not be checked" in warnings_at(federation, "oak", caplog)
+
+
+def test_the_commands_refuse_before_anything_is_spent(post, tmp_path):
+    server, out = clinics(post, tmp_path).home / "server", tmp_path / "new.csv"
+    with pytest.raises(InputError, match="--epsilon must be above 0"):
+        deploy.describe(server, float("nan"), None, out)
+    with pytest.raises(InputError, match="exists already"):
+        deploy.describe(server, 1.0, None, tmp_path / "ash.csv")
+    with pytest.raises(InputError, match="cannot be written"):
+        deploy.describe(server, 1.0, None, tmp_path / "nowhere" / "new.csv")
+    with pytest.raises(InputError, match="is not a run folder"):
+        deploy.evaluate(server, tmp_path)
+    with pytest.raises(InputError, match="The server is not running"):
+        deploy.describe(server, 1.0, None, out)
+    assert not out.exists()

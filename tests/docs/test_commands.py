@@ -22,6 +22,7 @@ from tools.docs import ROOT
 
 NOT_RUN = {
     r"^fedsim deploy (server|client|start|stop) ": "needs several machines; tests/deploy has some",
+    r"^fedsim deploy (describe|evaluate) ": "needs sites to ask; tests/deploy has some",
     r"^fedsim deploy (fingerprint|approve|status|\w+-site) ": "needs folders; see tests/deploy",
     r"^(flwr|flower-supernode) ": "needs a federation that already runs",
     r"^fedsim .*experiments/lora/": "downloads a model; tests/simulation/test_lora.py may",

@@ -19,7 +19,7 @@ from fedsim.deploy.server.survey import LEVEL, Row, Survey, groups_of, write_tab
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.privacy.statistics import moments
-from fedsim.privacy.statistics.queries import Noised
+from fedsim.privacy.statistics.queries import Moments, Noised, Query
 
 logger = logging.getLogger(__name__)
 
@@ -79,6 +79,10 @@ def describe(
             "Sites withhold a figure that fewer than %d rows or persons are behind, and any count "
             "that would give it away.",
             FEWEST,
+        )
+    if sites and layout.numbers:
+        logger.info(
+            "Outlying values are clipped, which narrows the SD of a column with long tails."
         )
     survey.say_cost(sites)
 
@@ -154,7 +158,12 @@ def _exact(layout: Layout, sites: list[ExactFigures]) -> _Cohort:
 
 def _noised(layout: Layout, sites: RemoteSites, sigma: float) -> Callable[[list[int]], _Cohort]:
     """Asks the sites. What it returns reads any group's figures from their answers."""
-    ask = partial(sites.ask, noise_multiplier=sigma)
+    asked: list[Query] = []
+
+    def ask(query: Query) -> Noised:
+        asked.append(query)
+        return sites.ask(query, sigma)
+
     ask(layout.counts)
     estimates = None
     if layout.numbers:
@@ -166,23 +175,27 @@ def _noised(layout: Layout, sites: RemoteSites, sigma: float) -> Callable[[list[
             [_Figure(max(round(count), 0), found.deviation) for count in each.tolist()]
             for each in found.by_column(layout.counts)
         ]
-        spreads = _spreads(estimates, sites.total(group, -1)) if estimates else []
+        spreads = _spreads(estimates, asked[-1], sites.total(group, -1)) if estimates else []
         return _Cohort(counts, spreads, "persons" if sites.of_persons & set(group) else "rows")
 
     return pool
 
 
 def _spreads(
-    estimates: Callable[[Noised], list[moments.Estimate | None]], sums: Noised
+    estimates: Callable[[Noised], list[moments.Estimate | None]], last: Query, sums: Noised
 ) -> list[tuple[_Figure, _Figure]]:
     def read(sums: Noised) -> dict[str, float]:
         found = {at: each for at, each in enumerate(estimates(sums)) if each}
         return {f"{k}{at}": getattr(found[at], k) for at in found for k in ("mean", "deviation")}
 
-    errors = moments.noise_errors(read, sums)
-    return [
-        (_Figure(each.mean, errors[f"mean{at}"]), _Figure(each.deviation, errors[f"deviation{at}"]))
-        if each and each.count > _CLEAR * sums.deviation
-        else (_HIDDEN, _HIDDEN)
-        for at, each in enumerate(estimates(sums))
-    ]
+    def figures(at: int, each: moments.Estimate | None) -> tuple[_Figure, _Figure]:
+        if not (each and each.count > _CLEAR * sums.deviation):
+            return _HIDDEN, _HIDDEN
+        # A variance that the noise could have made is only a floor, with too small an error.
+        is_clear = (each.deviation / radii[at]) ** 2 > _CLEAR * sums.deviation / each.count / 2
+        deviation = _Figure(each.deviation, errors[f"deviation{at}"]) if is_clear else _HIDDEN
+        return _Figure(each.mean, errors[f"mean{at}"]), deviation
+
+    assert isinstance(last, Moments)
+    errors, radii = moments.noise_errors(read, sums), last.radii
+    return [figures(*each) for each in enumerate(estimates(sums))]

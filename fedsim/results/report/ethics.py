@@ -13,6 +13,7 @@ from fedsim.results.run import Run
 
 ETHICS = "ethics.html"
 MOST_LISTED = 8  # sites, so that it stays one page
+_FITS = 15  # sites and lines of the guarantee, above which the type is smaller
 
 _NO_PRIVACY = {
     "Guarantee": (
@@ -23,11 +24,11 @@ _NO_PRIVACY = {
 _MEANING = (
     "Epsilon limits how much the results can depend on what is protected: with or without it, any "
     "outcome is at most exp(epsilon) times as likely, give or take a chance of delta. Lower is "
-    "stronger."
+    "stronger. Below, a client is a site, an example is a row, and a cohort is a round's sites."
 )
 _ALWAYS = (
-    "What the model reveals about people in general, how it is used, the security of each site's "
-    "own machines, and the legal basis of the work."
+    "This page does not address what the model reveals about people in general, how it is used, "
+    "the security of each site's own machines, or the legal basis of the work."
 )
 
 
@@ -50,6 +51,7 @@ def write_ethics_page(run: Run) -> Path:
         guarantee=stated,
         meaning=_MEANING * (summary.get("epsilon") is not None),
         uncovered=uncovered,
+        is_long=len(shown) + sum(map(len, stated.values())) / 100 > _FITS,
         version=(summary.get("versions") or {}).get("fedsim", ""),
     )
     return path
