@@ -43,7 +43,7 @@ def federation(post, tmp_path, monkeypatch):
     parts = f"parts_{tmp_path.name}"  # the server's copy stays imported in this process
     (tmp_path / "net.py").write_text(NET.format(parts=parts))
     (tmp_path / f"{parts}.py").write_text("WIDTH = 4\n")
-    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.setattr(sys, "path", [*sys.path, tmp_path / "lib"])  # users add a Path too
     made = post({"model": f"{tmp_path}/net.py:make", "rounds": 1})
     made.deploy()
     made.trusting, made.parts, made.mark = False, f"{parts}.py", tmp_path / "ran"
@@ -234,7 +234,7 @@ def test_a_new_run_gets_its_own_version_of_a_module(federation, tmp_path):
         federation.send(federation.experiment)
         if width == 5:  # the server's, which a real site's process never has
             del sys.modules[federation.parts[:-3]]
-            sys.path[:] = [entry for entry in sys.path if not entry.startswith(str(tmp_path))]
+            sys.path[:] = [entry for entry in sys.path if not str(entry).startswith(str(tmp_path))]
         federation.answer("ash", federation.honest[0])
         assert worker._prepared.run._clients.model[0].out_features == width
 

@@ -165,7 +165,7 @@ def _forget_modules(folder: Path) -> None:
     for name, module in list(sys.modules.items()):
         spec = vars(module).get("__spec__") if module else None
         places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
-        if any(place and place.startswith(str(folder)) for place in places):
+        if any(str(place).startswith(str(folder)) for place in places):
             del sys.modules[name]
-    sys.path[:] = [entry for entry in sys.path if not entry.startswith(str(folder))]
+    sys.path[:] = [entry for entry in sys.path if not str(entry).startswith(str(folder))]
     sys.path_importer_cache.clear()
