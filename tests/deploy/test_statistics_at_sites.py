@@ -167,3 +167,15 @@ def test_nothing_is_spent_on_scales_that_would_not_show(post, tmp_path):
     with pytest.raises(InputError, match="at the client level sites add none"):
         federation.deploy({"privacy.level": "client"}, out="other")
     assert releases(federation, "ash") == []
+
+
+def test_at_the_local_level_a_whole_site_is_one_unit_even_if_it_holds_nothing_out(post, tmp_path):
+    privacy = {"level": "local", "noise_multiplier": 1.0, "statistics_epsilon": 200.0}
+    federation = clinics(post, tmp_path, {"privacy": privacy}, tables={"ash": table("ash")[2:3]})
+    federation.deploy({"rounds": 1})
+    for name in "ash", "oak":
+        *_, last = own = releases(federation, name)
+        assert [each.level for each in own] == ["local"] * 4
+        asked = [r for n, m, r in federation.sent if n == name and "query" in str(m.content)]
+        right_and_wrong = protocol.facts(asked[1].content)["noised"]
+        assert abs(sum(right_and_wrong)) < 1 + 4 * 2**0.5 * 2 * last.noise_multiplier < 3
