@@ -49,7 +49,7 @@ def options(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Federated learning from one experiment file."""
+    """Federated learning with differential privacy, from one experiment file. Start with init."""
 
 
 def main(arguments: list[str] | None = None) -> None:

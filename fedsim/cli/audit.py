@@ -23,7 +23,10 @@ _CANARIES = {
 
 
 def audit(file: ExperimentFile, assignments: Assignments = None, as_json: AsJson = False) -> None:
-    """Attack one run with canaries, for a lower bound on epsilon. Exits with 1 above the claim."""
+    """Test a claimed epsilon by attacking one run, which gives a lower bound on epsilon.
+
+    Exits with 1 if that bound is above the claim.
+    """
     with showing_notices(), working_on(file, assignments) as experiment:
         from rich.progress import Progress
 

@@ -17,7 +17,11 @@ if TYPE_CHECKING:
 ExperimentFile = Annotated[Path, typer.Argument(metavar="EXP.toml", help="The experiment file.")]
 Assignments = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Override a dotted key. May be repeated."),
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Override a setting, as in data.clients=20. May be repeated.",
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Out = Annotated[
@@ -25,7 +29,7 @@ Out = Annotated[
     typer.Option(metavar="DIR", help="The output folder. By default, a new one under runs/."),
 ]
 Resume = Annotated[
-    bool, typer.Option("--resume", help="Continue what is in --out, or else the latest in runs/.")
+    bool, typer.Option("--resume", help="Continue the folder in --out, or the latest in runs/.")
 ]
 
 

@@ -14,7 +14,7 @@ Epsilons = Annotated[
 ]
 Vary = Annotated[
     list[str] | None,
-    typer.Option(metavar="KEY=A,B", help="Values to try for a dotted key. May be repeated."),
+    typer.Option(metavar="KEY=A,B", help="Values to compare for a setting. May be repeated."),
 ]
 Baselines = Annotated[
     list[str] | None,
@@ -67,7 +67,7 @@ def compare(
     out: Out = None,
     resume: Resume = False,
 ) -> None:
-    """Compare variants (arms) of an experiment over several seeds, as for the cost of privacy."""
+    """Compare variants (arms) of an experiment, such as privacy budgets, over several seeds."""
     from fedsim.comparison import api
     from fedsim.comparison.arms import placeholder_budget
     from fedsim.comparison.plan import output_folder

@@ -5,7 +5,7 @@ from fedsim.errors import InputError, RunError, cannot_write, counted
 
 
 def data(file: ExperimentFile, assignments: Assignments = None, out: Out = None) -> None:
-    """Show who holds what, exactly as a run would split the data. Nothing is trained."""
+    """Show how a run would split the data among the clients, without training."""
     with working_on(file, assignments) as experiment:
         from fedsim.results.folder import output_folder
         from fedsim.results.report.holdings import holdings_table, write_holdings

@@ -27,7 +27,10 @@ def evaluate(
     run_code: RunCode = False,
     as_json: AsJson = False,
 ) -> None:
-    """Score a run's model on new rows, or on the run's own test set."""
+    """Score a run's model on new rows, or on the run's own test set.
+
+    RUN is a run folder. DATA holds the new rows, with their labels.
+    """
     from fedsim.results.metrics import METRICS
     from fedsim.results.run import load_run
     from fedsim.simulation import scoring

@@ -14,11 +14,17 @@ from fedsim.terminal import showing_notices
 
 Data = Annotated[
     str | None,
-    typer.Argument(metavar="[DATA]", help="A file, a folder or a quoted glob. By default, digits."),
+    typer.Argument(
+        metavar="[DATA]", help="A file, a folder or a quoted glob. By default, the built-in digits."
+    ),
 ]
 Assignments = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="A key of data, such as data.label=outcome."),
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="A setting for reading the data, as in data.label=outcome. May be repeated.",
+    ),
 ]
 Out = Annotated[
     Path | None,
@@ -32,7 +38,10 @@ Private = Annotated[
 def init(
     data: Data = None, assignments: Assignments = None, out: Out = None, private: Private = False
 ) -> None:
-    """Look at some data, and write an experiment file that runs as it is."""
+    """Look at some data, and write an experiment file that runs as it is.
+
+    DATA is a file, a folder or a quoted glob. By default it is the built-in digits.
+    """
     from fedsim.cli.starter import starter
     from fedsim.experiment.loader import anchored, parse_assignments
 

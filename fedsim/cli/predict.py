@@ -10,13 +10,13 @@ from fedsim.terminal import showing_notices
 
 Folder = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 Data = Annotated[
-    Path, typer.Argument(metavar="DATA", help="Tables, an NPZ file or images, as in training.")
+    Path, typer.Argument(metavar="DATA", help="New rows, in a form like the training data's.")
 ]
 Client = Annotated[
     str | None, typer.Option(metavar="NAME", help="Use this client's personal model.")
 ]
 RunCode = Annotated[
-    bool, typer.Option("--run-code", help="Run the file.py that the run names as its model.")
+    bool, typer.Option("--run-code", help="Allow the run's own model code (file.py) to run.")
 ]
 Threshold = Annotated[
     float | None,
@@ -24,7 +24,9 @@ Threshold = Annotated[
 ]
 Ids = Annotated[
     list[str] | None,
-    typer.Option("--id", metavar="COLUMN", help="Copy this column of DATA. May be repeated."),
+    typer.Option(
+        "--id", metavar="COLUMN", help="Copy this column of DATA to the output. May be repeated."
+    ),
 ]
 MaxTokens = Annotated[
     int | None,
@@ -41,7 +43,10 @@ def predict(
     threshold: Threshold = None,
     max_tokens: MaxTokens = None,
 ) -> None:
-    """Print a run's predictions for new rows, as CSV."""
+    """Print a run's predictions for new rows, as CSV.
+
+    RUN is a run folder. DATA holds the new rows, in a form like the training data's.
+    """
     from fedsim.csv_text import csv_bytes
     from fedsim.results.prediction import predictions
     from fedsim.results.run import load_run

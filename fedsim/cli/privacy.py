@@ -23,14 +23,23 @@ def privacy(
         Path | None, typer.Argument(metavar="[EXP.toml]", help="The experiment file.")
     ] = None,
     assignments: Assignments = None,
-    sample_rate: Annotated[float | None, typer.Option(help="Of the Poisson sampling.")] = None,
-    steps: Annotated[int | None, typer.Option(help="How many noised steps.")] = None,
+    sample_rate: Annotated[
+        float | None, typer.Option(help="The chance that a step samples an example.")
+    ] = None,
+    steps: Annotated[int | None, typer.Option(help="The number of noised steps.")] = None,
     delta: Annotated[float | None, typer.Option(help="The guarantee's delta.")] = None,
-    noise_multiplier: Annotated[float | None, typer.Option(help="Find its epsilon.")] = None,
-    epsilon: Annotated[float | None, typer.Option(help="Find the noise that it needs.")] = None,
+    noise_multiplier: Annotated[
+        float | None, typer.Option(help="Find the epsilon that this noise gives.")
+    ] = None,
+    epsilon: Annotated[
+        float | None, typer.Option(help="Find the noise that this epsilon needs.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """What an experiment will spend or needs, without training. With no file, a calculator."""
+    """Print an experiment's noise and privacy guarantee, without training.
+
+    With no file, give --sample-rate, --steps, --delta, and --noise-multiplier or --epsilon.
+    """
     numbers = sample_rate, steps, delta, noise_multiplier, epsilon
     with showing_notices():
         if file is None:

@@ -8,7 +8,7 @@ from fedsim.cli.common import Assignments, ExperimentFile, Out, Resume, say_resu
 def run(
     file: ExperimentFile, assignments: Assignments = None, out: Out = None, resume: Resume = False
 ) -> None:
-    """Simulate an experiment's clients on one device, and leave a run folder."""
+    """Simulate an experiment's clients on one device, and write a run folder."""
     with working_on(file, assignments) as experiment:
         from fedsim.results.folder import output_folder
         from fedsim.simulation import simulate
