@@ -9,6 +9,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 DISTRIBUTIONS = {"PIL": "pillow", "sklearn": "scikit-learn"}
+ONLY_CAPPED = {"click"}  # typer's
 
 
 def names(requirements):
@@ -31,4 +32,4 @@ def imported():
 
 def test_the_imports_are_the_dependencies_but_for_extras():
     extras = [names(each) for key, each in PROJECT["optional-dependencies"].items() if key != "dev"]
-    assert imported().difference(*extras) == names(PROJECT["dependencies"])
+    assert imported().difference(*extras) == names(PROJECT["dependencies"]) - ONLY_CAPPED

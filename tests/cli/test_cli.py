@@ -120,6 +120,11 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"torch", "flwr", "numpy", "pandas", "pydantic", "matplotlib"}
 
 
+def test_help_explains_arguments_too(capsys):
+    assert status_of("run", "--help") == 0
+    assert "The experiment file." in capsys.readouterr().out
+
+
 def test_ctrl_c_then_kill_then_resume(tmp_path):
     arguments = ["run", "exp.toml", "--set=rounds=120", "--resume"]
     table = tmp_path / "runs/exp/rounds.csv"
