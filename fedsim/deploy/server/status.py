@@ -29,6 +29,8 @@ def server_status(server: ServerFolder) -> Iterator[str]:
 
 
 def _describe_run(out: Path) -> str:
+    if out.suffix == ".csv":
+        return f"The sites are being asked for the figures of {out}."
     with suppress(InputError):  # its folder is written once the sites have joined
         run = load_run(out)
         return f"The run in {out} has done {len(run.rounds)} of {run.settings['rounds']} rounds."
