@@ -109,19 +109,20 @@ def test_the_source_distribution_gives_the_same_wheel(wheel, tmp_path):
 IMPORT_ALL = """
 import importlib, pkgutil, fedsim
 for module in pkgutil.walk_packages(fedsim.__path__, "fedsim."):
-    if not module.name.endswith("__main__"):
+    if not module.name.endswith("__main__") and ".export." not in module.name:
         print(importlib.import_module(module.name).__file__)
 """
 
 
-def test_every_module_imports_without_the_extras(scripts, wheel, tmp_path):
+def test_every_module_but_those_for_onnx_imports_without_the_extras(scripts, wheel, tmp_path):
     files = call(scripts / "python", "-c", IMPORT_ALL, cwd=tmp_path).splitlines()
     assert all(Path(file).is_relative_to(scripts.parent) for file in files)
     modules = [name for name in contents(wheel) if name.endswith(".py")]
+    modules = [name for name in modules if "/export/" not in name or "__init__" in name]
     assert len(files) == len(modules) - len(["fedsim/__init__.py", "fedsim/__main__.py"])
 
 
-def test_init_run_report_and_predict_on_a_table(command, tmp_path):
+def test_init_run_report_and_predict_on_a_table(command, scripts, tmp_path):
     rows = [f"{size},{'yes' if size >= 100 else 'no'}" for size in range(200)]
     (tmp_path / "sizes.csv").write_text("\n".join(["size,label", *rows]))
     (tmp_path / "new.csv").write_text("size\n3\n197\n")
@@ -132,6 +133,8 @@ def test_init_run_report_and_predict_on_a_table(command, tmp_path):
     assert "<svg" in (tmp_path / "run/report.html").read_text(encoding="utf-8")
     predicted = csv.DictReader(command("predict run new.csv").splitlines())
     assert [row["prediction"] for row in predicted] == ["no", "yes"]
+    without_onnx = [scripts / "fedsim", "export", "run", "--out", "sizes.onnx"]
+    call(*without_onnx, cwd=tmp_path, status=2)  # an error of ours, and not a traceback
 
 
 def test_a_comparison_spends_what_privacy_forecasts(command, tmp_path):

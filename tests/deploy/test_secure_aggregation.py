@@ -165,6 +165,14 @@ def test_masks_do_not_cancel_between_sites_that_were_given_other_settings(post):
         federation.deploy()
 
 
+def test_approvals_of_format_1_list_only_some_of_the_members(post):
+    site = SiteFolder.open(post().site("ash"))
+    stored = {"format": 1, "fingerprints": {"elm": "e" * 64}}
+    (site.path / signing.APPROVED).write_text(json.dumps(stored))
+    assert signing.members(site) == {"ash": None, "elm": "e" * 64, "oak": None}
+    assert signing.approve(site, {}) == ["oak"]
+
+
 def test_sites_make_their_own_keys_and_approve_each_other(post):
     federation = post({"rounds": 1})
     assert not list(federation.home.rglob(signing.KEY))
