@@ -41,7 +41,7 @@ def experiment(tmp_path):
 def test_sound_statistics_measure_a_little_under_their_charge(
     experiment, level, least, monkeypatch
 ):
-    monkeypatch.setattr(statistics, "_refuse_too_few", lambda *_: None)
+    monkeypatch.setattr(statistics, "refuse_too_few", lambda *_: None)
     charged, measured = audit_statistics(
         prepare(experiment.updated({"privacy.level": level}), Objects())
     )

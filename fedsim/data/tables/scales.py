@@ -45,11 +45,11 @@ class TableScales:
         self, federation: Federation, scales: Mapping[str, Mapping[str, float]], read: Any
     ) -> Federation:
         schema = rescaled(self.schema, scales)
-        features, labels = schema.features, schema.labels
+        features, labels, opened = schema.features, schema.labels, scales.keys() & self.names
 
         def bounded(name: str) -> Cells:
             """No value may raise, or a server could search for the largest by its scales."""
-            if name not in scales:
+            if name not in opened:
                 return self.column(name)
             shift, reach = scales[name]["shift"], _FARTHEST * scales[name]["scale"]
             return np.asarray(self.column(name)).clip(shift - reach, shift + reach)
