@@ -184,6 +184,11 @@ class Federation:
     owned: frozenset[str] = frozenset()  # the separate splits in which every row names its client
 
     @property
+    def schema_without_counts(self) -> dict[str, Any] | None:
+        """The record of how a table was read has exact counts of its rows."""
+        return self.schema and {key: value for key, value in self.schema.items() if key != "read"}
+
+    @property
     def input_shape(self) -> tuple[int, ...] | dict[str, tuple[int, ...]]:
         x, _ = self.train.sample(1)
         if isinstance(x, Tensor):

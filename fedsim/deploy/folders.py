@@ -85,6 +85,10 @@ class ServerFolder:
     def app(self) -> Path:
         return self.path / "app"
 
+    def submitting(self) -> FileLock:
+        """Held while a run is submitted or the members change, so that they take turns."""
+        return FileLock(self.path / ".submitting")
+
     def key_of(self, site: str) -> Path:
         return self.path / "keys" / f"{site}.pub"
 

@@ -3,8 +3,6 @@
 from contextlib import closing
 from pathlib import Path
 
-from filelock import FileLock
-
 from fedsim.deploy import keys
 from fedsim.deploy.bundle import EXPERIMENT
 from fedsim.deploy.folders import ServerFolder
@@ -17,7 +15,7 @@ from fedsim.experiment import Experiment
 
 def add_site(server: ServerFolder, name: str, out: Path, own_key: Path | None) -> None:
     """It takes part from the next new run."""
-    with FileLock(server.path / ".submitting"):
+    with server.submitting():
         outline = Outline.read(server.app)
         if name in outline.sites:
             raise InputError(f"{name} is a member already. For a new key, first run remove-site.")
@@ -41,7 +39,7 @@ def add_site(server: ServerFolder, name: str, out: Path, own_key: Path | None) -
 
 def remove_site(server: ServerFolder, name: str) -> None:
     """The server turns its key away at once, in the middle of a run too."""
-    with FileLock(server.path / ".submitting"):
+    with server.submitting():
         outline = Outline.read(server.app)
         if name not in outline.sites:
             raise InputError(f"No site is {name!r}. {suggestion(name, outline.sites)}")

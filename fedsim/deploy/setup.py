@@ -116,7 +116,7 @@ def _outlined(
     sites = sites or tuple(name.strip(".-")[:64] for name in names)
     check_names(sites)
     if data.source and is_table(data.source) and not data.schema:
-        learnt = {key: value for key, value in (federation.schema or {}).items() if key != "read"}
+        learnt = federation.schema_without_counts or {}
         write_atomically(scratch / "schema.json", json.dumps(learnt, indent=2) + "\n")
         experiment = experiment.updated({"data.schema": str(scratch / "schema.json")})
         logger.warning(

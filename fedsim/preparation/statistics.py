@@ -55,9 +55,8 @@ def with_statistics(
     releases = Statistics(names, split)
     if privacy.noise_multiplier != 0:
         releases.calibrate(privacy.statistics_epsilon, privacy.delta)
-    if not (table and names):  # the record of how a table was read has exact counts
-        schema = federation.schema and {k: v for k, v in federation.schema.items() if k != "read"}
-        return replace(federation, schema=schema), releases
+    if not (table and names):
+        return replace(federation, schema=federation.schema_without_counts), releases
 
     if experiment.data.normalize:
         raise InputError(f"data.normalize: {KEY} scales the table already. Remove one of them.")

@@ -44,8 +44,7 @@ def write_site_copy(
     if own_data is not None:
         changes |= dict.fromkeys(("data.test", "data.validation", "data.client_column"))
         changes["data.source"] = own_data
-    if federation.schema:
-        schema = {key: value for key, value in federation.schema.items() if key != "read"}
+    if schema := federation.schema_without_counts:
         write_atomically(folder / "schema.json", json.dumps(schema, indent=2) + "\n")
         changes["data.schema"] = "schema.json"
     for key in "name", "loss", "metric":

@@ -96,7 +96,7 @@ def _check_data(agreed: DataSettings, asked: DataSettings) -> None:
 
 
 def _submit(api: Control, server: ServerFolder, experiment: Experiment, config: dict) -> int:
-    with FileLock(server.path / ".submitting"), tempfile.TemporaryDirectory() as app:
+    with server.submitting(), tempfile.TemporaryDirectory() as app:
         for out in api.unfinished().values():
             raise InputError(
                 f"Another run is under way, in {out}. Wait for it, or end it: fedsim deploy stop "

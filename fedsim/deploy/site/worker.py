@@ -117,18 +117,15 @@ class Worker:
         held, inputs = self._prepared, (app, site.settings, _stamps(self._data))
         if kind == protocol.JOIN or not (held and held.inputs == inputs and held.run.is_for(asked)):
             held = self._prepared = None  # so that two runs' data are never in memory
-            held = self._prepared = _Prepared(inputs, *self._prepare(site, asked, app))
+            experiment, own, code = self._received(site, app)
+            held = self._prepared = _Prepared(
+                inputs, code, SiteRun(site, experiment, own.data, self._data, asked)
+            )
             self._new_terms = held.run.describe()
         allowed.check_approved(site, held.code)  # an approval may have been revoked since
         held.run.take(site, asked)
         with held.run.kernels():
             return _REQUESTS[kind][1](held.run, records)
-
-    def _prepare(
-        self, site: SiteFolder, asked: dict[str, Any], app: App
-    ) -> tuple[list[Request], SiteRun]:
-        experiment, own, code = self._received(site, app)
-        return code, SiteRun(site, experiment, own.data, self._data, asked)
 
     def _received(self, site: SiteFolder, app: App) -> tuple[Experiment, Experiment, list[Request]]:
         """The server's experiment, the site's own copy, and the code that they need."""
