@@ -1,6 +1,7 @@
 """Decoding the text files that users write. Under privacy, no row may change how others read."""
 
 import io
+from functools import partial
 from pathlib import Path
 
 import chardet
@@ -12,19 +13,28 @@ _ENCODINGS = [
     *("ascii", "utf-8", "utf-8-sig", "cp1252"),
     *("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
 ]
+# chardet takes Ctrl-Z, or a header such as `ARROW1`, for the mark of a binary file.
+_BLANKED = bytes.maketrans(bytes([*range(17, 32), *range(65, 123)]), b"x" * 73)
+_BLOCK = 2**16
 
 
-def find_encoding(content: bytes) -> str:
-    """One in which all of `content` decodes."""
+def find_encoding(file: io.BufferedIOBase) -> str:
+    """One in which all of `file` decodes."""
+    blocks = enumerate(iter(partial(file.read, _BLOCK), b""))
+    # The first block shows UTF-16. In the others, ASCII decides nothing.
+    sample = b"".join(block for at, block in blocks if at == 0 or not block.isascii())
     encoding = chardet.detect(
-        content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS, compat_names=False
+        sample.translate(_BLANKED),
+        max_bytes=len(sample) + 1,
+        include_encodings=_ENCODINGS,
+        compat_names=False,
     )["encoding"]
     if encoding is None:
         raise UnicodeError(
             "the file is binary, or has too many control characters. Save it as UTF-8 without them"
         )
     try:
-        content.decode(encoding)
+        sample.decode(encoding)
     except UnicodeDecodeError:
         raise UnicodeError(
             "the text is not in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8"
@@ -36,4 +46,4 @@ def read_text(path: Path) -> str:
     """Without a byte-order mark, and with `\\n` for every line end."""
     check_memory(path, 3 * path.stat().st_size, "reading it", "Split it into smaller files.")
     content = path.read_bytes()
-    return io.TextIOWrapper(io.BytesIO(content), find_encoding(content)).read()
+    return io.TextIOWrapper(io.BytesIO(content), find_encoding(io.BytesIO(content))).read()

@@ -1,13 +1,20 @@
 """Which encoding a file is read in does not depend on what its rows say."""
 
+import io
+
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from fedsim.text import find_encoding, read_text
+from fedsim import text as decoding
+from fedsim.text import read_text
 
 TEXT = "site;dose in µg;price\nSüd;1,5;3 €\nCafé;2,5;4 €\n"
 WESTERN = bytes([*range(32, 127), *range(161, 256), 128, 138, 150]).decode("cp1252")
+
+
+def find_encoding(content):
+    return decoding.find_encoding(io.BytesIO(content))
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
@@ -62,6 +69,24 @@ def test_declarations_escapes_and_control_characters_are_only_text(row, encoding
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 def test_the_whole_file_counts(encoding):
     assert find_encoding(("Nord;1\n" * 200_000 + "Süd;2\n").encode(encoding)) == encoding
+
+
+@pytest.mark.parametrize("place", range(-4, 2))
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-32"])
+def test_a_character_may_lie_across_two_blocks(encoding, place, tmp_path, monkeypatch):
+    monkeypatch.setattr(decoding, "_BLOCK", 64)
+    text = "a,y\n" + "1" * (188 + place) + "😀" + "2" * 200 + "é"
+    (file := tmp_path / "a.csv").write_text(text, encoding)
+    assert read_text(file) == text
+
+
+@pytest.mark.parametrize("end", ["", "\x1a", "\x1a" * 99], ids=range(3))
+@pytest.mark.parametrize("start", ["a", "ARROW1", "%PDF-", "GIF89a", "ID3", "OTTO"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "cp1252"])
+def test_short_text_is_not_taken_for_a_binary_format(encoding, start, end, tmp_path):
+    for text in (f"{start},y\n1,{word}{end}" for word in ("cafe", "café")):
+        (file := tmp_path / "a.csv").write_text(text, encoding)
+        assert read_text(file) == text
 
 
 @pytest.mark.parametrize(

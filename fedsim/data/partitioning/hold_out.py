@@ -57,7 +57,8 @@ class HoldOut:
         hashes = self._hashes[rows]
         lots = _mixed(hashes, stream(self._seed, f"{key} rows"))
         held = (lots < fraction * 2.0**64) & (hashes != _UNREADABLE)  # which could not be scored
-        repeat = 2 * (distinct := len(np.unique(hashes))) < len(rows)
+        distinct = 1 + np.count_nonzero(np.diff(np.sort(hashes)))  # np.unique is far slower
+        repeat = 2 * distinct < len(rows)
         if is_cheap:
             owners = self._owners[rows]
             if repeat or not held.any() or not np.isin(owners[held], owners[~held]).all():
@@ -115,7 +116,7 @@ def hash_rows(parts: Iterable[np.ndarray]) -> Hashes:
             with np.errstate(over="ignore"):
                 values = (values.astype(np.float32) + np.float32(0)).view(np.uint32)  # without -0
         factors = stream(0, "row hashes", number).integers(2**64, size=values.shape[1], dtype="u8")
-        total = total + values.astype(np.uint64) @ (factors | np.uint64(1))
+        total = total + np.einsum("rv,v->r", values.astype(np.uint64), factors | np.uint64(1))
     return total
 
 

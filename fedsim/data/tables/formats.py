@@ -8,6 +8,7 @@ import warnings
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 from xml.etree.ElementTree import iterparse
@@ -63,20 +64,25 @@ def read_table(
 
 
 def _read_text(path: Path, is_packed: bool, expected: Expected, notes: Notes) -> Table:
-    with (gzip.open if is_packed else open)(path, "rb") as file:
-        content = file.read()
-    if (encoding := find_encoding(content)) == "cp1252" and not content.isascii():
-        cure = "If its letters come out wrong, save it as UTF-8."
-        notes.add("Files read as Windows-1252", str(path), cure=cure)
-        if expected.by_cell and not content.decode("utf-8", "ignore").isascii():
-            what = f"{path} is partly UTF-8, so some cells decide how the others are read"
-            notes.infer("data.source", what, "Save all of it as UTF-8.")
-    del content  # a large file should not be in memory beside its columns
-    with (gzip.open if is_packed else open)(path, "rt", encoding=encoding) as text:
+    opened: Any = partial(gzip.open if is_packed else open, path)
+    with opened("rb") as file:
+        if (encoding := find_encoding(file)) == "cp1252":
+            file.seek(0)
+            _note_windows_1252(file.read(), path, expected, notes)
+    with opened("rt", encoding=encoding) as text:
         if _OTHER_FORMATS.match(text.read(4096)):
             raise InputError(f"{path} is not a table. Save it as CSV, Excel or Parquet.")
         text.seek(0)
         return read_delimited(path, text, expected, notes)
+
+
+def _note_windows_1252(content: bytes, path: Path, expected: Expected, notes: Notes) -> None:
+    if not content.isascii():
+        cure = "If its letters come out wrong, save it as UTF-8."
+        notes.add("Files read as Windows-1252", str(path), cure=cure)
+    if expected.by_cell and not content.decode("utf-8", "ignore").isascii():
+        what = f"{path} is partly UTF-8, so some cells decide how the others are read"
+        notes.infer("data.source", what, "Save all of it as UTF-8.")
 
 
 def _read_parquet(path: Path, notes: Notes) -> Table:

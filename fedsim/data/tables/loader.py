@@ -232,7 +232,7 @@ def _hashes(reading: _Reading, rows: int) -> np.ndarray:
         if isinstance(cells := reading.column(name)[:rows], Text):
             digests = [zlib.crc32(value_key(value).encode()) for value in cells.values]
             return np.array([*digests, -1])[cells.codes]
-        return np.nan_to_num(cells, nan=np.inf)
+        return np.where(np.isnan(cells), np.inf, cells)
 
     columns = map(values, reading.roles.features)
     # A learnt schema leaves constant columns out, and should then give the same rows as here.
