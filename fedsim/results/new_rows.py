@@ -90,7 +90,10 @@ def _array_places(file: Path, count: int, ids: Sequence[str]) -> Columns:
     for name in ids:
         if (array := _load_array(file, [name], "biufUS")).shape not in ((count,), (count, 1)):
             raise InputError(f"--id: {name} in {file} should hold one value for each row.")
-        array = np.char.decode(array, "utf-8", "replace") if array.dtype.kind == "S" else array
+        try:
+            array = np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array
+        except UnicodeDecodeError:
+            raise InputError(f"--id: {name} in {file} holds bytes that are not UTF-8.") from None
         kept[name] = array.ravel().astype(str).tolist()
     return _beside(kept, {"row": range(count)})
 

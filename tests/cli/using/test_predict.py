@@ -33,10 +33,18 @@ def test_identifiers_stay_as_they_are_written(command, train, patients):
 
 def test_an_array_of_identifiers(command, train):
     x = np.random.default_rng(0).normal(size=(130, 2))
-    np.savez("a.npz", x=x, y=x[:, 0] > 0, case=[f"{at:04}" for at in range(130)], few=[1])
+    np.savez(
+        "a.npz",
+        x=x,
+        y=x[:, 0] > 0,
+        case=[f"{at:04}" for at in range(130)],
+        few=[1],
+        raw=[b"\xe9"] * 130,
+    )
     train({"source": "a.npz", "clients": 2})
     assert cells(command("predict run a.npz --id case"))["case"][129] == "0129"
     assert "one value for each row" in command("predict run a.npz --id few", 2)
+    assert "not UTF-8" in command("predict run a.npz --id raw", 2)
 
 
 def test_a_threshold(command, train, patients):
