@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from fedsim.cli.common import say
-from fedsim.errors import InputError
+from fedsim.errors import InputError, cannot_write
 from fedsim.files import create
 from fedsim.terminal import showing_notices
 
@@ -58,7 +58,7 @@ def init(
         try:
             create(path, text)
         except OSError as error:
-            raise InputError(f"{path} cannot be written: {error.strerror}.") from None
+            raise InputError(cannot_write(error, path)) from None
         say(f"Wrote {path}.")
     if len(texts) > 1:
         say(

@@ -9,7 +9,7 @@ from fedsim.deploy.folders import ServerFolder
 from fedsim.deploy.outline import MOST_SITES, Outline, check_names
 from fedsim.deploy.server.superlink import control, is_running, known_keys
 from fedsim.deploy.setup import check_empty, without_source, write_site
-from fedsim.errors import InputError, suggestion
+from fedsim.errors import InputError, cannot_write, suggestion
 from fedsim.experiment import Experiment
 
 
@@ -30,8 +30,7 @@ def add_site(server: ServerFolder, name: str, out: Path, own_key: Path | None) -
             write_site(out, name, server, experiment, outline, key)
             outline.write(server.app)
         except OSError as error:
-            path = error.filename or out
-            raise InputError(f"{path} cannot be written: {error.strerror}.") from error
+            raise InputError(cannot_write(error, out)) from error
         if is_running(server):
             with closing(control(server)) as api:
                 api.register(name, keys.read_public_key(server.key_of(name)))

@@ -23,7 +23,7 @@ from fedsim.deploy.server import proxy
 from fedsim.deploy.server.server_app import try_out
 from fedsim.deploy.site import signing
 from fedsim.deploy.site.ledger import SiteLedger
-from fedsim.errors import InputError, suggestion
+from fedsim.errors import InputError, cannot_write, suggestion
 from fedsim.experiment import Experiment
 from fedsim.files import write_atomically
 from fedsim.preparation.data import load_federation
@@ -79,9 +79,7 @@ def set_up(
             if is_rehearsal and experiment.server.secure_aggregation:
                 _approve_each_other([SiteFolder.open(out / "sites" / n) for n in outline.sites])
         except OSError as error:
-            raise InputError(
-                f"{error.filename or out} cannot be written: {error.strerror}."
-            ) from error
+            raise InputError(cannot_write(error, out)) from error
     return outline.sites
 
 

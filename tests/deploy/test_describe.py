@@ -188,7 +188,7 @@ def test_the_commands_refuse_before_anything_is_spent(post, tmp_path):
         deploy.describe(server, float("nan"), None, out)
     with pytest.raises(InputError, match="exists already"):
         deploy.describe(server, 1.0, None, tmp_path / "ash.csv")
-    with pytest.raises(InputError, match="cannot be written"):
+    with pytest.raises(InputError, match="Cannot write"):
         deploy.describe(server, 1.0, None, tmp_path / "nowhere" / "new.csv")
     with pytest.raises(InputError, match="is not a run folder"):
         deploy.evaluate(server, tmp_path)

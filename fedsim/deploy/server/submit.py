@@ -16,7 +16,7 @@ from fedsim.deploy.folders import ServerFolder
 from fedsim.deploy.notices import REFUSED, relay
 from fedsim.deploy.outline import Outline
 from fedsim.deploy.server.superlink import control, is_running
-from fedsim.errors import InputError, RunError, describe
+from fedsim.errors import InputError, RunError, cannot_write, describe
 from fedsim.experiment import Experiment
 from fedsim.experiment.settings import DataSettings
 from fedsim.files import create
@@ -38,7 +38,7 @@ def ask(server: ServerFolder, experiment: Experiment, out: Path, **question: obj
     except FileExistsError:
         raise InputError(f"{out} exists already. Name another file with --out.") from None
     except OSError as error:
-        raise InputError(f"{out} cannot be written: {error.strerror}.") from None
+        raise InputError(cannot_write(error, out)) from None
     advice = "What the sites have sent stays charged to them."
     _follow(server, experiment, out, {"question": json.dumps(question)}, advice)
 

@@ -13,11 +13,11 @@ from fedsim.deploy.own_data import site_rows
 from fedsim.deploy.site.allowed import code_in, data_code_in
 from fedsim.deploy.site.approval import approved, keep_for_review, unapproved
 from fedsim.deploy.site.data_ledger import keep_with_data
-from fedsim.deploy.site.policy import describe_spend
 from fedsim.deploy.site.review import EARLIER_FOLDER
 from fedsim.deploy.site.run_rules import hold_out_key
 from fedsim.deploy.site.supernode import stay_joined
 from fedsim.deploy.site.table_checks import warn_of_table
+from fedsim.deploy.site.totals import describe_spend
 from fedsim.deploy.site.worker import Worker
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
@@ -57,8 +57,6 @@ def _check_code(site: SiteFolder, experiment: Experiment, data: str | None) -> N
 def _check_data(site: SiteFolder, experiment: Experiment, data: str | None) -> None:
     outline = Outline.read(site.path)
     client, device = site.number_in(outline.sites), torch.device("cpu")
-    # It would remark that the other clients have no rows here.
-    logging.getLogger("fedsim.data.partitioning.split").setLevel(logging.WARNING)
     rules, plan = rules_for(experiment), plan_type(experiment)
     key = hold_out_key(site.path, plan, rules) if data else None
     own = site_rows(experiment.data, outline, client, data, experiment.seed, device, rules, key)
