@@ -21,10 +21,13 @@ FORMAT = 3  # of the messages, their records included
 NAME = f"{MessageType.QUERY}.name"  # which site is this node?
 JOIN = f"{MessageType.QUERY}.join"  # will it take part, and with how many examples?
 SPEND = f"{MessageType.QUERY}.spend"  # its terms, and the totals of its ledger
+BUDGET = f"{MessageType.QUERY}.budget"  # has it room for the whole of a run?
 STATISTIC = f"{MessageType.QUERY}.statistic"  # one noised query of a run
 DESCRIBE = f"{MessageType.QUERY}.describe"  # outside a run: figures of its table
 SCORE = f"{MessageType.QUERY}.score"  # outside a run: a model's scores
-QUERIES = tuple(kind.partition(".")[2] for kind in (NAME, JOIN, SPEND, STATISTIC, DESCRIBE, SCORE))
+QUERIES = tuple(
+    kind.partition(".")[2] for kind in (NAME, JOIN, SPEND, BUDGET, STATISTIC, DESCRIBE, SCORE)
+)
 COSTLY = (MessageType.TRAIN, STATISTIC, DESCRIBE, SCORE)  # a site pays anew if one is sent again
 
 DECLINED = 100  # an error's code, well clear of Flower's own
@@ -62,6 +65,8 @@ class _Asked(BaseModel):
     turn: _Whole = 0
     planned: _Whole = 0
     noise_multiplier: NonNegative = 0.0
+    statistics_noise: NonNegative = 0.0
+    statistics_steps: _Whole = 0
 
 
 def check_facts(asked: dict[str, Any]) -> None:

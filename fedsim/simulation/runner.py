@@ -34,7 +34,7 @@ from fedsim.storage import save_tensors
 
 logger = logging.getLogger(__name__)
 
-_PATIENCE = 3  # rounds in a row without a new model, before the run gives up
+PATIENCE = 3  # rounds in a row without a new model, before the run gives up
 _MOST_FROZEN = 2**20  # a larger backbone, which never changes, is left out of the statistics
 _WRITTEN_AT_THE_END = ("clients.csv", "clients.safetensors", "report.html", "ethics.html")
 
@@ -110,7 +110,7 @@ class Runner:
     def _ending(self) -> tuple[str, str | None]:
         """The status and message of a run that has no more rounds to play."""
         progress, done = self._journal.progress, self.rounds_done
-        if progress.noise_only >= (_PATIENCE if progress.has_trained else 1):
+        if progress.noise_only >= (PATIENCE if progress.has_trained else 1):
             rounds = f"the last {progress.noise_only} rounds" if progress.has_trained else "the run"
             status = "diverged" if NOT_FINITE in progress.failures else "failed"
             return status, (
@@ -219,9 +219,9 @@ class Runner:
             return 0 if outcome.moved else before
         count, is_last = before + 1, number == self._setup.experiment.rounds
         first = number - before
-        if outcome.diverging and (count >= _PATIENCE or is_last):
+        if outcome.diverging and (count >= PATIENCE or is_last):
             raise Diverged.in_round(first, "from then on, no client's update was finite")
-        if count >= _PATIENCE or (is_last and first == 1):
+        if count >= PATIENCE or (is_last and first == 1):
             raise RunError(f"No round has given a model since round {first}: {outcome.setback}")
         logger.warning("Round %d leaves the model as it was.", number)
         return count

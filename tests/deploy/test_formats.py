@@ -133,8 +133,13 @@ HEADING = ["fedsim", "protocol", "run", "site", "sites", "outline", "examples"]
 
 def test_the_messages_of_a_private_run(private):
     model, in_round = {"arrays": ["parameters"]}, [*HEADING, "round", "turn"]
+    statistics = "statistics_noise", "statistics_steps"
     assert exchanges(private) == {
         "query.join": ({"fedsim": [*HEADING, "model", "if_unspent"]}, {"fedsim": ["train"]}),
+        "query.budget": (
+            {"fedsim": [*HEADING, "noise_multiplier", "planned", *statistics]},
+            {"fedsim": ["has_room"]},
+        ),
         "train": (
             model
             | {"config": ["server-round"], "fedsim": [*in_round, "noise_multiplier", "planned"]},
@@ -186,7 +191,7 @@ def test_a_site_declines_every_message_of_another_version(other, private, monkey
         message.content = protocol.with_facts(message.content, **protocol.versions() | other)
     errors = [private.answer("ash", message).error for message in messages]
     reason = f"it has another version of fedsim, {fedsim.__version__} (protocol 3)"
-    assert [(error.code, error.reason) for error in errors] == [(protocol.DECLINED, reason)] * 4
+    assert [(error.code, error.reason) for error in errors] == [(protocol.DECLINED, reason)] * 5
     assert (private.site("ash") / "ledger.jsonl").read_text() == ledger
 
 

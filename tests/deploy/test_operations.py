@@ -179,7 +179,7 @@ def test_setting_up_again_cannot_spend_a_budget_twice(three, tables, tmp_path):
     files, settings = tables
     renamed = {"x": files["a"], "y": files["b"]}
     second = Post(tmp_path / "again", experiment(settings | private), renamed, sites=list(renamed))
-    with pytest.raises(RunError, match="this round would pass its budget"):
+    with pytest.raises(RunError, match=r"would pass the budget of x .*, y "):
         second.deploy()
     ledger = SiteLedger(tmp_path / "data" / "a.csv.fedsim-ledger")
     assert 0.99 < accounting.joint_epsilon(ledger.spend("sample"), 1e-5) <= 1
@@ -295,6 +295,10 @@ def test_a_sites_log_says_what_was_asked_sent_and_spent(three, capsys):
             "model linear",
         ],
         ["sent:", "train = 16"],
+        ["cost:", "nothing"],
+        ["total:", demand],
+        ["asked:", f"whether its budget has room for all rounds, run {name}"],
+        ["sent:", "has_room = True"],
         ["cost:", "nothing"],
         ["total:", demand],
         ["asked:", f"to train, round 1, run {name}"],

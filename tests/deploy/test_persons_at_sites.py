@@ -9,7 +9,7 @@ import pytest
 from fedsim.deploy import protocol
 from fedsim.deploy.folders import SiteFolder
 from fedsim.deploy.site.ledger import Release, SiteLedger
-from fedsim.deploy.site.policy import describe_spend
+from fedsim.deploy.site.totals import describe_spend
 from fedsim.errors import InputError
 from fedsim.privacy import accounting
 from tests.deploy.post import experiment

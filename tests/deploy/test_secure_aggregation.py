@@ -15,7 +15,7 @@ from fedsim.deploy import protocol
 from fedsim.deploy.folders import SiteFolder
 from fedsim.deploy.site import signing
 from fedsim.deploy.site.masks import Masks
-from fedsim.deploy.site.policy import describe_spend
+from fedsim.deploy.site.totals import describe_spend
 from fedsim.errors import InputError, RunError
 from fedsim.privacy.guarantee import rounded_up
 from tests.deploy.post import zipped
@@ -212,7 +212,7 @@ def test_shared_noise_has_both_epsilons_in_the_ledger_and_keeps_to_the_sites_ter
     for terms, reason in (
         ("", "allow no shared noise"),
         ("honest_sites = 2", "honest_sites up to 2"),
-        ("honest_sites = 3", "would pass its budget"),
+        ("honest_sites = 3", "would pass the budget of ash"),
     ):
         set_terms(federation, "ash", budget + terms)
         with pytest.raises((InputError, RunError), match=reason):

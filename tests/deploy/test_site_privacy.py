@@ -9,7 +9,7 @@ from fedsim.deploy import protocol
 from fedsim.deploy.folders import SiteFile, SiteFolder
 from fedsim.deploy.outline import Outline
 from fedsim.deploy.site.ledger import Release, SiteLedger
-from fedsim.deploy.site.policy import describe_spend
+from fedsim.deploy.site.totals import describe_spend
 from fedsim.errors import InputError
 from fedsim.privacy import accounting
 from tests.deploy.post import CODE
@@ -71,8 +71,10 @@ def test_a_server_that_skips_the_joining_gets_no_further(post):
 def test_nothing_leaves_but_the_noised_update(level, told, post):
     federation = post({"privacy": {"level": level, "noise_multiplier": 1.0}, "rounds": 1})
     run = federation.deploy()
-    joined, trained, scored, spent = (r.content for name, _, r in federation.sent if name == "ash")
+    replies = (reply.content for name, _, reply in federation.sent if name == "ash")
+    joined, budget, trained, scored, spent = replies
     assert (list(joined), protocol.facts(joined)) == (["fedsim"], told)
+    assert (list(budget), protocol.facts(budget)) == (["fedsim"], {"has_room": True})
     assert list(trained) == ["arrays", "metrics"]
     assert dict(trained["metrics"]) == {"num-examples": told.get("train", 1)}
     assert (list(scored), protocol.facts(scored)) == (["fedsim"], {})

@@ -17,6 +17,7 @@ from fedsim.deploy.own_data import server_rows
 from fedsim.deploy.scales import scales_in
 from fedsim.deploy.server import run_statistics
 from fedsim.deploy.server.backend import RemoteBackend, Sites
+from fedsim.deploy.server.budgets import check_budgets
 from fedsim.deploy.server.evaluator import RemoteEvaluator
 from fedsim.deploy.server.masked_backend import MaskedBackend
 from fedsim.deploy.server.messenger import Messenger
@@ -25,11 +26,13 @@ from fedsim.deploy.server.roster import ROSTER, Roster, call_roll
 from fedsim.errors import InputError, counted
 from fedsim.evaluation.evaluator import LocalEvaluator
 from fedsim.experiment import Experiment
-from fedsim.preparation.clients import find_device
+from fedsim.preparation.clients import Load, find_device
 from fedsim.preparation.model import is_double
 from fedsim.preparation.objects import Objects
 from fedsim.preparation.setup import Deployment, Setup, prepare, rules_for
+from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.planning import plan_type
+from fedsim.privacy.statistics.budget import Scales
 from fedsim.results.checkpoint import stored_rules, stored_scales
 from fedsim.results.folder import CHECKPOINT, claiming
 from fedsim.results.metrics import main_metric
@@ -72,7 +75,7 @@ def coordinate(app: Path, grid: Grid, folder: Path, resume: bool) -> None:
         if before:
             found = stored_scales(folder / CHECKPOINT)
         else:
-            found = run_statistics.find_scales(experiment, load, messenger, roster)
+            found = _begin(experiment, load, messenger, roster)
         objects = Objects(data_rules=rules, stored_scales=found)
         setup = prepare(experiment, objects, bool(before), load)
         scales = (
@@ -106,6 +109,20 @@ def coordinate(app: Path, grid: Grid, folder: Path, resume: bool) -> None:
         runner = Runner(setup, folder, resume)
         logger.info("%s", _describe(setup, roster))
         runner.run([partial(_show, experiment.rounds)])
+
+
+def _begin(
+    experiment: Experiment, load: Load, messenger: Messenger, roster: Roster
+) -> Scales | None:
+    """A new run is prepared first, so that nothing is spent on one that is then refused."""
+    if not plan_type(experiment).clients_add_noise:
+        return None
+    with quietly():
+        setup = prepare(experiment, before_scales(experiment), False, load)
+    assert isinstance(setup.privacy, Mechanism) and experiment.deploy
+    sites = Sites(messenger, roster, setup.server.rounds_trained)
+    check_budgets(setup.privacy, sites, experiment.deploy.min_replies)
+    return run_statistics.find_scales(setup, sites)
 
 
 def _on_own_rows(evaluator: LocalEvaluator, own: dict[str, ClientData]) -> LocalEvaluator:

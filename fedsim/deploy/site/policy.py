@@ -1,15 +1,11 @@
 """A site's own policy, which no setting of the server's overrides."""
 
-import math
+from collections.abc import Sequence
 
-from fedsim.deploy.folders import DEFAULT_DELTA, SiteFolder, SiteTerms
+from fedsim.deploy.folders import SiteFolder, SiteTerms
 from fedsim.deploy.protocol import Refusal
 from fedsim.deploy.site.ledger import Release, SiteLedger, locked
-from fedsim.deploy.site.run_rules import is_old
 from fedsim.experiment import Experiment
-from fedsim.privacy.accounting import joint_epsilon
-from fedsim.privacy.guarantee import rounded_up
-from fedsim.privacy.planning import LEVELS
 
 
 def check_policy(site: SiteFolder, experiment: Experiment, sites: int) -> None:
@@ -50,6 +46,15 @@ def check(site: SiteFolder, release: Release, what: str = "that") -> None:
         _check_release(SiteLedger(site.ledger), release, 0, site.settings.privacy, what)
 
 
+def has_room(site: SiteFolder, plan: Sequence[Release]) -> bool:
+    """Whether the budget covers all of `plan`, beside what is spent."""
+    if not ((terms := site.settings.privacy) and terms.epsilon):
+        return True
+    ledger = SiteLedger(site.ledger)
+    ledger.releases += plan[:-1]  # only in memory
+    return not ledger.mixes_units(plan[-1]) and _affords(ledger, plan[-1], 0, terms)
+
+
 def check_statistics(site: SiteFolder) -> None:
     """They leave with no mask. Only a budget keeps their noise from being next to none."""
     terms = site.settings.privacy
@@ -83,42 +88,3 @@ def _affords(ledger: SiteLedger, release: Release, planned: int, policy: SiteTer
 
 def earlier_runs(site: SiteFolder) -> list[str]:
     return list(dict.fromkeys(release.run for release in SiteLedger(site.ledger).releases))
-
-
-def describe_spend(site: SiteFolder) -> str:
-    ledger, policy = SiteLedger(site.ledger), site.settings.privacy
-    if policy is None:
-        demand = "This site sets no terms: it takes part with whatever privacy the server asks for."
-    elif policy.epsilon is None:
-        demand = f"This site requires noise at the {policy.level} level, and sets no budget."
-    else:
-        demand = f"This site's budget is epsilon {policy.epsilon:g} at the {policy.level} level."
-    delta, sentences = policy.delta if policy else DEFAULT_DELTA, [demand]
-    if bare := sum(not release.noise_multiplier for release in ledger.releases):
-        return f"{demand} No epsilon covers it: {bare:,} of its updates and scores had no noise."
-    if ledger.mixes_units():
-        return f"{demand} No epsilon covers it: some runs protected persons, and some examples."
-    for level in LEVELS:
-        if ledger.has_shared_noise(level):
-            sentences.append(_shared_spend(ledger, delta))
-        elif spend := ledger.spend(level):
-            epsilon = rounded_up(joint_epsilon(spend, delta))
-            sentences.append(f"It has spent {epsilon} at delta {delta:g}, at the {level} level.")
-    if len(sentences) > 2:
-        sentences.append("Neither figure covers the updates that left at the other level.")
-    if any(release.of_persons for release in ledger.releases):
-        sentences.append("At the sample level, that is for a person's rows at this site alone.")
-    if any(is_old(site.path / "runs" / release.run) for release in ledger.releases):
-        sentences.append("An earlier fedsim began some of those runs, so that may not hold.")
-    return " ".join(sentences)
-
-
-def _shared_spend(ledger: SiteLedger, delta: float) -> str:
-    server, everyone = (
-        rounded_up(epsilon) if math.isfinite(epsilon) else "without limit"
-        for epsilon in (ledger.shared_epsilon(whom, delta) for whom in ("server", "everyone"))
-    )
-    return (
-        f"At delta {delta:g} and the sample level, it has spent {server} against the server, and "
-        f"{everyone} if all other sites collude."
-    )

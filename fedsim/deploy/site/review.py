@@ -10,7 +10,7 @@ from fedsim.deploy.folders import SiteFolder, is_occupied
 from fedsim.deploy.site import activity, approval, signing
 from fedsim.deploy.site.allowed import code_in, data_code_in
 from fedsim.deploy.site.approval import Request
-from fedsim.deploy.site.policy import describe_spend
+from fedsim.deploy.site.totals import describe_spend
 from fedsim.errors import InputError, counted, quoted
 from fedsim.experiment import Experiment
 

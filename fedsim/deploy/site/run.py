@@ -138,6 +138,15 @@ class SiteRun:
         offer = {"offer": self._masks.offer()} if self._masks else {}
         return protocol.with_facts(**self._sizes(), **offer)
 
+    def budget(self, _: RecordDict) -> RecordDict:
+        """Nothing is charged or set aside, so each round is still checked as it comes."""
+        asked, rounds = self._asked, self._release()
+        plan = [replace(rounds, steps=asked["planned"])]
+        if steps := asked["statistics_steps"]:
+            noise = rounds.level, 1.0, asked["statistics_noise"], steps, rounds.of_persons
+            plan.insert(0, Release(self.name, 0, *noise))
+        return protocol.with_facts(has_room=policy.has_room(self._folder, plan))
+
     def train(self, content: RecordDict) -> RecordDict | Error:
         clients, round = self._clients, int(self._asked["round"])
         assignment = unpack_assignment(content, round, [self._client], clients.start)
@@ -229,15 +238,14 @@ class SiteRun:
     def _release(self) -> Release:
         """The rate and the steps are those of the mechanism here, and not the server's word."""
         mechanism, client, asked = self._clients.privacy, self._client, self._asked
+        when = asked["run"], asked.get("round", 0)
         if not isinstance(mechanism, Mechanism):
-            return Release(asked["run"], asked["round"], None)
+            return Release(*when, None)
         rate, steps = float(mechanism.rates[client]), int(mechanism.steps_per_round[client])
         sigma = float(asked["noise_multiplier"])
         mechanism.noise_multipliers[:] = sigma
         of_persons = mechanism.unit == "person"
-        release = Release(
-            asked["run"], asked["round"], mechanism.level, rate, sigma, steps, of_persons
-        )
+        release = Release(*when, mechanism.level, rate, sigma, steps, of_persons)
         if not isinstance(mechanism, SharedNoise):
             return release
         if sigma > MOST_NOISE:

@@ -16,13 +16,13 @@ from fedsim.deploy import protocol
 from fedsim.deploy.bundle import EXPERIMENT
 from fedsim.deploy.folders import SiteFolder
 from fedsim.deploy.protocol import Refusal
-from fedsim.deploy.site import activity, allowed, policy
+from fedsim.deploy.site import activity, allowed
 from fedsim.deploy.site.approval import Request
 from fedsim.deploy.site.data_ledger import keep_with_data
 from fedsim.deploy.site.ledger import SiteLedger
 from fedsim.deploy.site.run import SiteRun
 from fedsim.deploy.site.survey import Survey
-from fedsim.deploy.site.totals import totals
+from fedsim.deploy.site.totals import describe_spend, totals
 from fedsim.experiment import Experiment
 from fedsim.user_code import describe_located
 
@@ -33,6 +33,7 @@ App = bytes | Path  # a Flower bundle, or the folder of one that someone else's 
 # What the server may ask for, in the words of the site's log, and what answers it.
 _REQUESTS: dict[str, tuple[str, Callable[[SiteRun, RecordDict], RecordDict | Error]]] = {
     protocol.JOIN: ("to join", SiteRun.join),
+    protocol.BUDGET: ("whether its budget has room for all rounds", SiteRun.budget),
     MessageType.TRAIN: ("to train", SiteRun.train),
     MessageType.EVALUATE: ("to keep and score the model", SiteRun.evaluate),
     protocol.STATISTIC: ("for a noised statistic", SiteRun.statistic),
@@ -88,7 +89,7 @@ class Worker:
         releases = SiteLedger(site.ledger).releases
         is_round = kind == MessageType.TRAIN  # which does not wait for the accountant
         if not is_round and (kind == protocol.JOIN or self._spend[0] != len(releases)):
-            self._spend = len(releases), policy.describe_spend(site)
+            self._spend = len(releases), describe_spend(site)
         what = _WORDS.get(kind, repr(kind))
         where = [f"{name} {asked[name]}" for name in ("round", "run") if name in asked]
         activity.note(

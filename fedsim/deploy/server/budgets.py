@@ -1,0 +1,58 @@
+"""Asking the sites, before a new run spends anything, whether their budgets have room for it."""
+
+import logging
+from operator import itemgetter
+
+from flwr.app import RecordDict
+
+from fedsim.data.federation import Indices
+from fedsim.deploy import protocol
+from fedsim.deploy.server.backend import Sites
+from fedsim.deploy.server.survey import ask_each, ask_spend
+from fedsim.deploy.spend import Spend
+from fedsim.errors import RunError
+from fedsim.privacy.guarantee import rounded_up
+from fedsim.privacy.mechanism import Mechanism
+from fedsim.simulation.runner import PATIENCE
+
+logger = logging.getLogger(__name__)
+
+
+def check_budgets(plan: Mechanism, sites: Sites, min_replies: int) -> None:
+    """Stops a run that would use up what the sites have left, and then fail."""
+    roster, planned, each = sites.roster, plan.allowed_steps, plan.steps_per_round
+    asked = [client for client in roster.taking_part if planned[client]]
+    if not (short := _without_room(plan, sites, asked, planned, plan.planned_statistics)):
+        return
+    spends, _ = ask_spend(sites.messenger, roster, short, plan.level)
+    who = ", ".join(roster.sites[client] + _spent(spends.get(client)) for client in short)
+    # A run finishes without its scores and, unless it is masked, without its very last rounds.
+    needed = planned if plan.secure_aggregation else (planned - (PATIENCE - 1) * each).clip(each)
+    lost = len(_without_room(plan, sites, short, needed, plan.releases.scale_steps))
+    if lost and (plan.secure_aggregation or len(roster.taking_part) - lost < min_replies):
+        raise RunError(
+            f"This run would pass the budget of {who}, and so could not finish. It has spent "
+            "nothing. Lower privacy.epsilon, or raise privacy.noise_multiplier."
+        )
+    logger.warning("This run would pass the budget of %s, and so will end without them.", who)
+
+
+def _without_room(
+    plan: Mechanism, sites: Sites, clients: list[int], steps: Indices, statistics_steps: int
+) -> list[int]:
+    def write(client: int) -> RecordDict:
+        facts = plan.noise_for(client) | {
+            "planned": int(steps[client]),
+            "statistics_noise": plan.releases.noise_multiplier,
+            "statistics_steps": statistics_steps,
+        }
+        return protocol.with_facts(**sites.roster.heading(client), **facts)
+
+    told, _ = ask_each(sites.messenger, protocol.BUDGET, clients, write, itemgetter("has_room"))
+    return [client for client, has_room in told.items() if not has_room]
+
+
+def _spent(spend: Spend | None) -> str:
+    if spend is None or spend.epsilon is None or spend.budget is None:
+        return ""
+    return f" ({rounded_up(spend.epsilon)} of {spend.budget:g} spent)"
