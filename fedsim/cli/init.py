@@ -46,11 +46,12 @@ def init(
     from fedsim.experiment.loader import anchored, parse_assignments
 
     source = anchored("data.source", data or "digits", Path.cwd())
-    file = out or Path(f"{_name(source)}.toml")
+    with showing_notices():
+        overrides = {"data.source": source} | parse_assignments(assignments or ())
+    file = out or Path(f"{_name(str(overrides['data.source']))}.toml")
     if file.exists():
         raise InputError(f"{file} exists already. Remove it, or name another file with --out.")
     with showing_notices():
-        overrides = {"data.source": source} | parse_assignments(assignments or ())
         texts, suggestions = starter(overrides, file, private)
     for path in filter(Path.exists, texts):
         raise InputError(f"{path} exists already. Remove it, or name another file with --out.")

@@ -44,7 +44,7 @@ _TABLE_HINTS = {
 _TEMPLATE = """\
 # {about}
 # `fedsim run` trains it. `fedsim compare` with `--baselines pooled,alone` shows what federating
-# gains, and with `--epsilon 1,3,8 --set privacy.level=sample` what privacy costs.
+# gains, and with `--epsilon {epsilons} --set privacy.level=sample` what privacy costs.
 seed = 0
 rounds = 30
 
@@ -115,6 +115,7 @@ def starter(
     cohort = f"{'# ' * (clients <= 100)}clients_per_round = {min(clients, 100)}"
     text = _TEMPLATE.format(
         about=f"{rows:,} training rows at {counted(clients, 'client')}.",
+        epsilons="2,4,8" if is_private else "1,3,8",  # each above statistics_epsilon
         data="\n".join(lines),
         batch_size=16 if rows < 1000 * clients else 128,
         model="\n".join(
@@ -139,6 +140,7 @@ def _privacy(federation: Federation, is_private: bool) -> str:
         )
     schema = federation.schema or {}
     has_numbers = any(each["type"] != "category" for each in schema.get("features", ()))
+    has_numbers |= bool(schema) and federation.target.kind == "number"
     has_scores = can_score(federation.target) and "test" not in federation.separate
     return f"{table}\n{_STATISTICS}" if has_numbers or has_scores else table
 
