@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fedsim.data import checks
 from fedsim.data.files import images, masks
-from fedsim.data.files.arrays import check_npz_sizes
+from fedsim.data.files.arrays import INPUT_NAMES, LABEL_NAMES, check_npz_sizes
 from fedsim.data.files.leaf import read_leaf
 from fedsim.data.files.parts import as_inputs
 from fedsim.data.tables.files import is_table
@@ -26,8 +26,6 @@ Columns = dict[str, Sequence[Any]]
 Block = tuple[Columns, Inputs]  # the columns that say which row each is, and the inputs
 
 _TABLE_ROWS, _ARRAY_ROWS, _TEXT_ROWS = 4096, 128, 8
-_INPUT_NAMES = ("x", "images", "inputs", "features")
-_LABEL_NAMES = ("y", "labels", "targets")
 
 
 def read_inputs(run: Run, data: Path, ids: Sequence[str] = ()) -> Iterator[Block]:
@@ -57,7 +55,7 @@ def read_inputs(run: Run, data: Path, ids: Sequence[str] = ()) -> Iterator[Block
 
 def labelled_arrays(file: Path, keys: list[str]) -> tuple[Inputs, Tensor]:
     """For a model that takes a dict."""
-    x, y = _named_arrays(file, keys), _load_array(file, _LABEL_NAMES)
+    x, y = _named_arrays(file, keys), _load_array(file, LABEL_NAMES)
     if len(y) != len(first_input(x)):
         raise InputError(f"{file}: its labels and its inputs differ in their numbers of rows.")
     with checks.naming_rows(lambda row: f"{file}, row {row}"):
@@ -132,16 +130,14 @@ def _named_arrays(file: Path, keys: list[str]) -> Inputs:
     return x
 
 
-def _load_array(
-    file: Path, wanted: Sequence[str] = _INPUT_NAMES, kinds: str = "biuf"
-) -> np.ndarray:
+def _load_array(file: Path, wanted: Sequence[str] = INPUT_NAMES, kinds: str = "biuf") -> np.ndarray:
     check_npz_sizes([file])
     try:
         array = np.load(file, mmap_mode="r", allow_pickle=False)
         if not isinstance(array, np.ndarray):
             with array as archive:
                 names = [name for name in archive if name in wanted or name.lower() in wanted]
-                if len(names := names or list(archive) * (wanted is _INPUT_NAMES)) != 1:
+                if len(names := names or list(archive) * (wanted is INPUT_NAMES)) != 1:
                     held = names or list(archive)
                     raise InputError(f"{file} should hold an array {wanted[0]}. It has {held}.")
                 array = archive[names[0]]

@@ -13,6 +13,7 @@ from fedsim.data.builtin.sources import is_idx_folder
 from fedsim.data.examples import Examples, Indices, Resident
 from fedsim.data.federation import ClientData, Federation, Target
 from fedsim.data.files.layouts import load_scored_files
+from fedsim.data.paths import entries
 from fedsim.data.rules import DataRules
 from fedsim.data.source import Source
 from fedsim.data.tables.files import is_table
@@ -137,9 +138,15 @@ def new_rows(run: Run, experiment: Experiment, name: str) -> ClientData:
     if source.test_rows:
         logger.info("%s has a test set, so only that is scored.", name)
     rows = _unowned(source.examples, np.arange(count - (source.test_rows or count), count))
-    if name == experiment.data.source and len(rows.rows) != run.summary.get("test_examples"):
-        logger.warning("The run trained on rows of %s, so these scores flatter it.", name)
+    if _is_part_of(name, experiment.data) and len(rows.rows) != run.summary.get("test_examples"):
+        logger.warning("%s is of the run's own source. Rows that it trained on flatter it.", name)
     return _fitting(rows, shape, target, name)
+
+
+def _is_part_of(name: str, trained: DataSettings) -> bool:
+    if not trained.source or name in (trained.test, trained.validation):
+        return False
+    return name == trained.source or any(map(Path(name).is_relative_to, entries(trained.source)))
 
 
 def _of_tables(run: Run, trained: DataSettings, name: str) -> Source:

@@ -38,6 +38,8 @@ def evaluate(
     run: Run, data: str | None, client: str | None, threshold: float | None, run_code: bool
 ) -> dict[str, Any]:
     """On `data`, or else on the run's test set. A score that is not defined is None."""
+    if data == "":
+        raise InputError("DATA is empty. Name the rows, or leave it out for the run's test set.")
     target = inference.target_of(run)
     cutoff = inference.cutoff_for(threshold, target)
     inference.check_code(run, run_code)

@@ -24,9 +24,11 @@ from fedsim.errors import InputError, describe, listed
 logger = logging.getLogger(__name__)
 
 MAX_UNPACKED_BYTES = 2**33  # of a compressed array, which must be held in memory
+INPUT_NAMES = ("x", "images", "inputs", "features")
+LABEL_NAMES = ("y", "labels", "targets")
 _ROLES = {
-    **dict.fromkeys(("x", "images", "inputs", "features"), "x"),
-    **dict.fromkeys(("y", "labels", "targets"), "y"),
+    **dict.fromkeys(INPUT_NAMES, "x"),
+    **dict.fromkeys(LABEL_NAMES, "y"),
     **dict.fromkeys(("clients", "client"), "clients"),
     **dict.fromkeys(("weights", "weight"), "weights"),
 }

@@ -13,6 +13,7 @@ from sklearn import metrics
 from sklearn.calibration import calibration_curve
 
 from fedsim.evaluation import binary
+from tests.cli.commands import status_of
 from tests.cli.using.support import TABLE, probabilities, table
 
 
@@ -186,3 +187,19 @@ def test_the_runs_own_loss_and_data_run_only_when_asked(command, scores, train):
     run = train(data, {"model.loss": f"{Path.cwd()}/own.py:loss"})
     assert "its loss would run the code" in command("evaluate run own.py:rows", 2)
     assert_as_in_the_run(scores("run --run-code"), run)
+
+
+def test_a_file_that_the_run_trained_on_is_warned_of(command, train, patients):
+    Path("sites").mkdir()
+    for name, rows in patients[:300].groupby("site"):
+        rows.drop(columns="site").to_csv(f"sites/{name}.csv", index=False)
+    train({"source": "sites", "label": "ill"})
+    for data, is_warned in ("sites", True), ("sites/a.csv", True), ("new.csv", False):
+        command(f"evaluate run {data}")
+        assert ("flatter" in command.notices) == is_warned
+
+
+def test_an_empty_name_is_not_the_current_folder(train, patients, capsys):
+    train(TABLE)
+    assert status_of("evaluate", "run", "") == 2
+    assert "DATA is empty" in capsys.readouterr().err
