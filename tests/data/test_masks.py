@@ -171,3 +171,12 @@ def test_an_image_as_the_target(tmp_path, request, is_large):
     y, federation = read(write(tmp_path, grey, "targets/{}.png"))
     assert torch.equal(y, torch.from_numpy(grey)[:, None] / 255)
     assert (federation.target.kind, federation.target.outputs) == ("image", 12 * 8)
+
+
+def test_white_in_a_file_of_one_bit(tmp_path):
+    is_white = MASKS > 0
+    assert read(write(tmp_path / "bits", is_white))[0].tolist() == is_white.tolist()
+    mixed = write(tmp_path / "mixed", [is_white[0], *(is_white[1:] * np.uint8(255))])
+    with pytest.raises(InputError, match=r"mask_values = \[0, 255\]"):
+        read(mixed)
+    assert read(mixed, mask_values=[0, 255])[0].tolist() == is_white.tolist()

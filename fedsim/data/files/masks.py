@@ -4,7 +4,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,15 @@ class Pairs:
 
     paths: list[Path]
     are_masks: bool
+
+
+@dataclass
+class _Seen:
+    """In the masks that have been read so far."""
+
+    first_with: dict[int, Path] = field(default_factory=dict)  # each value
+    shades: set[int] = field(default_factory=set)  # the values in files of more than one bit
+    colours: dict[int, tuple[list[int], Path]] = field(default_factory=dict)  # in the palettes
 
 
 def holds_pairs(folder: Path, depth: int = _DEPTH - 1) -> bool:
@@ -170,12 +179,12 @@ def _with_masks(
         raise InputError(
             f"data.mask_values: {twice[0]} is there twice, or in data.ignore_values. Remove one."
         )
-    first_with: dict[int, Path] = {}
-    colours: dict[int, tuple[list[int], Path]] = {}
-    masks = [_read_masks(part, first_with, colours) for part in parts]
+    white = 255 if values and 255 in values and 1 not in values else 1
+    seen = _Seen()
+    masks, first_with = [_read_masks(part, white, seen) for part in parts], seen.first_with
     if ignored is None:
         is_class = checks.VOID in (values or range(num_classes or max(first_with)))
-        if not (values or is_class) and first_with.keys() - {0} == {checks.VOID}:
+        if not (values or is_class) and seen.shades - {0} == {checks.VOID}:
             raise _unnumbered([0, checks.VOID])
         ignored = [] if is_class else [checks.VOID]
     present = sorted(first_with.keys() - set(ignored))
@@ -213,10 +222,8 @@ def _joined(values: Sequence[int]) -> str:
     return ", ".join(map(str, values[:20])) + ", ..." * (len(values) > 20)
 
 
-def _read_masks(
-    part: Part, first_with: dict[int, Path], colours: dict[int, tuple[list[int], Path]]
-) -> np.ndarray:
-    """[rows, height, width]. It notes the first file with each value, and each value's colour."""
+def _read_masks(part: Part, white: int, seen: _Seen) -> np.ndarray:
+    """[rows, height, width]. `white` is the value of that colour in a file of one bit."""
     from PIL import Image, ImageOps
 
     assert isinstance(part.x, ImageFiles)
@@ -235,10 +242,14 @@ def _read_masks(
                     f"{size[1]}. Save the two in one size."
                 )
             pixels = _values(mask, is_lossy=stored.format == "JPEG")
+            pixels = pixels * white if mask.mode == "1" else pixels
             for value in np.flatnonzero(np.bincount(pixels.ravel())).tolist():
-                first_with.setdefault(value, path)
+                seen.first_with.setdefault(value, path)
+                if mask.mode != "1":
+                    seen.shades.add(value)
                 if mask.mode in ("P", "PA"):
-                    _check_colour(value, (mask.getpalette() or [])[3 * value :][:3], path, colours)
+                    colour = (mask.getpalette() or [])[3 * value :][:3]
+                    _check_colour(value, colour, path, seen.colours)
             if part.x.is_resized:  # any blend of two classes would be a third
                 whole = Image.fromarray(pixels.astype(np.int32))
                 pixels = np.asarray(ImageOps.fit(whole, (width, height), Image.Resampling.NEAREST))
