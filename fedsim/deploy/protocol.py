@@ -33,6 +33,8 @@ COSTLY = (MessageType.TRAIN, STATISTIC, DESCRIBE, SCORE)  # a site pays anew if 
 DECLINED = 100  # an error's code, well clear of Flower's own
 HAS_SPENT = "it has already spent on"
 RECORD = "fedsim"
+RUN_NAME = "[0-9a-f-]{1,64}"  # it names a folder at each site
+SURVEY_LEVEL = "sample"  # outside a run. Noise for the local level would hide all that a site has.
 WORD = np.dtype("<u8")  # of a masked reply
 
 _Whole = Annotated[int, Field(ge=0, lt=2**53)]
@@ -57,7 +59,7 @@ class _Asked(BaseModel):
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
-    run: Annotated[str, Field(pattern=r"^[0-9a-f-]{1,64}$")]
+    run: Annotated[str, Field(pattern=f"^{RUN_NAME}$")]
     site: str
     sites: list[str]
     outline: str

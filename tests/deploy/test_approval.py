@@ -188,9 +188,15 @@ def test_the_servers_paths_are_not_looked_up(federation):
     assert not federation.answer("ash", federation.honest[0]).has_error()
 
 
-@pytest.mark.parametrize("text", ["# coding: unicode_escape\n", "# \u202e\n", "# \x1b[2K\n", "#\r"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(b"# coding: unicode_escape\n", "# \u202e\n".encode(), b"# \x1b[2K\n", b"#\r"),
+        *(b"# caf\xe9\n", b"\n\n\n# caf\xe9\n"),
+    ],
+)
 def test_code_that_may_not_run_as_it_reads_cannot_be_approved(text, federation, capsys):
-    (file := federation.app / "code/0/net.py").write_bytes(text.encode() + file.read_bytes())
+    (file := federation.app / "code/0/net.py").write_bytes(text + file.read_bytes())
     assert_refused(federation, "it has not approved")
     hash = run_here(capsys, "approve", site := federation.site("ash")).split()[-1]
     assert "may not run as it" in run_here(capsys, "approve", site, "--code", hash, status=2)
@@ -222,6 +228,10 @@ def test_approve_shows_what_is_asked_for_and_takes_only_that(federation, capsys)
     with pytest.raises(InputError, match="without clients elm, oak: it declines"):
         federation.deploy(out="third")
 
+    assert "nor the hash" in run_here(
+        capsys, "approve", site, "--revoke", command[-1][:12], status=2
+    )
+    assert not (site / "signing.key").exists()
     run_here(capsys, "approve", site, "--revoke", command[-1])
     assert_refused(federation, "it has not approved")  # though that run is prepared by now
 

@@ -10,6 +10,7 @@ import pytest
 import fedsim
 from fedsim.cli.privacy import _forecast
 from fedsim.deploy.forecast import lacks_data
+from fedsim.deploy.site.ledger import Release, SiteLedger
 from fedsim.errors import InputError
 from fedsim.privacy import accounting
 from fedsim.results.report.ethics import write_ethics_page
@@ -31,7 +32,7 @@ def page(run):
 
 @pytest.mark.parametrize("privacy", [SAMPLE, LOCAL], ids=["sample", "local"])
 def test_only_sites_whose_updates_were_used_count_as_trained(privacy, post, monkeypatch):
-    monkeypatch.setattr("fedsim.deploy.server.server_app._PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr("fedsim.deploy.server.server_app.PATIENCE_SECONDS", 0.01)
     federation = post(privacy | {"deploy.min_replies": 1})
     federation.nodes = {node: name for node, name in federation.nodes.items() if name != "ash"}
     federation.meddle = lambda name, m, reply: gone(m) if name == "elm" and in_round(m) else reply
@@ -117,6 +118,14 @@ def test_an_earlier_deployed_run_gets_both_pages(post):
     del summary["sites"]
     (path / "summary.json").write_text(json.dumps(summary))
     assert re.search(r"oak 2 of 2 rounds 42 [\d.]+ not reported", page(fedsim.load_run(path)))
+
+
+def test_a_site_that_no_epsilon_bounds_is_among_those_listed(post, monkeypatch):
+    monkeypatch.setattr("fedsim.results.report.ethics.MOST_LISTED", 1)
+    federation = post({"privacy": {"level": "sample", "noise_multiplier": 2.0}})
+    SiteLedger(federation.site("oak") / "ledger.jsonl").charge(Release("0", 1, None))
+    SiteLedger(federation.site("ash") / "ledger.jsonl").charge(Release("0", 1, "sample", 1.0, 1.0))
+    assert re.findall(r"(\w+) 2 of 2 rounds", page(federation.deploy())) == ["oak"]
 
 
 def forecast(file, settings=None):

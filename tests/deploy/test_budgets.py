@@ -2,9 +2,10 @@
 
 import pytest
 
+from fedsim.deploy.site.ledger import Release, SiteLedger
 from fedsim.errors import RunError
 from fedsim.privacy import accounting
-from tests.deploy.clinics import FIRST, clinics, describe, releases, set_terms
+from tests.deploy.clinics import FIRST, clinics, describe, releases, set_terms, table
 from tests.deploy.clinics import seeded_secrets as seeded_secrets
 
 FIVE_ROUNDS = {"privacy": {"level": "local", "noise_multiplier": 4.0}, "rounds": 5}
@@ -36,6 +37,26 @@ def test_only_a_run_that_would_fail_is_stopped(affordable, min_replies, clients,
     with pytest.raises(RunError, match=r"budget of .*oak \(0 of 1\.3\d* spent\), and so could not"):
         federation.deploy()
     assert not any(releases(federation, name) for name in FIRST)
+
+
+def test_a_run_that_a_callback_may_end_begins(post, tmp_path):
+    table("yew").to_csv(public := tmp_path / "public.csv", index=False)
+    stopping = {"name": "EarlyStopping", "patience": 1, "min_delta": 1e9}
+    server = {"evaluate_every": 1, "callbacks": [stopping]}
+    settings = FIVE_ROUNDS | {"server": server, "data.validation": str(public)}
+    federation = clinics(post, tmp_path, settings)
+    for name in FIRST:
+        allow(federation, name, 2)
+    assert federation.deploy().rounds["clients"].tolist() == [3, 3]
+
+
+def test_a_conflict_of_units_is_not_taken_for_a_lack_of_room(post):
+    federation = post({"privacy": {"level": "sample", "epsilon": 3.0}, "rounds": 1})
+    for name in FIRST:
+        ledger = SiteLedger(federation.site(name) / "ledger.jsonl")
+        ledger.charge(Release("0", 1, "sample", 0.1, 9.0, of_persons=True))
+    with pytest.raises(RunError, match="one budget cannot cover runs with and without"):
+        federation.deploy()
 
 
 def test_after_a_cohort_table_not_even_the_scales_are_paid_for(post, tmp_path):

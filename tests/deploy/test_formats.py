@@ -138,7 +138,7 @@ def test_the_messages_of_a_private_run(private):
         "query.join": ({"fedsim": [*HEADING, "model", "if_unspent"]}, {"fedsim": ["train"]}),
         "query.budget": (
             {"fedsim": [*HEADING, "noise_multiplier", "planned", *statistics]},
-            {"fedsim": ["has_room"]},
+            {"fedsim": ["steps", "has_room"]},
         ),
         "train": (
             model

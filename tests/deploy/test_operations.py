@@ -136,13 +136,15 @@ def test_under_secure_aggregation_every_site_must_agree_to_a_change(
     run_here(capsys, "remove-site", server, "a")
     with pytest.raises(InputError, match=r"b, c, d: .* not agreed to go on without a"):
         federation.deploy(out="smaller")
+    site = federation.site("b")
+    assert "is this site" in run_here(capsys, "approve", site, "--revoke", "b", status=2)
     for name in "bcd":
         run_here(capsys, "approve", federation.site(name), "--revoke", "a")
     assert federation.deploy(out="smaller").rounds["clients"].tolist() == [3]
 
 
 def test_an_absent_site_does_not_block_a_new_run(three, tables, simulate, caplog, monkeypatch):
-    monkeypatch.setattr("fedsim.deploy.server.server_app._PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr("fedsim.deploy.server.server_app.PATIENCE_SECONDS", 0.1)
     federation = three({"deploy.min_replies": 2, "deploy.round_seconds": 1e6})
     federation.connect("ab")
     run = federation.deploy()
@@ -297,8 +299,8 @@ def test_a_sites_log_says_what_was_asked_sent_and_spent(three, capsys):
         ["sent:", "train = 16"],
         ["cost:", "nothing"],
         ["total:", demand],
-        ["asked:", f"whether its budget has room for all rounds, run {name}"],
-        ["sent:", "has_room = True"],
+        ["asked:", f"whether its budget has room, run {name}"],
+        ["sent:", "steps = 2, has_room = True"],
         ["cost:", "nothing"],
         ["total:", demand],
         ["asked:", f"to train, round 1, run {name}"],

@@ -74,7 +74,7 @@ def test_nothing_leaves_but_the_noised_update(level, told, post):
     replies = (reply.content for name, _, reply in federation.sent if name == "ash")
     joined, budget, trained, scored, spent = replies
     assert (list(joined), protocol.facts(joined)) == (["fedsim"], told)
-    assert (list(budget), protocol.facts(budget)) == (["fedsim"], {"has_room": True})
+    assert (list(budget), list(protocol.facts(budget))) == (["fedsim"], ["steps", "has_room"])
     assert list(trained) == ["arrays", "metrics"]
     assert dict(trained["metrics"]) == {"num-examples": told.get("train", 1)}
     assert (list(scored), protocol.facts(scored)) == (["fedsim"], {})

@@ -18,7 +18,7 @@ from fedsim.simulation.runner import PATIENCE
 logger = logging.getLogger(__name__)
 
 
-def check_budgets(plan: Mechanism, sites: Sites, min_replies: int) -> None:
+def check_budgets(plan: Mechanism, sites: Sites, min_replies: int, may_end_early: bool) -> None:
     """Stops a run that would use up what the sites have left, and then fail."""
     roster, planned, each = sites.roster, plan.allowed_steps, plan.steps_per_round
     asked = [client for client in roster.taking_part if planned[client]]
@@ -29,12 +29,13 @@ def check_budgets(plan: Mechanism, sites: Sites, min_replies: int) -> None:
     # A run finishes without its scores and, unless it is masked, without its very last rounds.
     needed = planned if plan.secure_aggregation else (planned - (PATIENCE - 1) * each).clip(each)
     lost = len(_without_room(plan, sites, short, needed, plan.releases.scale_steps))
-    if lost and (plan.secure_aggregation or len(roster.taking_part) - lost < min_replies):
+    least = len(roster.taking_part) if plan.secure_aggregation else min_replies
+    if lost and len(roster.taking_part) - lost < least and not may_end_early:
         raise RunError(
             f"This run would pass the budget of {who}, and so could not finish. It has spent "
-            "nothing. Lower privacy.epsilon, or raise privacy.noise_multiplier."
+            "nothing. Lower privacy.epsilon or, with a fixed noise_multiplier, run fewer rounds."
         )
-    logger.warning("This run would pass the budget of %s, and so will end without them.", who)
+    logger.warning("This run would pass the budget of %s. They decline whatever does not fit.", who)
 
 
 def _without_room(

@@ -15,7 +15,7 @@ from fedsim.deploy import protocol
 from fedsim.deploy.cohort import FEWEST, ExactFigures, Layout, categories
 from fedsim.deploy.scales import schema_in
 from fedsim.deploy.server.statistics import RemoteSites
-from fedsim.deploy.server.survey import LEVEL, Row, Survey, groups_of, write_table
+from fedsim.deploy.server.survey import Row, Survey, groups_of, write_table
 from fedsim.errors import InputError
 from fedsim.experiment import Experiment
 from fedsim.privacy.statistics import moments
@@ -65,7 +65,9 @@ def describe(
 
     if epsilon:
         steps = 1 + moments.STEPS * bool(layout.numbers)
-        sites = RemoteSites(survey.messenger, protocol.DESCRIBE, clients, LEVEL, steps, write)
+        sites = RemoteSites(
+            survey.messenger, protocol.DESCRIBE, clients, protocol.SURVEY_LEVEL, steps, write
+        )
         pool = _noised(layout, sites, survey.noise_multiplier(steps))
         clients = sites.clients
     else:

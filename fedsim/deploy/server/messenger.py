@@ -16,6 +16,7 @@ from fedsim.deploy.flower_internals import NODE_UNAVAILABLE, RunStopped
 from fedsim.deploy.polling import pause
 from fedsim.errors import describe
 
+PATIENCE_SECONDS = 30  # for a site that is not connected, where it may well be away
 _POLL_SECONDS = 0.25
 _POLLS_PER_SECOND = 60  # over all sites
 _REASON_LENGTH = 400

@@ -20,7 +20,7 @@ from fedsim.deploy.server.backend import RemoteBackend, Sites
 from fedsim.deploy.server.budgets import check_budgets
 from fedsim.deploy.server.evaluator import RemoteEvaluator
 from fedsim.deploy.server.masked_backend import MaskedBackend
-from fedsim.deploy.server.messenger import Messenger
+from fedsim.deploy.server.messenger import PATIENCE_SECONDS, Messenger
 from fedsim.deploy.server.placeholder_data import as_known, before_scales, load_placeholders
 from fedsim.deploy.server.roster import ROSTER, Roster, call_roll
 from fedsim.errors import InputError, counted
@@ -41,8 +41,6 @@ from fedsim.simulation.identity import model_digest
 from fedsim.simulation.runner import Round, Runner
 
 logger = logging.getLogger(__name__)
-
-_PATIENCE_SECONDS = 30
 
 
 def coordinate(app: Path, grid: Grid, folder: Path, resume: bool) -> None:
@@ -68,7 +66,7 @@ def coordinate(app: Path, grid: Grid, folder: Path, resume: bool) -> None:
         messenger = Messenger(grid, outline.sites, experiment.deploy.round_seconds)
         roster = call_roll(
             *(messenger, experiment, outline.digest(app), model, before),
-            patience=_PATIENCE_SECONDS if expects_absences else None,
+            patience=PATIENCE_SECONDS if expects_absences else None,
             if_unspent=resume and not before and experiment.privacy is not None,
         )
         load = partial(load_placeholders, outline, roster.sizes)
@@ -121,7 +119,8 @@ def _begin(
         setup = prepare(experiment, before_scales(experiment), False, load)
     assert isinstance(setup.privacy, Mechanism) and experiment.deploy
     sites = Sites(messenger, roster, setup.server.rounds_trained)
-    check_budgets(setup.privacy, sites, experiment.deploy.min_replies)
+    may_end_early = bool(experiment.server.callbacks)
+    check_budgets(setup.privacy, sites, experiment.deploy.min_replies, may_end_early)
     return run_statistics.find_scales(setup, sites)
 
 

@@ -21,7 +21,7 @@ from fedsim.deploy.server.evaluator import checked_totals, made_up_totals, to_be
 from fedsim.deploy.server.placeholder_data import load_placeholders
 from fedsim.deploy.server.roster import ROSTER, Roster
 from fedsim.deploy.server.statistics import RemoteSites
-from fedsim.deploy.server.survey import LEVEL, Row, Survey, groups_of, write_table
+from fedsim.deploy.server.survey import Row, Survey, groups_of, write_table
 from fedsim.errors import InputError, describe
 from fedsim.evaluation.metrics import combine
 from fedsim.evaluation.objective import Objective
@@ -90,7 +90,9 @@ def evaluate(
         return survey.addressed(client, content, split=splits[client], **facts, **query)
 
     if epsilon:
-        sites = RemoteSites(survey.messenger, protocol.SCORE, asked, LEVEL, scores.STEPS, write)
+        sites = RemoteSites(
+            survey.messenger, protocol.SCORE, asked, protocol.SURVEY_LEVEL, scores.STEPS, write
+        )
         sigma, sizes = survey.noise_multiplier(scores.STEPS), roster.sizes.get("train", [0])
         read = _noised(sites, sigma, target, scores.bins_for(sum(sizes) / len(sizes), sigma))
         asked = sites.clients

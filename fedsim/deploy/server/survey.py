@@ -14,7 +14,7 @@ from fedsim.csv_text import as_text, csv_bytes
 from fedsim.deploy import protocol
 from fedsim.deploy.bundle import EXPERIMENT
 from fedsim.deploy.outline import Outline
-from fedsim.deploy.server.messenger import Answer, Messenger
+from fedsim.deploy.server.messenger import PATIENCE_SECONDS, Answer, Messenger
 from fedsim.deploy.server.roster import Roster, new_name
 from fedsim.deploy.server.statistics import RemoteSites
 from fedsim.deploy.spend import Spend
@@ -27,9 +27,6 @@ from fedsim.privacy.guarantee import rounded_up
 from fedsim.results.report.sites import spent_in_all
 
 logger = logging.getLogger(__name__)
-
-LEVEL = "sample"
-PATIENCE_SECONDS = 30
 
 _Told = TypeVar("_Told")
 Row = list[str | float | None]
@@ -83,7 +80,7 @@ class Survey:
         roster = Roster(new_name(), list(outline.sites), outline.digest(app), {})
         clients = [c for c, name in enumerate(outline.sites) if name in only or not only]
         messenger.wait_for(clients, len(clients), PATIENCE_SECONDS)
-        terms, missing = ask_spend(messenger, roster, clients, LEVEL)
+        terms, missing = ask_spend(messenger, roster, clients, protocol.SURVEY_LEVEL)
         if not terms:
             raise RunError(f"No site can be asked: {missing}.")
         if missing:
@@ -152,10 +149,12 @@ class Survey:
             "one standard error of that noise.",
             *(rounded_up(self.epsilon), self.delta, unit),
         )
-        for client, spend in ask_spend(self.messenger, self.roster, self.terms, LEVEL)[0].items():
+        for client, spend in ask_spend(
+            self.messenger, self.roster, self.terms, protocol.SURVEY_LEVEL
+        )[0].items():
             spent = spent_in_all(spend.model_dump())
             logger.info("Epsilon of %s in all: %s.", self.roster.sites[client], spent)
-        logger.info("A later run must fit into what is left, or sites decline its last rounds.")
+        logger.info("A later run must fit into what is left.")
 
 
 def write_table(out: Path, header: list[str], rows: Iterable[Row]) -> None:

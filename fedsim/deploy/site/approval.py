@@ -75,9 +75,13 @@ class Request:
     def misleading_file(self) -> str | None:
         """One that could run otherwise than it reads, by its encoding or by control characters."""
         for name, content in self.files.items():
-            encoding, _ = tokenize.detect_encoding(io.BytesIO(content).readline)
+            try:
+                encoding, _ = tokenize.detect_encoding(io.BytesIO(content).readline)
+                text = content.decode()
+            except (SyntaxError, UnicodeDecodeError):
+                return name
             is_plain = codecs.lookup(encoding).name in ("utf-8", "utf-8-sig", "ascii")
-            if not is_plain or _CONTROLS.search(content.decode(errors="replace")):
+            if not is_plain or _CONTROLS.search(text):
                 return name
         return None
 

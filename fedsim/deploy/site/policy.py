@@ -52,7 +52,9 @@ def has_room(site: SiteFolder, plan: Sequence[Release]) -> bool:
         return True
     ledger = SiteLedger(site.ledger)
     ledger.releases += plan[:-1]  # only in memory
-    return not ledger.mixes_units(plan[-1]) and _affords(ledger, plan[-1], 0, terms)
+    if ledger.mixes_units(plan[-1]):  # its first release is then declined, and says why
+        return True
+    return _affords(ledger, plan[-1], 0, terms)
 
 
 def check_statistics(site: SiteFolder) -> None:

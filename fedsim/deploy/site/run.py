@@ -145,7 +145,8 @@ class SiteRun:
         if steps := asked["statistics_steps"]:
             noise = rounds.level, 1.0, asked["statistics_noise"], steps, rounds.of_persons
             plan.insert(0, Release(self.name, 0, *noise))
-        return protocol.with_facts(has_room=policy.has_room(self._folder, plan))
+        has_room = policy.has_room(self._folder, plan)
+        return protocol.with_facts(steps=sum(each.steps for each in plan), has_room=has_room)
 
     def train(self, content: RecordDict) -> RecordDict | Error:
         clients, round = self._clients, int(self._asked["round"])

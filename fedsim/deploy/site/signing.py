@@ -49,15 +49,21 @@ def approve(
     removed: Collection[str] = (),
 ) -> list[str]:
     """`added` sites are new to the consortium. Returns the members yet to be approved."""
-    sites, own = members(site), {site.settings.name: own_fingerprint(site)}
+    sites = members(site)
+    for name in removed:
+        if name == site.settings.name:
+            raise InputError(f"--revoke: {name} is this site. To leave, stop its deploy client.")
+        if name not in sites:
+            raise InputError(f"--revoke: {name!r} is no member, nor the hash of approved code.")
     sites |= {name: sites.get(name) for name in added or ()}
     check_names([*sites])
     given = {**given, **(added or {})}
-    for name in (*given, *removed):
+    for name in given:
         if name not in sites:
             raise InputError(
                 f"No site is {name!r}. {suggestion(name, sites)} A new one takes --add."
             )
+    own = {site.settings.name: own_fingerprint(site)}
     for name, value in given.items():
         if not _HEX.fullmatch(value):
             raise InputError(f"{name}: a fingerprint is 64 of 0-9 and a-f, not {value!r}.")

@@ -33,7 +33,6 @@ from fedsim.privacy.restrictions import refuse_learnt_encoding
 from fedsim.privacy.sample_level import SampleLevel
 from fedsim.rounds.messages import unpack_state
 
-_LEVEL = "sample"  # noise for the local level would hide all that a site has
 # For what a private run refuses of data and models. Nothing trains, so this noise is never drawn.
 _AS_IF_PRIVATE = PrivacySettings(level="sample", noise_multiplier=1.0, secure=True)
 
@@ -67,7 +66,7 @@ class Survey:
         def read() -> statistics.Values:
             clients, rows = self._with_model(content, split)
             with clients.kernels():
-                return statistics.measured(clients, rows, _LEVEL)
+                return statistics.measured(clients, rows, protocol.SURVEY_LEVEL)
 
         if self._is_noised:
             return self._noised(read)
@@ -90,7 +89,9 @@ class Survey:
 
     def _noised(self, read: Callable[[], statistics.Values]) -> RecordDict:
         of_persons = self.own.data.person_column is not None
-        return statistics.answer_query(self.site, self.asked, _LEVEL, of_persons, read)
+        return statistics.answer_query(
+            self.site, self.asked, protocol.SURVEY_LEVEL, of_persons, read
+        )
 
     def _check_exact(self, is_as_in_a_run: bool) -> None:
         """Before any row is read, since a later refusal may depend on them."""
@@ -145,7 +146,7 @@ class Survey:
         """As in the run whose model it is, by the site's own record of that."""
         run = str(self.asked.get("trained_in"))
         home = self.site.path / "runs" / run
-        if not (re.fullmatch("[0-9a-f-]{1,64}", run) and home.is_dir()):
+        if not (re.fullmatch(protocol.RUN_NAME, run) and home.is_dir()):
             raise Refusal("its folder has no record of that run, nor of the rows that it held out")
         rules = run_rules.of_run(home, DataRules.PLAIN)
         if not self._is_noised:

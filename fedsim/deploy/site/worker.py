@@ -33,7 +33,7 @@ App = bytes | Path  # a Flower bundle, or the folder of one that someone else's 
 # What the server may ask for, in the words of the site's log, and what answers it.
 _REQUESTS: dict[str, tuple[str, Callable[[SiteRun, RecordDict], RecordDict | Error]]] = {
     protocol.JOIN: ("to join", SiteRun.join),
-    protocol.BUDGET: ("whether its budget has room for all rounds", SiteRun.budget),
+    protocol.BUDGET: ("whether its budget has room", SiteRun.budget),
     MessageType.TRAIN: ("to train", SiteRun.train),
     MessageType.EVALUATE: ("to keep and score the model", SiteRun.evaluate),
     protocol.STATISTIC: ("for a noised statistic", SiteRun.statistic),

@@ -1,5 +1,6 @@
 """ethics.html: one printable page on what a deployed run did with the sites' data."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -58,7 +59,10 @@ def write_ethics_page(run: Run) -> Path:
 
 
 def _spent(site: Site) -> float:
-    return (site.get("spend") or {}).get("epsilon") or site.get("epsilon") or 0
+    spend = site.get("spend") or {}
+    if spend.get("gap") in ("no noise", "two units"):  # so no epsilon bounds it
+        return math.inf
+    return spend.get("epsilon") or site.get("epsilon") or 0
 
 
 def _is_masked(run: Run) -> bool:
