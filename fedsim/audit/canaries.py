@@ -63,7 +63,7 @@ def homes_of(real: ClientData) -> int:
     """At how many clients a canary is. The plan is not asked, as it may have overlooked some."""
     if real.persons is None:
         return 1
-    return min(most_clients(real.owners, real.persons[real.rows[: real.offsets[-1]]]), _MOST_HOMES)
+    return min(most_clients(real.owners, real.persons[real.owned_rows]), _MOST_HOMES)
 
 
 def canary_count(level: str, rounds: int) -> int:

@@ -61,6 +61,8 @@ def _settings(experiment: Experiment, own: Setup, planting: Planting) -> Experim
         "privacy.statistics_epsilon": None,  # those are audited by themselves
         "server.callbacks": None,  # they only process what the mechanism has released
     }
+    if experiment.privacy and experiment.privacy.statistics_epsilon:
+        changes["data.learn_scales"] = None  # the noised scales had replaced those
     if own.privacy.clients_add_noise:  # so does compression, which could only hide a leak
         changes["client.compression"] = None
     if isinstance(own.privacy, AdaptiveClientLevel) and own.privacy.has_noise:

@@ -134,17 +134,18 @@ def design(
             overrides |= _overrides(arm, name, tables.get(name, {}), fixed)
         try:
             overrides |= {**treatments[arm.treatment], "arms": None, "compare": None}
-            designed.append((arm, _with_scales(experiment.updated(overrides), experiment)))
+            designed.append((arm, experiment.updated(overrides)))
         except InputError as error:
             raise InputError(f"arm {arm.name}: {error}") from None
+    every = experiment, *(own for _, own in designed)
+    if any(each.privacy and each.privacy.statistics_epsilon for each in every):
+        return [(arm, _with_scales(own)) for arm, own in designed]
     return designed
 
 
-def _with_scales(own: Experiment, shared: Experiment) -> Experiment:
+def _with_scales(own: Experiment) -> Experiment:
     """An arm without privacy learns exactly the scales that the private ones find with noise."""
-    if own.privacy or not (
-        own.data.schema and shared.privacy and shared.privacy.statistics_epsilon
-    ):
+    if own.privacy or not own.data.schema:
         return own
     return own.updated({"data.learn_scales": True})
 

@@ -81,8 +81,12 @@ class ClientData:
         """Each client's size, as others may know it: its persons if it has any, else its rows."""
         if self.persons is None:
             return self.sizes
-        clients, _ = presences(self.owners, self.persons[self.rows[: self.offsets[-1]]])
+        clients, _ = presences(self.owners, self.persons[self.owned_rows])
         return np.bincount(clients, minlength=self.num_clients)
+
+    @property
+    def owned_rows(self) -> Indices:
+        return self.rows[: self.offsets[-1]]
 
     @property
     def owners(self) -> Indices:

@@ -23,7 +23,7 @@ from fedsim.data.tables.files import is_table
 from fedsim.data.tables.settings import TableSettings
 from fedsim.data.tasks import with_task
 from fedsim.data.torch_datasets.datasets import call_function, from_datasets, splits_of
-from fedsim.errors import InputError
+from fedsim.errors import InputError, listed
 from fedsim.experiment.loader import anchored
 from fedsim.experiment.sections import FROM_PYTHON
 from fedsim.experiment.settings import DataSettings, SyntheticSettings
@@ -121,6 +121,17 @@ def _split(
         scales, read = table.learnt(federation.train.rows), (federation.schema or {})["read"]
         federation = table.applied(federation, scales, read)
     if objects.data_rules != DataRules.PRIVATE:  # nothing else needs the table's own cells
+        if (
+            data.schema
+            and not data.learn_scales
+            and (table := federation.open_scales)
+            and table.names
+        ):
+            logger.info(
+                "The schema gives no scale for %s, so they are used as they are. "
+                "data.learn_scales would learn them.",
+                listed(table.names),
+            )
         federation = replace(federation, open_scales=None)
     used = {
         "clients": data.clients == federation.train.num_clients,

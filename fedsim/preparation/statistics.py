@@ -165,5 +165,5 @@ def simulated_sites(
         nothing = np.zeros_like(federation.train.offsets)
         return SimulatedSites(values, nothing, None, privacy.level, source)
     persons = federation.persons
-    persons = None if persons is None else persons[data.rows[: data.offsets[-1]]]
+    persons = None if persons is None else persons[data.owned_rows]
     return SimulatedSites(values, data.offsets, persons, privacy.level, source)

@@ -44,7 +44,7 @@ def refuse_with_persons(settings: PrivacySettings) -> None:
 
 def warn_of_shared_persons(train: ClientData, persons: Indices, level: str) -> None:
     """At the levels that protect clients, whose guarantee takes a person to be at only one."""
-    if (most := most_clients(train.owners, persons[train.rows[: train.offsets[-1]]])) > 1:
+    if (most := most_clients(train.owners, persons[train.owned_rows])) > 1:
         logger.warning(
             "%s: some persons are at up to %d clients, but the %s level protects one client, so "
             'its epsilon does not hold for them. privacy.level = "sample" accounts for them.',
@@ -136,7 +136,7 @@ class PersonLevel(SampleLevel):
 
 
 def _overlaps(of_rows: Indices, *splits: ClientData | None) -> Overlaps:
-    each = [(data.owners, of_rows[data.rows[: data.offsets[-1]]]) for data in splits if data]
+    each = [(data.owners, of_rows[data.owned_rows]) for data in splits if data]
     clients, persons = presences(*np.concatenate(each, axis=1))
     _, firsts, counts = np.unique(persons, return_index=True, return_counts=True)
     spans = zip(firsts[counts > 1].tolist(), counts[counts > 1].tolist(), strict=True)

@@ -81,7 +81,7 @@ def measured_sites(setup: Setup, plan: Mechanism, round: int) -> SimulatedSites:
     if (data := getattr(federation, plan.releases.split or "")) is None:
         nothing = np.empty((0, scores.value_count(objective.target)))
         return simulated_sites(setup.experiment, federation, None, nothing)
-    rows, model = data.rows[: data.offsets[-1]], setup.server.learner.model
+    rows, model = data.owned_rows, setup.server.learner.model
     units = None if plan.clips_examples else data.owners
     if plan.clips_examples and federation.persons is not None:
         pairs = np.stack([data.owners, federation.persons[rows]], axis=1)

@@ -18,6 +18,8 @@ from fedsim.cli import app
 from fedsim.comparison.arms import design
 from fedsim.data.examples import Resident
 from fedsim.data.federation import ClientData, Target
+from fedsim.data.tables.scales import open_names
+from fedsim.data.tables.schema import Schema
 from fedsim.deploy.deployable import deployable
 from fedsim.dpsgd.noise import SecureNoise
 from fedsim.errors import InputError
@@ -523,6 +525,30 @@ def test_a_comparisons_plain_arm_learns_the_scales_that_the_others_find(experime
     arms = design(experiment(rows(), epsilon=8.0), None, {}, ["pooled"])
     learns = {arm.name: bool(own.data.learn_scales) for arm, own in arms}
     assert learns == {"plain": True, "clipping": False, "epsilon-8": False, "pooled": True}
+    only_there = {"privacy.statistics_epsilon": None}
+    only_there["compare"] = {"private": {"privacy": {"statistics_epsilon": 4.0}}}
+    arms = design(experiment(rows(), settings=only_there, epsilon=8.0), None, {}, ["pooled"])
+    assert {arm.name: bool(own.data.learn_scales) for arm, own in arms} == learns
+
+
+def test_a_plain_run_says_that_it_has_no_scales(experiment, capsys):
+    fedsim.load_data(experiment(rows(), epsilon=8.0).updated({"privacy": None}))
+    assert "no scale for 'age', 'income', so they are used as they are" in capsys.readouterr().err
+
+
+def test_a_scale_of_one_stays_given():
+    given = {"name": "dose", "type": "number", "shift": 0, "scale": 1}
+    schema = Schema(format=1, label=LABELS["amount"], features=[given])
+    assert open_names(Schema.model_validate(schema.to_dict()), True) == ["amount"]
+
+
+def test_persons_that_differ_in_a_last_zero_are_not_merged(experiment):
+    table = rows().assign(person=lambda frame: [f"{at}.5" for at in frame.index])
+    settings = {"data.person_column": "person"}
+    fedsim.load_data(experiment(table, settings=settings, epsilon=8.0))
+    table.loc[9, "person"] = "3.50"
+    with pytest.raises(InputError, match="line 5: 'person' has a fraction"):
+        fedsim.load_data(experiment(table, settings=settings, epsilon=8.0))
 
 
 def test_init_leads_to_a_secure_run_that_shows_its_covered_scores(tmp_path, monkeypatch):
@@ -546,3 +572,18 @@ def test_init_leads_to_a_secure_run_that_shows_its_covered_scores(tmp_path, monk
     assert section.title == "Scores that epsilon covers"
     assert ("Accuracy", accuracy) in section.tables[0].rows
     assert all("<svg" in chart.svg for chart in section.charts)
+
+
+def test_init_has_the_scale_of_a_label_found_too_and_suggests_budgets_that_fit(
+    tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    cost = np.random.default_rng(0).normal(5e4, 1e4, 200)
+    for name in "rows.csv", "held.csv":
+        pd.DataFrame({"ward": ["a", "b"] * 100, "cost": cost}).to_csv(name, index=False)
+    line = (
+        "init --private --set data.source=rows.csv --set data.test=held.csv --set data.label=cost"
+    )
+    CliRunner().invoke(app, line.split(), catch_exceptions=False)
+    assert fedsim.Experiment.load("rows.toml").privacy.statistics_epsilon == 1.5
+    assert "--epsilon 2,4,8" in Path("rows.toml").read_text()

@@ -1,6 +1,7 @@
 """From table files to a source, which learns its scaling once the training rows are known."""
 
 import logging
+import re
 import zlib
 from collections.abc import Sequence
 from copy import deepcopy
@@ -338,16 +339,25 @@ def _read_persons(table: Table, column: str, settings: TableSettings, notes: Not
             f"{table.place(int(is_rounded.argmax()))}: {quoted(column)} is too long for a float, "
             "so two persons could be taken for one. Put a letter before each identifier."
         )
-    if not isinstance(cells, Text) and (has_fraction := cells % 1 > 0).any():
-        raise InputError(
-            f"{table.place(int(has_fraction.argmax()))}: {quoted(column)} has a fraction, so 1.1 "
-            "and 1.10 would be one person. Put a letter before each identifier."
-        )
+    if not isinstance(cells, Text):
+        _refuse_fractions(cells % 1 > 0, table, column)
     cells = Text.of(read_column(table, column, "category", settings, notes))
     if merged := [group for group in spellings(cells) if len(group) > 1]:
+        fractions = {v for g in merged if re.fullmatch(r"-?\d+\.\d+", value_key(g[0])) for v in g}
+        _refuse_fractions(
+            cells.spread([v in fractions for v in cells.values], False), table, column
+        )
         what = f"Values of {quoted(column)} with several spellings, taken as one person"
         notes.add(what, f"{table.path} ({listed(merged[0])})", len(merged))
     return cells
+
+
+def _refuse_fractions(rows: np.ndarray, table: Table, column: str) -> None:
+    if rows.any():
+        raise InputError(
+            f"{table.place(int(rows.argmax()))}: {quoted(column)} has a fraction, so 1.1 and 1.10 "
+            "would be one person. Put a letter before each identifier."
+        )
 
 
 def _find_persons(tables: Sequence[Table], column: str) -> Indices:

@@ -12,7 +12,6 @@ from fedsim.data.tables.features import encode, encode_labels, moments
 from fedsim.data.tables.schema import Column, Schema
 from fedsim.data.tables.table import Cells
 
-_SCALE = {"shift", "scale"}
 _FARTHEST = 1e30  # in scales from the shift, which float32 still holds
 
 
@@ -67,7 +66,7 @@ def open_names(schema: Schema, is_supplied: bool) -> list[str]:
     return [
         column.name
         for column in (*schema.features, *schema.labels)
-        if column.type != "category" and not (is_supplied and _SCALE & column.model_fields_set)
+        if column.type != "category" and not (is_supplied and column.has_scale)
     ]
 
 

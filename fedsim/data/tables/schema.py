@@ -47,6 +47,10 @@ class Column(_Part):
     shift: StrictFloat = 0.0
     scale: Annotated[StrictFloat, Field(gt=0)] = 1.0
 
+    @property
+    def has_scale(self) -> bool:
+        return bool({"shift", "scale"} & self.model_fields_set)
+
     @model_validator(mode="after")
     def _check_categories(self) -> Self:
         if (self.type == "category") != bool(self.categories):
@@ -145,7 +149,13 @@ class Schema(_Part):
         return self
 
     def to_dict(self) -> dict[str, Any]:
-        return self.model_dump(exclude_defaults=True)
+        content = self.model_dump(exclude_defaults=True)
+        labels = content["label"] if isinstance(content["label"], list) else [content["label"]]
+        parts = zip((*self.features, *self.labels), (*content["features"], *labels), strict=True)
+        for column, part in parts:  # one with no scale at all would be given one by a private run
+            if column.has_scale and not column.categories and "shift" not in part:
+                part["scale"] = column.scale
+        return content
 
 
 def read_schema(path: Path) -> Schema:
