@@ -24,8 +24,9 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 -m "not deployment and not ranks and not slow and not wheel"
 
+# More workers than two cores, since a deployment's tests spend much of their time waiting.
 test-slow: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "deployment or ranks or slow"
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "deployment or ranks or slow"
 
 test-wheel: export FEDSIM_TEST_PYTHON = $(PYTHON)
 test-wheel: export FEDSIM_TEST_TORCH = $(TORCH)
