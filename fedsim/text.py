@@ -13,8 +13,9 @@ _ENCODINGS = [
     *("ascii", "utf-8", "utf-8-sig", "cp1252"),
     *("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
 ]
-# chardet takes Ctrl-Z, or a header such as `ARROW1`, for the mark of a binary file.
+# chardet takes Ctrl-Z, a header such as `ARROW1`, or padding for the mark of a binary file.
 _BLANKED = bytes.maketrans(bytes([*range(17, 32), *range(65, 123)]), b"x" * 73)
+_PADDING = bytes(8)  # whole characters in any encoding
 _BLOCK = 2**16
 
 
@@ -24,7 +25,7 @@ def find_encoding(file: io.BufferedIOBase) -> str:
     # The first block shows UTF-16. In the others, ASCII decides nothing.
     sample = b"".join(block for at, block in blocks if at == 0 or not block.isascii())
     encoding = chardet.detect(
-        sample.translate(_BLANKED),
+        sample.translate(_BLANKED).replace(_PADDING, b""),
         max_bytes=len(sample) + 1,
         include_encodings=_ENCODINGS,
         compat_names=False,

@@ -299,3 +299,10 @@ def test_a_packed_file_is_not_unpacked_past_its_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "GZIP_BYTES", 5)
     with pytest.raises(InputError, match="unpacked bytes are more than the 5"):
         load(write(tmp_path / "a.csv.gz", FORMS["gzip"]))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le"])
+def test_a_file_padded_with_nuls(encoding, tmp_path):
+    plain = load(write(tmp_path / "a.csv", TEXT))
+    padded = load(write(tmp_path / "b.csv", (TEXT + "\0" * 5000).encode(encoding)))
+    assert padded.fingerprint == plain.fingerprint
