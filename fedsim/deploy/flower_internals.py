@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -39,6 +39,11 @@ def bundled(app: Path) -> bytes:
     from flwr.cli.build import build_fab_from_disk
 
     return build_fab_from_disk(app)
+
+
+class Submission(NamedTuple):
+    out: Path  # a run's folder, or the file for the sites' answers
+    is_question: bool
 
 
 class Control:
@@ -76,13 +81,17 @@ class Control:
         nodes = self._link.ListNodes(control_pb2.ListNodesRequest()).nodes_info
         return [node for node in nodes if node.status != NodeStatus.UNREGISTERED]
 
-    def unfinished(self) -> dict[int, Path]:
-        """Each run that is waiting or under way, and its folder."""
+    def unfinished(self) -> dict[int, Submission]:
+        """Each run that is waiting or under way."""
         runs = self._link.ListRuns(control_pb2.ListRunsRequest()).run_dict
-        return {
-            number: Path(str(user_config_from_proto(run.override_config).get("out", "")))
+        configs = {
+            number: user_config_from_proto(run.override_config)
             for number, run in runs.items()
             if run.status.status != Status.FINISHED
+        }
+        return {
+            number: Submission(Path(str(config.get("out", ""))), bool(config.get("question")))
+            for number, config in configs.items()
         }
 
     def start(self, app: Path, config: dict[str, Any]) -> int:

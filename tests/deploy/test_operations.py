@@ -2,11 +2,16 @@
 
 import json
 import shutil
+from unittest.mock import Mock
 
 import pytest
+from flwr.common.serde import user_config_to_proto
+from flwr.proto import control_pb2, run_pb2
 
 from fedsim.deploy import keys, protocol
+from fedsim.deploy.flower_internals import Control
 from fedsim.deploy.folders import SiteFolder
+from fedsim.deploy.server import status as server_status
 from fedsim.deploy.site import run as site_run
 from fedsim.deploy.site.data_ledger import keep_with_data
 from fedsim.deploy.site.ledger import Release, SiteLedger
@@ -321,6 +326,24 @@ def test_a_sites_log_says_what_was_asked_sent_and_spent(three, capsys):
     status = run_here(capsys, "status", federation.site("a"))
     assert all(part in status for part in ("is not running", "a.csv.fedsim-ledger", lines[-1]))
     assert "Its sites are a, b, c" in run_here(capsys, "status", federation.home / "server")
+
+
+@pytest.mark.parametrize(
+    ("config", "said"),
+    [
+        ({"out": "cohort.txt", "question": "{}"}, "asked for the figures of cohort.txt"),
+        ({"out": "sites.csv", "resume": False}, "The run in sites.csv is starting"),
+    ],
+)
+def test_status_tells_a_question_from_a_run(three, capsys, monkeypatch, config, said):
+    api = Control.__new__(Control)
+    api._link = Mock()
+    api._link.ListNodes.return_value = control_pb2.ListNodesResponse()
+    run = run_pb2.Run(override_config=user_config_to_proto(config))
+    api._link.ListRuns.return_value = control_pb2.ListRunsResponse(run_dict={7: run})
+    monkeypatch.setattr(server_status, "is_running", lambda _: True)
+    monkeypatch.setattr(server_status, "control", lambda _: api)
+    assert said in run_here(capsys, "status", three({}).home / "server")
 
 
 def test_a_server_cannot_write_its_own_lines_into_that_log(three):

@@ -21,15 +21,15 @@ def server_status(server: ServerFolder) -> Iterator[str]:
         yield f"{len(connected & set(sites))} of {len(sites)} sites are connected."
         for name in sites:
             yield f"  {name}: {'connected' if name in connected else 'not connected'}"
-        yield from map(_describe_run, runs.values()) if runs else ["No run is under way."]
+        yield from [_describe_run(*each) for each in runs.values()] or ["No run is under way."]
     else:
         yield f"The server is not running. Its sites are {', '.join(sites)}."
     certificate = keys.read_certificate(server.path / "server.crt")
     yield f"Its certificate lasts until {certificate.expires}."
 
 
-def _describe_run(out: Path) -> str:
-    if out.suffix == ".csv":
+def _describe_run(out: Path, is_question: bool) -> str:
+    if is_question:
         return f"The sites are being asked for the figures of {out}."
     with suppress(InputError):  # its folder is written once the sites have joined
         run = load_run(out)

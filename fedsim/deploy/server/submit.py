@@ -73,9 +73,9 @@ def stop(server: ServerFolder) -> list[Path]:
     """Returns the folders of the runs that it stopped."""
     _check_running(server)
     with closing(control(server)) as api:
-        for run, out in (runs := api.unfinished()).items():
+        for run, (out, _) in (runs := api.unfinished()).items():
             _stop(api, run, out)
-    return list(runs.values())
+    return [each.out for each in runs.values()]
 
 
 def _check_running(server: ServerFolder) -> None:
@@ -97,7 +97,7 @@ def _check_data(agreed: DataSettings, asked: DataSettings) -> None:
 
 def _submit(api: Control, server: ServerFolder, experiment: Experiment, config: dict) -> int:
     with server.submitting(), tempfile.TemporaryDirectory() as app:
-        for out in api.unfinished().values():
+        for out, _ in api.unfinished().values():
             raise InputError(
                 f"Another run is under way, in {out}. Wait for it, or end it: fedsim deploy stop "
                 f"{shlex.quote(str(server.path))}"
