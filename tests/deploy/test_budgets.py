@@ -2,6 +2,9 @@
 
 import pytest
 
+from fedsim.deploy import protocol
+from fedsim.deploy.server import server_app
+from fedsim.deploy.site import worker
 from fedsim.deploy.site.ledger import Release, SiteLedger
 from fedsim.errors import RunError
 from fedsim.privacy import accounting
@@ -57,6 +60,24 @@ def test_a_conflict_of_units_is_not_taken_for_a_lack_of_room(post):
         ledger.charge(Release("0", 1, "sample", 0.1, 9.0, of_persons=True))
     with pytest.raises(RunError, match="one budget cannot cover runs with and without"):
         federation.deploy()
+
+
+def test_no_budget_is_staked_on_a_site_that_is_away(post, monkeypatch, caplog):
+    monkeypatch.setattr(server_app, "PATIENCE_SECONDS", 0.1)
+    federation = post(FIVE_ROUNDS | {"deploy": {"min_replies": 1}})
+    for name in FIRST:
+        allow(federation, name, 2)
+    federation.connect(["ash", "elm"])
+    with pytest.raises(RunError, match="could not finish"):
+        federation.deploy()
+    assert not any(releases(federation, name) for name in FIRST)
+    assert "not known: client oak: it is not connected" in caplog.text
+
+
+def test_a_site_that_does_not_know_the_question_still_trains(post, monkeypatch, caplog):
+    monkeypatch.delitem(worker._WORDS, protocol.BUDGET)
+    assert post(FIVE_ROUNDS).deploy().rounds["clients"].tolist() == [3] * 5
+    assert "not known: clients ash, elm, oak: it declines" in caplog.text
 
 
 def test_after_a_cohort_table_not_even_the_scales_are_paid_for(post, tmp_path):
