@@ -145,7 +145,7 @@ def design(
 
 def _with_scales(own: Experiment) -> Experiment:
     """An arm without privacy learns exactly the scales that the private ones find with noise."""
-    if own.privacy or not own.data.schema:
+    if own.privacy or not own.data.schema or own.data.normalize or own.data.learn_scales is False:
         return own
     return own.updated({"data.learn_scales": True})
 

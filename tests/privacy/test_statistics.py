@@ -529,6 +529,10 @@ def test_a_comparisons_plain_arm_learns_the_scales_that_the_others_find(experime
     only_there["compare"] = {"private": {"privacy": {"statistics_epsilon": 4.0}}}
     arms = design(experiment(rows(), settings=only_there, epsilon=8.0), None, {}, ["pooled"])
     assert {arm.name: bool(own.data.learn_scales) for arm, own in arms} == learns
+    for chosen in {"normalize": True}, {"learn_scales": False}:
+        only_there["compare"]["plain"] = {"data": chosen}
+        arms = design(experiment(rows(), settings=only_there, epsilon=8.0), None, {}, ["pooled"])
+        assert not any(own.data.learn_scales for _, own in arms)
 
 
 def test_a_plain_run_says_that_it_has_no_scales(experiment, capsys):
@@ -547,8 +551,19 @@ def test_persons_that_differ_in_a_last_zero_are_not_merged(experiment):
     settings = {"data.person_column": "person"}
     fedsim.load_data(experiment(table, settings=settings, epsilon=8.0))
     table.loc[9, "person"] = "3.50"
-    with pytest.raises(InputError, match="line 5: 'person' has a fraction"):
+    with pytest.raises(InputError, match="line 11: 'person' has a fraction"):
         fedsim.load_data(experiment(table, settings=settings, epsilon=8.0))
+
+
+def test_nor_are_they_merged_across_files(experiment, tmp_path):
+    table = rows().assign(person=lambda frame: [f"{at}.5" for at in frame.index])
+    settings = {"data.person_column": "person", "data.source": str(tmp_path / "year-*.csv")}
+    table.to_csv(tmp_path / "year-1.csv", index=False)
+    table[3:4].assign(person="03.5").to_csv(tmp_path / "year-2.csv", index=False)
+    fedsim.load_data(given := experiment(table, settings=settings, epsilon=8.0))
+    table[3:4].assign(person="3.50").to_csv(tmp_path / "year-2.csv", index=False)
+    with pytest.raises(InputError, match=r"year-2\.csv, line 2: 'person' has a fraction"):
+        fedsim.load_data(given)
 
 
 def test_init_leads_to_a_secure_run_that_shows_its_covered_scores(tmp_path, monkeypatch):

@@ -23,6 +23,7 @@ from fedsim.data.source import UNASSIGNED, Source
 from fedsim.data.tables import summary
 from fedsim.data.tables.categories import (
     find_name,
+    fold,
     learn_categories,
     positions,
     spellings,
@@ -343,10 +344,6 @@ def _read_persons(table: Table, column: str, settings: TableSettings, notes: Not
         _refuse_fractions(cells % 1 > 0, table, column)
     cells = Text.of(read_column(table, column, "category", settings, notes))
     if merged := [group for group in spellings(cells) if len(group) > 1]:
-        fractions = {v for g in merged if re.fullmatch(r"-?\d+\.\d+", value_key(g[0])) for v in g}
-        _refuse_fractions(
-            cells.spread([v in fractions for v in cells.values], False), table, column
-        )
         what = f"Values of {quoted(column)} with several spellings, taken as one person"
         notes.add(what, f"{table.path} ({listed(merged[0])})", len(merged))
     return cells
@@ -362,12 +359,22 @@ def _refuse_fractions(rows: np.ndarray, table: Table, column: str) -> None:
 
 def _find_persons(tables: Sequence[Table], column: str) -> Indices:
     """By what the cells mean, as categories are matched. A separate set may name none."""
+    decimals: dict[str, str] = {}  # of each fraction, as it was first written in any file
+
+    def is_ambiguous(value: str, key: str) -> bool:
+        if not re.fullmatch(r"-?\d+\.\d+", key):
+            return False
+        written = fold(value).partition(".")[2]
+        return decimals.setdefault(key, written) != written
 
     def of(table: Table) -> Indices:
         if column not in table.columns:
             return np.full(len(table), UNKNOWN)
         cells = Text.of(table.columns[column])
-        return hash_persons(map(value_key, cells.values))[cells.codes]
+        keys = list(map(value_key, cells.values))
+        ambiguous = list(map(is_ambiguous, cells.values, keys))
+        _refuse_fractions(cells.spread(ambiguous, False), table, column)
+        return hash_persons(keys)[cells.codes]
 
     return np.concatenate([of(table) for table in tables])
 
