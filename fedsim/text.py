@@ -20,7 +20,7 @@ _BLOCK = 2**16
 
 
 def find_encoding(file: io.BufferedIOBase) -> str:
-    """One in which all of `file` decodes."""
+    """One in which the start of `file` decodes, and every part of it that is not ASCII."""
     blocks = enumerate(iter(partial(file.read, _BLOCK), b""))
     # The first block shows UTF-16. In the others, ASCII decides nothing.
     sample = b"".join(block for at, block in blocks if at == 0 or not block.isascii())
