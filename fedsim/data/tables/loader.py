@@ -268,7 +268,7 @@ def _fit(source: Source, reading: _Reading, train: Indices) -> Source:
         source,
         examples=Resident(x, y),
         target=schema.target,
-        schema=schema.to_dict() | {"read": read},
+        schema=schema.to_dict(bool(reading.supplied)) | {"read": read},
         open_scales=TableScales(schema, bool(reading.supplied), reading.column, reading.place),
     )
 

@@ -58,7 +58,7 @@ class TableScales:
         return replace(
             federation.with_examples(examples),
             target=schema.target,
-            schema=schema.to_dict() | {"read": read},
+            schema=schema.to_dict(self.is_supplied) | {"read": read},
         )
 
 

@@ -148,8 +148,11 @@ class Schema(_Part):
             raise ValueError(f"columns lacks {min(absent)!r}")
         return self
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self, is_supplied: bool = True) -> dict[str, Any]:
+        """A scale of 1 is written out only if someone chose it."""
         content = self.model_dump(exclude_defaults=True)
+        if not is_supplied:
+            return content
         labels = content["label"] if isinstance(content["label"], list) else [content["label"]]
         parts = zip((*self.features, *self.labels), (*content["features"], *labels), strict=True)
         for column, part in parts:  # one with no scale at all would be given one by a private run
