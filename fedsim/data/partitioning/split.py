@@ -265,10 +265,11 @@ def _place(source: Source, split: _Split, device: torch.device, normalize: bool)
             )
         examples = Resident(_standardize(x, split.train), cast(Resident, examples).y)
     examples = examples.to(device)
+    owners = split.owners.astype(np.min_scalar_type(-1 - split.clients))  # for a radix sort
 
     def by_client(rows: Indices) -> ClientData:
-        rows = rows[np.argsort(split.owners[rows], kind="stable")]
-        offsets = np.searchsorted(split.owners[rows], np.arange(split.clients + 1))
+        rows = rows[np.argsort(owners[rows], kind="stable")]
+        offsets = np.searchsorted(owners[rows], np.arange(split.clients + 1))
         return ClientData(examples, rows, offsets)
 
     weights = None if source.weights is None else source.weights.to(device)

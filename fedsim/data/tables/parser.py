@@ -52,7 +52,7 @@ def parse(
             if at in turned:
                 turned[at].append(Text.of(cells, mark))
             else:
-                numbers[at].frombytes(np.asarray(cells).tobytes())
+                numbers[at].frombytes(np.ascontiguousarray(cells).view(np.uint8).data)
     return [
         joined(turned[at]) if at in turned else np.frombuffer(numbers[at]) for at in range(width)
     ]
