@@ -1,6 +1,7 @@
 """Decoding the text files that users write. Under privacy, no row may change how others read."""
 
 import io
+import re
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +16,8 @@ _ENCODINGS = [
 ]
 # chardet takes Ctrl-Z, a header such as `ARROW1`, or padding for the mark of a binary file.
 _BLANKED = bytes.maketrans(bytes([*range(17, 32), *range(65, 123)]), b"x" * 73)
-_PADDING = bytes(8)  # whole characters in any encoding
+# Also the NUL that SQL Server writes for an empty cell. Both are whole characters in UTF-16.
+_PADDING = re.compile(rb"\0(?:\0{7}|(?<=[,;|\t\r\n]\0)[,;|\t\r\n])")
 _BLOCK = 2**16
 
 
@@ -25,7 +27,7 @@ def find_encoding(file: io.BufferedIOBase) -> str:
     # The first block shows UTF-16. In the others, ASCII decides nothing.
     sample = b"".join(block for at, block in blocks if at == 0 or not block.isascii())
     encoding = chardet.detect(
-        sample.translate(_BLANKED).replace(_PADDING, b""),
+        _PADDING.sub(b"", sample.translate(_BLANKED)),
         max_bytes=len(sample) + 1,
         include_encodings=_ENCODINGS,
         compat_names=False,

@@ -1,6 +1,7 @@
 """Which encoding a file is read in does not depend on what its rows say."""
 
 import io
+import random
 
 import pytest
 from hypothesis import example, given
@@ -103,3 +104,21 @@ def test_short_text_is_not_taken_for_a_binary_format(encoding, start, end, tmp_p
 def test_other_bytes_are_refused(content, cause):
     with pytest.raises(UnicodeError, match=f"{cause}.* Save it as UTF-8"):
         find_encoding(content)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "empty"),
+    [
+        *[(encoding, "\0") for encoding in ("utf-8", "cp1252", "utf-16")],
+        *[(encoding, "") for encoding in ("utf-16-le", "utf-16-be", "utf-32", "utf-32-be")],
+    ],
+)
+def test_a_table_with_many_empty_cells(encoding, empty, tmp_path):
+    rng = random.Random(0)
+    for _ in range(60):
+        cells = [empty] * rng.choice([1, 3, 30]) + ["12.5", rng.choice(["north", "Zürich"])]
+        rows = [["a", "b", "c"], *(rng.choices(cells, k=3) for _ in range(rng.choice([2, 400])))]
+        text = "".join(rng.choice(",;|\t").join(row) + "\n" for row in rows)
+        content = text.replace("\n", rng.choice(["\n", "\r\n"])).encode(encoding)
+        (file := tmp_path / "a.csv").write_bytes(content)
+        assert read_text(file) == text
